@@ -1,0 +1,6 @@
+template: |-
+  Solve the problem step by step, and put the final answer in \boxed{}.
+
+  Problem: {problem}
+
+  Solution:

@@ -1,0 +1,72 @@
+# The reference run. docs/configuration.md explains every key.
+defaults:
+  - _self_
+  - data: math
+  - prompt: boxed
+  - loss: reinforce
+  - experiment: null
+
+seed: 0
+device: auto
+resume: null
+
+model:
+  name: Qwen/Qwen3-0.6B-Base
+  revision: da87bfb608c14b7cf20ba1ce41287e8de496c0cd  # dropped when model.name is another model
+  dtype: auto
+
+data:
+  name: ???
+  path: null
+  dev_path: null
+  prompt_field: null
+  answer_field: null
+  shuffle: true
+  on_bad_row: refuse
+
+prompt:
+  template: ???
+  chat: false
+  examples: []
+
+rollout:
+  group_size: 8
+  temperature: 0.8
+  top_p: 0.9
+  max_new_tokens: 512
+  cache_gib: 4.0
+  cuda_graphs: true
+
+reward:
+  function: null
+
+train:
+  steps: 50
+  prompts_per_step: 1
+  micro_batch_tokens: null
+
+loss:
+  name: ???
+  tempered: true
+  mask_truncated: false
+
+optim:
+  lr: 3.0e-6
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  master_weights: true
+
+eval:
+  every: 25
+  samples: 1
+
+run:
+  dir: null
+
+checkpoint:
+  every: 25
+  keep: 2
+
+wandb:
+  mode: auto
+  project: rlvr

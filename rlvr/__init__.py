@@ -1,0 +1,1 @@
+"""Reinforcement learning from verifiable rewards for small language models."""

@@ -1,0 +1,1 @@
+"""The command line. Hydra's config becomes frozen dataclasses here and nowhere else."""

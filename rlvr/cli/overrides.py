@@ -1,0 +1,55 @@
+"""Command-line overrides as Hydra's grammar needs them, and the jobs of a sweep."""
+
+import math
+from collections.abc import Sequence
+from itertools import islice, product
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from rlvr.cli.schema import TEXT_KEYS
+from rlvr.errors import UserError, first_line
+
+MAX_JOBS = 1000
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def expand_jobs(overrides: Sequence[str], multirun: bool) -> list[list[str]]:
+    """The overrides of each job: one job, or under --multirun every combination."""
+    choices = [_choices(override, multirun) for override in overrides]
+    if math.prod(map(len, choices)) > MAX_JOBS:
+        raise UserError(f"The sweep has more than {MAX_JOBS} runs. Split it up.")
+    return [list(job) for job in product(*choices)]
+
+
+def _choices(override: str, multirun: bool) -> list[str]:
+    key, equals, value = override.partition("=")
+    if not equals and not key.startswith("~"):
+        raise UserError(f"{override} is not an override. Write KEY=VALUE, with no space around the sign.")
+    # Unquoted, the grammar would trip over a path like `~/數學 (1).csv` and read the revision 1e10 as a number.
+    if key_of(override) in TEXT_KEYS and equals and value != "null" and not value.startswith(("'", '"')):
+        return [f"{key}={quoted(text)}" for text in (value.split(",") if multirun else [value])]
+    try:
+        parsed = OverridesParser.create().parse_override(override)
+        values = (
+            list(islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)) if parsed.is_sweep_override() else None
+        )
+    except HydraException as error:
+        raise UserError(
+            f"{override} cannot be read: {first_line(error)}. Check it, or quote its value."
+        ) from error
+    if values is None:
+        return [override]
+    if not multirun:
+        raise UserError(f"{override} gives several values. Give one, or add --multirun to run each.")
+    if not values:
+        raise UserError(f"{override} gives no value. Give at least one.")
+    return [f"{key}={each}" for each in values]

@@ -1,0 +1,91 @@
+"""The decoder. It works on a flat list of tokens; the caller's attention says which of them see which."""
+
+from collections.abc import Callable, Collection
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rlvr.model.spec import DecoderSpec
+
+# (layer, query [tokens, heads, dim], key and value [tokens, kv_heads, dim]) -> [tokens, heads, dim]
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: DecoderSpec, index: int) -> None:
+        super().__init__()
+        self.spec, self.index = spec, index
+        self.attention_norm = nn.RMSNorm(spec.hidden, spec.norm_eps)
+        self.qkv = nn.Linear(spec.hidden, sum(spec.qkv_widths), bias=spec.qkv_bias)
+        self.query_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
+        self.key_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
+        self.out = nn.Linear(spec.qkv_widths[0], spec.hidden, bias=spec.out_bias)
+        self.mlp_norm = nn.RMSNorm(spec.hidden, spec.norm_eps)
+        self.gate_up = nn.Linear(spec.hidden, 2 * spec.mlp, bias=spec.mlp_bias)
+        self.down = nn.Linear(spec.mlp, spec.hidden, bias=spec.mlp_bias)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        heads = self.qkv(self.attention_norm(x)).unflatten(1, (-1, self.spec.head_dim))
+        query, key, value = heads.split([self.spec.heads, self.spec.kv_heads, self.spec.kv_heads], dim=1)
+        query = _rotate(self.query_norm(query), cos, sin)
+        key = _rotate(self.key_norm(key), cos, sin)
+        x = x + self.out(attend(self.index, query, key, value).flatten(1))
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)
+        return x + self.down(F.silu(gate) * up)
+
+
+class Decoder(nn.Module):
+    rope_frequencies: Tensor
+    logit_mask: Tensor
+
+    def __init__(
+        self, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, unused_ids: Collection[int] = ()
+    ) -> None:
+        """The weights are left uninitialised. `unused_ids` are output rows that have no token."""
+        super().__init__()
+        self.spec = spec
+        with torch.device("meta"):
+            self.embedding = nn.Parameter(torch.empty(spec.vocab, spec.hidden))
+            self.layers = nn.ModuleList(Layer(spec, index) for index in range(spec.layers))
+            self.norm = nn.RMSNorm(spec.hidden, spec.norm_eps)
+            self.untied_head = None if spec.tied else nn.Parameter(torch.empty(spec.vocab, spec.hidden))
+        self.to(dtype).to_empty(device=device)
+
+        # Finite, so that probability times log-probability is 0 for a masked id, not NaN.
+        mask = torch.zeros(spec.vocab).index_fill(0, torch.tensor(list(unused_ids), dtype=torch.long), -1e30)
+        self.register_buffer("logit_mask", mask.to(device), persistent=False)
+        frequencies = torch.tensor(spec.rope_frequencies, device=device)
+        self.register_buffer("rope_frequencies", frequencies, persistent=False)
+
+    @property
+    def head(self) -> Tensor:
+        return self.embedding if self.untied_head is None else self.untied_head
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embedding.dtype
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Final hidden states [tokens, hidden] of tokens and positions [tokens]."""
+        angles = positions[:, None, None] * self.rope_frequencies
+        cos, sin = angles.cos() * self.spec.rope_scale, angles.sin() * self.spec.rope_scale
+        cos, sin = torch.cat([cos, cos], dim=-1).to(self.dtype), torch.cat([-sin, sin], dim=-1).to(self.dtype)
+        x = F.embedding(tokens, self.embedding)
+        for layer in self.layers:
+            x = layer(x, cos, sin, attend)
+        return self.norm(x)
+
+
+def policy_logits(hidden: Tensor, head: Tensor, mask: Tensor, temperature: float) -> Tensor:
+    """Float32 logits [tokens, vocab]. Sampler and trainer both call this, so they mean the same policy."""
+    return torch.add(mask, F.linear(hidden, head), alpha=1 / temperature)
+
+
+def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """RoPE in Hugging Face's layout: component i pairs with component i + dim / 2."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin)

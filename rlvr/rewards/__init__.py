@@ -1,0 +1,1 @@
+"""Verifiers. Nothing here imports torch."""

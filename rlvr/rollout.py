@@ -1,0 +1,52 @@
+"""From problems to scored groups. Training and evaluation both go through here."""
+
+from collections.abc import Sequence
+
+from rlvr.config import PromptConfig
+from rlvr.errors import UserError
+from rlvr.model.folder import ModelFolder
+from rlvr.model.tokenizer import Tokenizer
+from rlvr.rewards.reward import Reward
+from rlvr.types import Completion, Group, Problem, Prompt, Rollout
+
+MAX_PROBLEM_CHARACTERS = 1_000_000  # far past any context; refused before the slow work of tokenising it
+
+
+def encode_prompt(
+    problem: Problem, config: PromptConfig, folder: ModelFolder, max_new_tokens: int
+) -> Prompt | str:
+    """The problem's prompt, or the reason why the model cannot take it."""
+    if max_new_tokens >= folder.spec.context:
+        raise UserError(
+            f"rollout.max_new_tokens={max_new_tokens} leaves no room for a prompt in the model's context of "
+            f"{folder.spec.context} tokens. Lower it."
+        )
+    if len(problem.text) > MAX_PROBLEM_CHARACTERS:
+        return f"the prompt is too long: the problem has over {MAX_PROBLEM_CHARACTERS:,} characters"
+    ids = folder.tokenizer.encode(problem.text, config)
+    if not ids:
+        return "the model's tokenizer finds no token in the prompt"
+    if max(ids) >= folder.spec.vocab:
+        return f"the prompt has token id {max(ids)}, for which the model has no embedding"
+    if len(ids) + max_new_tokens > folder.spec.context:
+        return (
+            f"the prompt is too long: {len(ids)} tokens plus rollout.max_new_tokens={max_new_tokens} "
+            f"exceed the model's context of {folder.spec.context}"
+        )
+    return Prompt(problem, ids)
+
+
+def score_groups(
+    prompts: Sequence[Prompt],
+    completions: Sequence[Sequence[Completion]],
+    tokenizer: Tokenizer,
+    reward: Reward,
+) -> list[Group]:
+    def score(prompt: Prompt, completion: Completion) -> Rollout:
+        response = tokenizer.decode(completion.ids)
+        return Rollout(completion, response, reward.score(response, prompt.problem))
+
+    return [
+        Group(prompt, tuple(score(prompt, completion) for completion in group))
+        for prompt, group in zip(prompts, completions, strict=True)
+    ]

@@ -1,0 +1,54 @@
+"""The terminal: a progress bar under the log when someone is watching, plain lines when piped."""
+
+import re
+import sys
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Control characters spelt out, so that data and model text cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def warn(text: str) -> None:
+    Console(stderr=True, soft_wrap=True).print(Text(f"warning: {printable(text)}", style="bold yellow"))
+
+
+class StepProgress:
+    def __init__(self, done: int, total: int) -> None:
+        self._first, self._total, self._began = done, total, time.monotonic()
+        columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
+        self._bar = Progress(
+            *columns,
+            TextColumn("{task.description}"),
+            console=Console(),
+            refresh_per_second=1,
+            transient=True,
+            disable=not sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        self._bar.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.__exit__(None, None, None)
+
+    def show(self, step: int, text: str) -> None:
+        pace = (time.monotonic() - self._began) / (step - self._first)
+        left = f"{timedelta(seconds=round(pace * (self._total - step)))} left"
+        self._bar.update(self._task, completed=step, description=left)
+        say(f"step {step}/{self._total} | {text} | {left}")

@@ -1,0 +1,1 @@
+"""Draws groups of completions from the trainer's own weights."""

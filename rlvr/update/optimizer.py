@@ -1,0 +1,63 @@
+"""AdamW on float32 master weights, with clipping and a guard against non-finite gradients."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlvr.config import OptimConfig
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+        self._max_norm = config.max_grad_norm
+        self._parameters = dict(model.named_parameters())
+        # What AdamW updates and checkpoints store: the parameters themselves, unless they are too coarse.
+        # A step of 1e-6 is far below bfloat16's spacing and would be rounded away.
+        self.masters: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            coarse = config.master_weights and parameter.dtype != torch.float32
+            master = self.masters[name] = parameter.detach().float() if coarse else parameter
+            parameter.grad_dtype = master.dtype
+            # One lasting buffer: backward adds to it, and a step with no backward still has its zeros.
+            parameter.grad = master.grad = torch.zeros_like(master)
+        self._adamw = torch.optim.AdamW(
+            self.masters.values(), config.lr, (0.9, 0.999), 1e-8, config.weight_decay, fused=True
+        )
+
+    @property
+    def has_masters(self) -> bool:
+        return any(master is not self._parameters[name] for name, master in self.masters.items())
+
+    @torch.no_grad()
+    def step(self) -> float | None:
+        """Apply and clear the gradient. Returns its norm, or None if it was not finite and was discarded."""
+        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
+        # Row by row: on the CPU, one float32 norm over an embedding's gradient is off in the third digit.
+        row_norms = [
+            torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32).flatten() for each in gradients
+        ]
+        total = torch.cat(row_norms).double().norm().float()
+        norm = total.item()
+        if math.isfinite(norm):
+            if norm > 0:
+                nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, total)
+            self._adamw.step()
+            for name, master in self.masters.items():
+                if master is not self._parameters[name]:
+                    self._parameters[name].copy_(master)  # in place: the sampler's graphs point here
+        self._adamw.zero_grad(set_to_none=False)
+        return norm if math.isfinite(norm) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """AdamW's moments and step counts, by parameter name."""
+        return {
+            name: self._adamw.state[master]
+            for name, master in self.masters.items()
+            if master in self._adamw.state
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        by_index = {index: state[name] for index, name in enumerate(self.masters) if state}
+        self._adamw.load_state_dict({**self._adamw.state_dict(), "state": by_index})

@@ -1,0 +1,100 @@
+"""The device, its number format, and whether a run fits its memory."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from rlvr.errors import UserError
+from rlvr.model.decoder import Decoder
+from rlvr.model.spec import DecoderSpec
+
+_REMEDY = "Lower train.micro_batch_tokens, rollout.cache_gib or rollout.max_new_tokens, or choose a smaller model.name."
+
+
+def pick_device(name: str) -> torch.device:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError("rlvr trains in one process. Start it without torchrun or accelerate launch.")
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+        raise UserError(f"device={name} is not possible: it must be auto, cpu, cuda or cuda:N.")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise UserError(
+            f"device={name}, but torch sees {count} CUDA devices. Set device=auto, or check the driver."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+
+def state_bytes(spec: DecoderSpec, dtype: torch.dtype, master_weights: bool) -> int:
+    """Weights, gradient and AdamW's two moments; with masters, those four in float32 beside the weights."""
+    parameters = sum(each.numel() for each in Decoder(spec, torch.device("meta"), dtype).parameters())
+    separate = master_weights and dtype != torch.float32
+    return parameters * (dtype.itemsize + 16 if separate else 4 * dtype.itemsize)
+
+
+def activation_bytes(spec: DecoderSpec, dtype: torch.dtype, tokens: int) -> int:
+    """What a forward pass keeps for backward, and the head's gradient."""
+    per_layer = 4 * spec.hidden + 2 * sum(spec.qkv_widths) + 2 * spec.qkv_widths[0] + 4 * spec.mlp
+    return tokens * spec.layers * per_layer * dtype.itemsize + 4 * spec.vocab * spec.hidden
+
+
+def check_memory(device: torch.device, needs: dict[str, int]) -> None:
+    """Refuse now: on the CPU, running out later ends in a kill with no message."""
+    free = free_bytes(device)
+    if sum(needs.values()) > free:
+        parts = ", ".join(f"{size / 2**30:.1f} for {purpose}" for purpose, size in needs.items())
+        raise UserError(
+            f"This run needs about {sum(needs.values()) / 2**30:.1f} GiB of memory ({parts}), but {device} has "
+            f"{free / 2**30:.1f} GiB free. {_REMEDY}"
+        )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        free = min(
+            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
+        )
+    return free
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most that this process has held: allocated on a GPU, resident on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 2**30
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+@contextmanager
+def memory_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # The CPU's allocator raises a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise UserError(f"The run ran out of memory. {_REMEDY}") from error
+        raise

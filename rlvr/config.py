@@ -43,9 +43,7 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         if self.dev_path and not self.path:
-            raise UserError(
-                "data.dev_path goes with data.path. Set both; a preset has its own development set."
-            )
+            raise UserError("data.dev_path goes with data.path. Set both; a preset has its own development set.")
 
 
 @dataclass(frozen=True)
@@ -147,9 +145,7 @@ class EvalConfig:
 
     def __post_init__(self) -> None:
         _at_least(0, "eval.every", self.every)
-        _require(
-            1 <= self.samples <= MAX_GROUP_SIZE, "eval.samples", self.samples, f"from 1 to {MAX_GROUP_SIZE}"
-        )
+        _require(1 <= self.samples <= MAX_GROUP_SIZE, "eval.samples", self.samples, f"from 1 to {MAX_GROUP_SIZE}")
 
 
 @dataclass(frozen=True)
@@ -199,7 +195,7 @@ class Config:
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested mappings as one mapping with dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat

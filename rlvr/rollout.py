@@ -12,9 +12,7 @@ from rlvr.types import Completion, Group, Problem, Prompt, Rollout
 MAX_PROBLEM_CHARACTERS = 1_000_000  # far past any context; refused before the slow work of tokenising it
 
 
-def encode_prompt(
-    problem: Problem, config: PromptConfig, folder: ModelFolder, max_new_tokens: int
-) -> Prompt | str:
+def encode_prompt(problem: Problem, config: PromptConfig, folder: ModelFolder, max_new_tokens: int) -> Prompt | str:
     """The problem's prompt, or the reason why the model cannot take it."""
     if max_new_tokens >= folder.spec.context:
         raise UserError(

@@ -41,9 +41,7 @@ def compose_jobs(
         if config.resume == "auto" and config.run.dir is None:
             raise UserError("resume=auto continues run.dir, which is not set. Add run.dir=FOLDER.")
         if config.resume not in (None, "auto"):
-            config = _resolved(
-                _stored_config(config, given, defaults, {key_of(each) for each in job}), defaults
-            )
+            config = _resolved(_stored_config(config, given, defaults, {key_of(each) for each in job}), defaults)
         jobs.append(config)
     shared = Counter(config.run.dir for config in jobs)
     return [
@@ -65,9 +63,7 @@ def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None
     for packaged in CONFIGS.rglob("*.yaml"):
         clash = own / packaged.relative_to(CONFIGS)
         if clash.exists() and not clash.samefile(packaged):
-            raise UserError(
-                f"{clash} is named like one of rlvr's own configs, so one would be ignored. Rename it."
-            )
+            raise UserError(f"{clash} is named like one of rlvr's own configs, so one would be ignored. Rename it.")
     return own
 
 
@@ -90,15 +86,11 @@ def _compose(overrides: Sequence[str], own: Path | None, name: str | None) -> di
         raise UserError(f"The config cannot be composed{where}: {detail}") from error
 
 
-def _stored_config(
-    config: Config, given: dict[str, Any], defaults: dict[str, Any], named: set[str]
-) -> Config:
+def _stored_config(config: Config, given: dict[str, Any], defaults: dict[str, Any], named: set[str]) -> Config:
     """The config of the run that `resume` names, with whatever this command line sets laid over it."""
     run = RunFolder(Path(_absolute(str(config.resume))))
     if not run.started:
-        raise UserError(
-            f"resume={config.resume} is not a run folder. Give the folder that holds manifest.json."
-        )
+        raise UserError(f"resume={config.resume} is not a run folder. Give the folder that holds manifest.json.")
     if config.run.dir not in (None, str(run.path)):
         raise UserError("A run is resumed in its own folder. Leave run.dir out, or use resume=auto with it.")
     run.read_manifest()
@@ -118,12 +110,8 @@ def _resolved(config: Config, defaults: dict[str, Any]) -> Config:
         model = replace(model, revision=None)
     if Path(_absolute(model.name)).is_dir():
         model = replace(model, name=_absolute(model.name))
-    data = replace(
-        data, path=data.path and _absolute(data.path), dev_path=data.dev_path and _absolute(data.dev_path)
-    )
-    return replace(
-        config, model=model, data=data, run=RunConfig(config.run.dir and _absolute(config.run.dir))
-    )
+    data = replace(data, path=data.path and _absolute(data.path), dev_path=data.dev_path and _absolute(data.dev_path))
+    return replace(config, model=model, data=data, run=RunConfig(config.run.dir and _absolute(config.run.dir)))
 
 
 def _absolute(path: str) -> str:

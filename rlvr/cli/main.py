@@ -20,9 +20,7 @@ examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="rlvr", description="Train small language models on verifiable rewards."
-    )
+    parser = argparse.ArgumentParser(prog="rlvr", description="Train small language models on verifiable rewards.")
     parser.add_argument("command", choices=["train"], help="train: sample, score and update a model")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see rlvr COMMAND --help")
     arguments = parser.parse_args(argv).arguments
@@ -32,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except OSError as error:
         return _fail(
-            f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. Check the path, its permissions and the free disk space."
+            f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. "
+            "Check the path, its permissions and the free disk space."
         )
     except KeyboardInterrupt:
         return 130
@@ -44,9 +43,7 @@ def _train_parser() -> argparse.ArgumentParser:
         prog="rlvr train", epilog=_TRAIN_EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    parser.add_argument(
-        "--multirun", "-m", action="store_true", help="run every combination of KEY=A,B in turn"
-    )
+    parser.add_argument("--multirun", "-m", action="store_true", help="run every combination of KEY=A,B in turn")
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of your own configs")
     parser.add_argument("--config-name", "-cn", metavar="NAME", help="the config in DIR to start from")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the resolved config and exit")

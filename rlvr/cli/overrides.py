@@ -39,13 +39,9 @@ def _choices(override: str, multirun: bool) -> list[str]:
         return [f"{key}={quoted(text)}" for text in (value.split(",") if multirun else [value])]
     try:
         parsed = OverridesParser.create().parse_override(override)
-        values = (
-            list(islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)) if parsed.is_sweep_override() else None
-        )
+        values = list(islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)) if parsed.is_sweep_override() else None
     except HydraException as error:
-        raise UserError(
-            f"{override} cannot be read: {first_line(error)}. Check it, or quote its value."
-        ) from error
+        raise UserError(f"{override} cannot be read: {first_line(error)}. Check it, or quote its value.") from error
     if values is None:
         return [override]
     if not multirun:

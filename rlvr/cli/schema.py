@@ -24,11 +24,8 @@ TEXT_KEYS = frozenset(key for key, kind in KEYS.items() if kind in (str, str | N
 
 def unknown_key(key: str) -> UserError:
     by_last_part = {each.rpartition(".")[2]: each for each in KEYS}
-    close = difflib.get_close_matches(
-        key.lower(), [*KEYS, "experiment", "data", "prompt", "loss"], 1, 0.75
-    ) or [
-        by_last_part[each]
-        for each in difflib.get_close_matches(key.lower().rpartition(".")[2], by_last_part, 1)
+    close = difflib.get_close_matches(key.lower(), [*KEYS, "experiment", "data", "prompt", "loss"], 1, 0.75) or [
+        by_last_part[each] for each in difflib.get_close_matches(key.lower().rpartition(".")[2], by_last_part, 1)
     ]
     hint = f" Did you mean {close[0]}?" if close else ""
     return UserError(f"There is no setting called {key}.{hint} `rlvr train --cfg job` lists them all.")
@@ -62,9 +59,7 @@ def _build(kind: Any, value: Any, key: str) -> Any:
 def _build_section(section: Any, value: Any, key: str) -> Any:
     kinds, prefix = get_type_hints(section), f"{key}." if key else ""
     if not isinstance(value, dict):
-        raise UserError(
-            f"{key} is a section, not a value. Set its keys: {', '.join(prefix + name for name in kinds)}."
-        )
+        raise UserError(f"{key} is a section, not a value. Set its keys: {', '.join(prefix + name for name in kinds)}.")
     for name, content in value.items():
         if name not in kinds:
             inner = f".{next(iter(content))}" if isinstance(content, dict) and content else ""

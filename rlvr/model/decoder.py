@@ -6,10 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlvr.kernels.linear import project
 from rlvr.model.spec import DecoderSpec
 
 # (layer, query [tokens, heads, dim], key and value [tokens, kv_heads, dim]) -> [tokens, heads, dim]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x, self.weight, self.bias)
 
 
 class Layer(nn.Module):
@@ -17,13 +23,13 @@ class Layer(nn.Module):
         super().__init__()
         self.spec, self.index = spec, index
         self.attention_norm = nn.RMSNorm(spec.hidden, spec.norm_eps)
-        self.qkv = nn.Linear(spec.hidden, sum(spec.qkv_widths), bias=spec.qkv_bias)
+        self.qkv = Linear(spec.hidden, sum(spec.qkv_widths), bias=spec.qkv_bias)
         self.query_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
         self.key_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
-        self.out = nn.Linear(spec.qkv_widths[0], spec.hidden, bias=spec.out_bias)
+        self.out = Linear(spec.qkv_widths[0], spec.hidden, bias=spec.out_bias)
         self.mlp_norm = nn.RMSNorm(spec.hidden, spec.norm_eps)
-        self.gate_up = nn.Linear(spec.hidden, 2 * spec.mlp, bias=spec.mlp_bias)
-        self.down = nn.Linear(spec.mlp, spec.hidden, bias=spec.mlp_bias)
+        self.gate_up = Linear(spec.hidden, 2 * spec.mlp, bias=spec.mlp_bias)
+        self.down = Linear(spec.mlp, spec.hidden, bias=spec.mlp_bias)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         heads = self.qkv(self.attention_norm(x)).unflatten(1, (-1, self.spec.head_dim))
@@ -83,7 +89,7 @@ class Decoder(nn.Module):
 
 def policy_logits(hidden: Tensor, head: Tensor, mask: Tensor, temperature: float) -> Tensor:
     """Float32 logits [tokens, vocab]. Sampler and trainer both call this, so they mean the same policy."""
-    return torch.add(mask, F.linear(hidden, head), alpha=1 / temperature)
+    return torch.add(mask, project(hidden, head), alpha=1 / temperature)
 
 
 def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:

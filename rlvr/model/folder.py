@@ -58,14 +58,11 @@ class ModelFolder:
 def open_model(name: str, revision: str | None = None) -> ModelFolder:
     local = Path(name).is_dir()
     if not local and (name.startswith(".") or Path(name).is_absolute() or name.count("/") > 1):
-        raise UserError(
-            f"model.name={name} is not a folder. Give a model's folder, or a hub id like owner/name."
-        )
+        raise UserError(f"model.name={name} is not a folder. Give a model's folder, or a hub id like owner/name.")
     path = Path(name) if local else _download(name, revision, _SMALL_FILES)
     if not (path / "config.json").is_file():
         raise UserError(
-            f"model.name={name} has no config.json. Give a Hugging Face model, or a checkpoint such as "
-            "RUN/step-000050."
+            f"model.name={name} has no config.json. Give a Hugging Face model, or a checkpoint such as RUN/step-000050."
         )
     try:
         family = json.loads((path / "config.json").read_bytes()).get("model_type")
@@ -90,9 +87,7 @@ def open_model(name: str, revision: str | None = None) -> ModelFolder:
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-        )
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
         raise UserError(
             f"model.name={name} is not a local folder, and the Hugging Face hub did not supply it"

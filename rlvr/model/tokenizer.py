@@ -26,11 +26,7 @@ class Tokenizer:
         complete = prompt.chat or (bos is not None and text.startswith(bos))
         ids = self.backend.encode(text, add_special_tokens=not complete, verbose=False)
         # Some tokenizers close every text with EOS, but a prompt is there to be continued.
-        if (
-            len(ids) > 1
-            and ids[-1] == self.backend.eos_token_id
-            and not text.endswith(self.backend.eos_token)
-        ):
+        if len(ids) > 1 and ids[-1] == self.backend.eos_token_id and not text.endswith(self.backend.eos_token):
             ids.pop()
         return tuple(ids)
 

@@ -37,9 +37,7 @@ def unfused(spec: DecoderSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
             continue
         _, layer, module, kind = name.split(".")
         names = _IN_LAYER[module]
-        parts = (
-            tensor.detach().split(spec.qkv_widths) if module == "qkv" else tensor.detach().chunk(len(names))
-        )
+        parts = tensor.detach().split(spec.qkv_widths) if module == "qkv" else tensor.detach().chunk(len(names))
         for theirs, part in zip(names, parts, strict=True):
             views[f"model.layers.{layer}.{theirs}.{kind}"] = part
     return views
@@ -58,9 +56,7 @@ def read_weights(folder: Path, spec: DecoderSpec, into: Mapping[str, Tensor]) ->
                 raise ValueError(f"{name} is {list(stored.shape)}, but config.json says {list(target.shape)}")
             target.copy_(stored)
         extra = files.keys() - targets.keys()
-        if _HEAD in extra and not torch.equal(
-            _read(files[_HEAD], _HEAD), _read(files[_EMBEDDING], _EMBEDDING)
-        ):
+        if _HEAD in extra and not torch.equal(_read(files[_HEAD], _HEAD), _read(files[_EMBEDDING], _EMBEDDING)):
             raise ValueError(f"config.json ties {_HEAD} to the embedding, but they differ")
         if extra := {name for name in extra if name != _HEAD and "rotary_emb" not in name}:
             raise ValueError(f"config.json has no place for {min(extra)}")
@@ -70,9 +66,7 @@ def read_weights(folder: Path, spec: DecoderSpec, into: Mapping[str, Tensor]) ->
         ) from error
 
 
-def write_weights(
-    folder: Path, spec: DecoderSpec, tensors: Mapping[str, Tensor], shard_bytes: int = 5 * 10**9
-) -> None:
+def write_weights(folder: Path, spec: DecoderSpec, tensors: Mapping[str, Tensor], shard_bytes: int = 5 * 10**9) -> None:
     views = unfused(spec, tensors)
     # Sized on the meta device: views of one fused tensor would otherwise count as a single weight.
     sizes = {name: torch.empty_like(view, device="meta") for name, view in views.items()}

@@ -9,8 +9,8 @@ MAX_DEPTH = 32
 _THIN_SPACE = r"\\[,;:! ]|~"
 _SEPARATOR = r",\\!\s*|\{,\}|\\,|,"
 _DECIMAL = re.compile(
-    rf"(?P<whole>[1-9][0-9]{{0,2}}(?:(?:{_SEPARATOR})[0-9]{{3}})+(?![0-9])|[0-9]+|(?=\.[0-9\\]))"
-    r"(?:\.(?P<places>[0-9]*)(?:\\overline\{(?P<period>[0-9]+)\})?)?"
+    rf"(?P<whole>[1-9][0-9]{{0,2}}(?:(?:{_SEPARATOR})[0-9]{{3}})+(?![0-9])|[0-9]+|(?=\.))"
+    r"(?:\.(?=[0-9]|\\overline)(?P<places>[0-9]*)(?:\\overline\{(?P<period>[0-9]+)\})?)?"
     r"(?:[eE](?P<exponent>[+-]?[0-9]{1,3}))?"
 )
 _SPACE = re.compile(rf"(?:\s|{_THIN_SPACE})*")
@@ -32,7 +32,9 @@ def parse_number(text: str) -> Fraction | None:
         return None
     text = text.strip().replace("\N{MINUS SIGN}", "-").removesuffix(".")
     if maths := re.fullmatch(r"(\$\$?)([^$]*)\1", text):
-        text = maths[2]
+        text = maths[2].strip().removesuffix(".")
+    if "(" in text and "," in text:  # (1,250) may as well be a point
+        return None
     parser = _Parser(text)
     try:
         value = parser.number(depth=0)

@@ -23,9 +23,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         names = (entry.name for entry in self.run.glob("step-*") if entry.is_dir() and not entry.is_symlink())
-        return sorted(
-            int(name[5:]) for name in names if re.fullmatch(r"step-([0-9]{6}|[1-9][0-9]{6,})", name)
-        )
+        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-([0-9]{6}|[1-9][0-9]{6,})", name))
 
     def save(self, step: int, folder: ModelFolder, optimizer: Optimizer, keep: int) -> None:
         """The folder gets its name only when complete, and older ones go only after that."""

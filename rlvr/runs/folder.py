@@ -64,9 +64,7 @@ class RunFolder:
 
     def check_unused(self) -> None:
         if self.started:
-            raise UserError(
-                f"{self.path} already holds a run. Add resume=auto to continue it, or change run.dir."
-            )
+            raise UserError(f"{self.path} already holds a run. Add resume=auto to continue it, or change run.dir.")
         if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
             raise UserError(f"run.dir={self.path} exists and is not an empty folder. Choose another.")
 
@@ -131,9 +129,7 @@ class RunFolder:
                     record = json.loads(line)
                     int(record["step"])
                 except (ValueError, KeyError, TypeError) as error:
-                    raise UserError(
-                        f"{self.path / log}, line {number} is damaged. Restore or delete it."
-                    ) from error
+                    raise UserError(f"{self.path / log}, line {number} is damaged. Restore or delete it.") from error
                 yield record, end
 
     def _read(self, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:

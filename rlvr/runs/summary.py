@@ -57,9 +57,7 @@ def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
     groups, mixed = _total(steps, "groups"), _total(steps, "mixed_groups")
     moved = [each["step"] for each in steps if each["gradient_norm"]]
     gradient = f"non-zero at {_list_steps(moved, len(steps))}" if moved else "non-zero at no step"
-    lines = [
-        f"{mixed} of {groups} groups carried signal ({_silent_groups(steps)}); the gradient was {gradient}."
-    ]
+    lines = [f"{mixed} of {groups} groups carried signal ({_silent_groups(steps)}); the gradient was {gradient}."]
     if mixed < LOW_SIGNAL_SHARE * groups:
         lines.append(f"That is little signal. {_advice(steps)}")
     for key, event in (
@@ -91,9 +89,7 @@ def _advice(steps: Sequence[Record]) -> str:
     unboxed = sum(each["reasons"].get("no_answer", 0) for each in steps)
     if (share := unboxed / sum(sum(each["reasons"].values()) for each in steps)) > 0.5:
         advice.append(f"{share:.0%} of rollouts had no boxed answer: show one in prompt.template.")
-    advice.append(
-        "Try easier problems, a stronger model, or a larger rollout.group_size or train.prompts_per_step."
-    )
+    advice.append("Try easier problems, a stronger model, or a larger rollout.group_size or train.prompts_per_step.")
     return " ".join(advice)
 
 

@@ -25,9 +25,7 @@ def resolve_mode(config: WandbConfig) -> Mode:
     except Exception as error:  # a malformed key or netrc file
         has_key, cause = False, first_line(error)
     if config.mode == "online" and not has_key:
-        raise UserError(
-            f"wandb.mode=online does not work: {cause}. Run `wandb login`, or set wandb.mode=offline."
-        )
+        raise UserError(f"wandb.mode=online does not work: {cause}. Run `wandb login`, or set wandb.mode=offline.")
     return "online" if has_key else "offline"
 
 
@@ -55,9 +53,7 @@ class Tracker:
 
     def log(self, record: Mapping[str, Any], prefix: str = "") -> None:
         values = {
-            (key if key == "step" else prefix + key.replace(".", "/")): int(value)
-            if isinstance(value, bool)
-            else value
+            (key if key == "step" else prefix + key.replace(".", "/")): int(value) if isinstance(value, bool) else value
             for key, value in flatten(record).items()
             if value is not None
         }

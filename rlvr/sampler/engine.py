@@ -44,9 +44,7 @@ class Sampler:
             self._graphs = DecodeGraphs(self._stepper.decode, capacity, capture) if capture else None
 
     @torch.no_grad()
-    def sample(
-        self, prompts: Sequence[Sequence[int]], stream: tuple[int | str, ...]
-    ) -> list[list[Completion]]:
+    def sample(self, prompts: Sequence[Sequence[int]], stream: tuple[int | str, ...]) -> list[list[Completion]]:
         """A group for each prompt. Its randomness depends only on `stream` and the prompt's index."""
         members = range(self._group_size)
         waiting = deque((group, member) for group in range(len(prompts)) for member in members)
@@ -79,9 +77,7 @@ class Sampler:
         while waiting and len(live) + len(admitted) < self._capacity.rows:
             group, member = waiting[0]
             if group not in slots:
-                if not free or (
-                    fresh and sum(map(len, fresh.values())) + len(prompts[group]) > PREFILL_TOKENS
-                ):
+                if not free or (fresh and sum(map(len, fresh.values())) + len(prompts[group]) > PREFILL_TOKENS):
                     break
                 slots[group] = free.pop()
                 fresh[slots[group]] = prompts[group]
@@ -145,8 +141,7 @@ class Sampler:
     def _completion(self, index: int, length: int) -> Completion:
         state = self._state
         ids, logprobs, entropies = (
-            tuple(record[index, :length].tolist())
-            for record in (state.tokens, state.logprobs, state.entropies)
+            tuple(record[index, :length].tolist()) for record in (state.tokens, state.logprobs, state.entropies)
         )
         if not all(map(math.isfinite, logprobs)):
             raise UserError(

@@ -39,8 +39,7 @@ class DecodeGraphs:
         buckets = {min(2**power, capacity.rows) for power in range(capacity.rows.bit_length() + 1)}
         # Largest first, so that the smaller graphs reuse its memory.
         self._replays = {
-            rows: capture(partial(decode, replace(capacity, rows=rows)))
-            for rows in sorted(buckets, reverse=True)
+            rows: capture(partial(decode, replace(capacity, rows=rows))) for rows in sorted(buckets, reverse=True)
         }
 
     def advance(self, rows: int) -> None:

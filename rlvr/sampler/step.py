@@ -54,9 +54,7 @@ class Stepper:
         active, prompt_length = state.active[rows], state.prompt_length[rows]
         # Clamped for the sake of idle rows, whose stale lengths and seats may lie outside this extent.
         newest = (state.length[rows] - 1).clamp(0, extent.suffix_span - 1)
-        seating = Seating(
-            state.row_of_seat[: extent.prompts * state.group_size], state.seat_of_row[rows] * active
-        )
+        seating = Seating(state.row_of_seat[: extent.prompts * state.group_size], state.seat_of_row[rows] * active)
         row = torch.arange(extent.rows, device=active.device)
         beyond_prompt = torch.arange(extent.prompt_span, device=active.device) >= prompt_length[:, None]
         beyond_suffix = torch.arange(extent.suffix_span, device=active.device) > newest[:, None]

@@ -32,9 +32,7 @@ class Dataset(Generic[T]):
         """Convert every item; those that turn out bad are dropped or refused."""
         train, dev = [convert(each) for each in self.train], [convert(each) for each in self.dev]
         bad = [each for each in (*train, *dev) if isinstance(each, BadRow)]
-        kept_train, kept_dev = (
-            [each for each in split if not isinstance(each, BadRow)] for split in (train, dev)
-        )
+        kept_train, kept_dev = ([each for each in split if not isinstance(each, BadRow)] for split in (train, dev))
         if not kept_train or (bad and not self.drops):
             listed = [f"{row}." for row in bad[:_ROWS_SHOWN]]
             if len(bad) > _ROWS_SHOWN:

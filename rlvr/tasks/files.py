@@ -54,9 +54,7 @@ def read_rows(path: Path, prompt_columns: Collection[str]) -> list[Row]:
             return _parquet_rows(path)
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise UserError(
-            f"{path} cannot be read: {error.strerror or first_line(error)}. Check the path."
-        ) from error
+        raise UserError(f"{path} cannot be read: {error.strerror or first_line(error)}. Check the path.") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from error
@@ -94,9 +92,7 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
                 yield row(number, json.loads(line, parse_float=_WrittenFloat))
         except (ValueError, RecursionError) as error:
             cause = (
-                f"{error.msg}, column {error.colno}"
-                if isinstance(error, json.JSONDecodeError)
-                else first_line(error)
+                f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else first_line(error)
             )
             fault = f"it is not valid JSON ({cause}); the file must be one array, or one object a line"
             yield Row(f"{path.name}, row {number}", {}, fault)
@@ -106,39 +102,31 @@ def _table_rows(path: Path, text: str, prompt_columns: Collection[str]) -> Itera
     csv.field_size_limit(MAX_FILE_BYTES)
     delimiter, number = _find_header(path, text, prompt_columns)
     # Strict, or an unclosed quote would swallow the rows after it.
-    records = islice(csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), number - 1, None)
+    records = islice(_records(text, delimiter, strict=True), number - 1, None)
     try:
         header = [name.strip() for name in next(records)]
         keys = [column_key(name) for name in header if name]
         if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise UserError(
-                f"{path}, row {number}: two columns are called {excerpt(repeated[0])}. Rename one."
-            )
+            raise UserError(f"{path}, row {number}: two columns are called {excerpt(repeated[0])}. Rename one.")
         width = max(index for index, name in enumerate(header) if name) + 1
         for record in records:
             number += 1
             origin = f"{path.name}, row {number}"
             cells = {name: cell for name, cell in zip(header, record, strict=False) if name}
             if any(cell.strip() for cell in record[width:]):
-                yield Row(
-                    origin, {}, f"it has more cells than the header; quote a cell that holds {delimiter!r}"
-                )
+                yield Row(origin, {}, f"it has more cells than the header; quote a cell that holds {delimiter!r}")
             elif any(cell.strip() for cell in record) and [cell.strip() for cell in record] != header:
-                ambiguous = [
-                    name for name, cell in cells.items() if delimiter == ";" and _TWO_READINGS.fullmatch(cell)
-                ]
+                ambiguous = [name for name, cell in cells.items() if delimiter == ";" and _TWO_READINGS.fullmatch(cell)]
                 yield Row(origin, cells, ambiguous=ambiguous)
     except csv.Error as error:
-        raise UserError(
-            f"{path}, row {number + 1}: {first_line(error)}. Check its quotation marks."
-        ) from error
+        raise UserError(f"{path}, row {number + 1}: {first_line(error)}. Check its quotation marks.") from error
 
 
 def _find_header(path: Path, text: str, prompt_columns: Collection[str]) -> tuple[str, int]:
     """The delimiter and the header's row number. The fullest candidate wins, since a title may be "Problem"."""
     candidates = []
     for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-        records = islice(csv.reader(io.StringIO(text), delimiter=delimiter), MAX_ROWS_ABOVE_HEADER + 1)
+        records = islice(_records(text, delimiter, strict=False), MAX_ROWS_ABOVE_HEADER + 1)
         for number, record in enumerate(records, 1):
             if any(column_key(cell) in prompt_columns for cell in record):
                 candidates.append((sum(bool(cell.strip()) for cell in record), delimiter, number))
@@ -148,3 +136,7 @@ def _find_header(path: Path, text: str, prompt_columns: Collection[str]) -> tupl
             "Add one, or name the problem's column with data.prompt_field."
         )
     return max(candidates, key=lambda candidate: candidate[0])[1:]
+
+
+def _records(text: str, delimiter: str, strict: bool) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)

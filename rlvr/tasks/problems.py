@@ -35,9 +35,7 @@ def to_problems(
         raise UserError(f"{source} has no rows. Add problems to it.")
     columns = list(dict.fromkeys(column_key(name) for row in rows for name in row.cells))
     if not columns:
-        raise UserError(
-            f"{rows[0].origin}: {rows[0].fault or 'it is empty'}. No row of {source} can be read."
-        )
+        raise UserError(f"{rows[0].origin}: {rows[0].fault or 'it is empty'}. No row of {source} can be read.")
 
     def present(key: str, given: str | None, usual: Sequence[str], required: bool) -> list[str]:
         wanted = [column_key(given)] if given else usual
@@ -64,9 +62,7 @@ def _to_problem(row: Row, prompts: Sequence[str], answers: Sequence[str]) -> Pro
     references = {name: _reference(value) for key, name, value in cells if key in answers}
     for key, values in (("data.prompt_field", texts), ("data.answer_field", references)):
         if len({str(value).strip() for value in values.values()}) > 1:
-            raise UserError(
-                f"{row.origin}: the columns {' and '.join(values)} differ. Choose one with {key}."
-            )
+            raise UserError(f"{row.origin}: the columns {' and '.join(values)} differ. Choose one with {key}.")
     text, reference = next(iter(texts.values()), None), next(iter(references.values()), None)
     if not isinstance(text, str):
         return BadRow(row.origin, "the problem is empty" if text is None else "the problem is not text")
@@ -90,4 +86,5 @@ def _reference(value: Any) -> str | None:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     text = format(value, "f") if isinstance(value, Decimal) else str(value)
-    return (last_box(text) or text.rpartition("####")[2]).strip() or None
+    tail = text.rpartition("####")[2]
+    return (last_box(tail) or tail).strip() or None

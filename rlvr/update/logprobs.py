@@ -19,9 +19,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """Backward computes each chunk's logits again; keeping them would outweigh all other activations."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, mask: Tensor, targets: Tensor, temperature: float
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, mask: Tensor, targets: Tensor, temperature: float) -> Tensor:
         ctx.save_for_backward(hidden, head, mask, targets)
         ctx.temperature = temperature
         chunks = [

@@ -35,9 +35,7 @@ class Optimizer:
         """Apply and clear the gradient. Returns its norm, or None if it was not finite and was discarded."""
         gradients = [master.grad for master in self.masters.values() if master.grad is not None]
         # Row by row: on the CPU, one float32 norm over an embedding's gradient is off in the third digit.
-        row_norms = [
-            torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32).flatten() for each in gradients
-        ]
+        row_norms = [torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32).flatten() for each in gradients]
         total = torch.cat(row_norms).double().norm().float()
         norm = total.item()
         if math.isfinite(norm):
@@ -52,11 +50,7 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """AdamW's moments and step counts, by parameter name."""
-        return {
-            name: self._adamw.state[master]
-            for name, master in self.masters.items()
-            if master in self._adamw.state
-        }
+        return {name: self._adamw.state[master] for name, master in self.masters.items() if master in self._adamw.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         by_index = {index: state[name] for index, name in enumerate(self.masters) if state}

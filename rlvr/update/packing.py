@@ -75,12 +75,8 @@ class PackedBatch:
         # One entry for each sampled token: where it is predicted, and what is known of it.
         self.sources = tensor(sources)
         self.targets = tensor([token for completion, _ in pairs for token in completion.ids])
-        self.advantages = tensor(
-            [value for completion, value in pairs for _ in completion.ids], torch.float32
-        )
-        self.sampler_logprobs = tensor(
-            [x for completion, _ in pairs for x in completion.logprobs], torch.float32
-        )
+        self.advantages = tensor([value for completion, value in pairs for _ in completion.ids], torch.float32)
+        self.sampler_logprobs = tensor([x for completion, _ in pairs for x in completion.logprobs], torch.float32)
         self._attentions = [_SharedPromptAttention(segment, device) for segment in segments]
 
     def attend(self, layer: int, *qkv: Tensor) -> Tensor:
@@ -108,9 +104,7 @@ class _SharedPromptAttention:
         """Outputs [tokens, heads, dim] of the prompt and, if any were fed, of the completions."""
         prompts, completions = zip(*(x.split(self._sizes) for x in qkv), strict=True)
         shared_query, shared_key, shared_value = (x.transpose(0, 1)[None] for x in prompts)
-        prompt = F.scaled_dot_product_attention(
-            shared_query, shared_key, shared_value, is_causal=True, enable_gqa=True
-        )
+        prompt = F.scaled_dot_product_attention(shared_query, shared_key, shared_value, is_causal=True, enable_gqa=True)
         outputs = [prompt[0].transpose(0, 1)]
         if self._sizes[1]:
             query, key, value = (

@@ -28,9 +28,7 @@ def pick_device(name: str) -> torch.device:
         raise UserError(f"device={name} is not possible: it must be auto, cpu, cuda or cuda:N.")
     index, count = int(match[1] or 0), torch.cuda.device_count()
     if index >= count:
-        raise UserError(
-            f"device={name}, but torch sees {count} CUDA devices. Set device=auto, or check the driver."
-        )
+        raise UserError(f"device={name}, but torch sees {count} CUDA devices. Set device=auto, or check the driver.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -72,9 +70,7 @@ def free_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, if there is one
-        free = min(
-            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
-        )
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
     return free
 
 

@@ -49,9 +49,7 @@ class Plan:
         return bool(self.config.eval.every and self.data.dev)
 
     def train_capacity(self) -> Extent:
-        return self._capacity(
-            self.data.train, self.config.train.prompts_per_step, self.config.rollout.group_size
-        )
+        return self._capacity(self.data.train, self.config.train.prompts_per_step, self.config.rollout.group_size)
 
     def eval_capacity(self) -> Extent:
         return self._capacity(self.data.dev, len(self.data.dev), self.config.eval.samples)
@@ -93,12 +91,8 @@ class Plan:
 
     def _capacity(self, pool: Sequence[Prompt], prompts: int, group_size: int) -> Extent:
         rollout = self.config.rollout
-        wanted = Extent(
-            prompts * group_size, prompts, max(len(each.ids) for each in pool), rollout.max_new_tokens
-        )
-        return plan_capacity(
-            wanted, token_bytes(self.folder.spec, self.dtype), rollout.cache_gib, self.device
-        )
+        wanted = Extent(prompts * group_size, prompts, max(len(each.ids) for each in pool), rollout.max_new_tokens)
+        return plan_capacity(wanted, token_bytes(self.folder.spec, self.dtype), rollout.cache_gib, self.device)
 
 
 def plan_run(config: Config) -> Plan:
@@ -137,9 +131,7 @@ def _starting_point(config: Config) -> tuple[int, dict[str, Any] | None]:
     run.check_same_settings(config)
     done = max(Checkpoints(run.path).steps(), default=0)
     if done > config.train.steps:
-        raise UserError(
-            f"{run.path} is at step {done}, past train.steps={config.train.steps}. Raise train.steps."
-        )
+        raise UserError(f"{run.path} is at step {done}, past train.steps={config.train.steps}. Raise train.steps.")
     return done, stored
 
 

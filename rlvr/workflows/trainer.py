@@ -31,9 +31,7 @@ class Trainer:
         self._learner = Learner(
             self.model, self.optimizer, config.loss, config.logprob_temperature, plan.micro_batch_tokens
         )
-        self._sampler = self._new_sampler(
-            config.rollout.temperature, config.rollout.group_size, plan.train_capacity()
-        )
+        self._sampler = self._new_sampler(config.rollout.temperature, config.rollout.group_size, plan.train_capacity())
 
     def step(self, step: int) -> tuple[dict[str, Any], Sequence[dict[str, Any]]]:
         """Take a step; returns its metrics and rollout records. Each phase ends by reading from the device."""
@@ -44,9 +42,7 @@ class Trainer:
         completions = self._sampler.sample([each.ids for each in prompts], (config.seed, "train", step))
         sampled = time.perf_counter()
         groups = score_groups(prompts, completions, plan.folder.tokenizer, plan.reward)
-        advantages = group_advantages(
-            torch.tensor([each.rewards for each in groups], dtype=torch.float64)
-        ).tolist()
+        advantages = group_advantages(torch.tensor([each.rewards for each in groups], dtype=torch.float64)).tolist()
         scored = time.perf_counter()
         update = self._learner.step(groups, advantages)
         seconds = {
@@ -65,9 +61,7 @@ class Trainer:
         temperature = config.rollout.temperature if config.eval.samples > 1 else 0.0
         sampler = self._new_sampler(temperature, config.eval.samples, plan.eval_capacity())
         completions = sampler.sample([each.ids for each in plan.data.dev], (config.seed, "eval", step))
-        return eval_metrics(
-            step, score_groups(plan.data.dev, completions, plan.folder.tokenizer, plan.reward)
-        )
+        return eval_metrics(step, score_groups(plan.data.dev, completions, plan.folder.tokenizer, plan.reward))
 
     def _new_sampler(self, temperature: float, group_size: int, capacity: Extent) -> Sampler:
         plan, config = self._plan, self._plan.config

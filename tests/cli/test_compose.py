@@ -1,0 +1,85 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from rlvr.cli.compose import CONFIGS, compose_jobs
+from rlvr.cli.schema import KEYS
+from rlvr.config import ModelConfig, OptimConfig
+from rlvr.errors import UserError
+
+
+def config(*overrides, **options):
+    (only,) = compose_jobs(overrides, **options)
+    return only
+
+
+def test_the_defaults_are_the_reference_run():
+    default = config()
+    assert default.model == ModelConfig("Qwen/Qwen3-0.6B-Base", "da87bfb608c14b7cf20ba1ce41287e8de496c0cd", "auto")
+    rollout, train = default.rollout, default.train
+    assert (rollout.group_size, rollout.temperature, rollout.top_p, rollout.max_new_tokens) == (8, 0.8, 0.9, 512)
+    assert (train.steps, train.prompts_per_step, default.data.name, default.loss.name) == (50, 1, "math", "reinforce")
+    assert (default.optim, default.logprob_temperature) == (OptimConfig(3e-6, 0.0, 1.0, True), 0.8)
+    assert r"\boxed{}" in default.prompt.template
+    assert not default.prompt.chat
+
+
+def test_the_book_experiment_is_the_published_recipe():
+    book = config("experiment=book")
+    assert (book.optim, book.logprob_temperature) == (OptimConfig(1e-5, 0.01, 1.0, False), 1.0)
+
+
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("*/*.yaml")), ids=lambda file: file.stem)
+def test_every_shipped_config_composes(file):
+    chosen = config(f"{file.parent.name}={file.stem}")
+    assert (chosen == config()) == (file.stem in ("math", "boxed", "reinforce"))
+
+
+def test_every_key_is_documented():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE)) == {
+        *KEYS,
+        "experiment",
+        "data",
+        "prompt",
+        "loss",
+    }
+
+
+def test_the_pin_belongs_to_its_model():
+    assert config("model.name=other/model").model.revision is None
+    assert config("experiment=quickstart").model.revision is None
+    assert config("model.name=other/model", "model.revision=1234e5").model.revision == "1234e5"
+
+
+@pytest.mark.parametrize("name", ["數學 (1).csv", "a,b=c.csv", "it's {1}.csv", "007"])
+def test_paths_need_no_quoting(name):
+    assert config(f"data.path=~/{name}").data.path == str(Path.home() / name)
+    assert config(f"run.dir={name}").run.dir == str(Path.cwd() / name)
+
+
+def test_a_template_on_the_command_line_keeps_its_latex():
+    assert config(r"prompt.template={problem}, in \boxed{}").prompt.template == r"{problem}, in \boxed{}"
+
+
+def test_a_sweep_has_every_combination_and_a_folder_for_each():
+    jobs = compose_jobs(["seed=range(2)", "optim.lr=1e-5,2e-5", "run.dir=sweep"], multirun=True)
+    assert [(job.seed, job.optim.lr) for job in jobs] == [(0, 1e-5), (0, 2e-5), (1, 1e-5), (1, 2e-5)]
+    assert [job.run.dir for job in jobs] == [str(Path.cwd() / "sweep" / str(index)) for index in range(4)]
+
+
+def test_configs_from_the_users_own_folder():
+    folder = Path("my (configs) é")
+    (folder / "experiment").mkdir(parents=True)
+    (folder / "experiment/mine.yaml").write_text("# @package _global_\ntrain:\n  steps: 7\n")
+    (folder / "top.yaml").write_text("defaults: [train, _self_]\nseed: 5\n")
+    assert config("experiment=mine", config_dir=str(folder)).train.steps == 7
+    assert config("data=gsm8k", config_dir=str(folder), config_name="top").seed == 5
+
+    (folder / "experiment/mine.yaml").write_text("# @package _global_\ntrain:\n  stesp: 7\n")
+    with pytest.raises(UserError, match=r"Did you mean train.steps"):
+        config("experiment=mine", config_dir=str(folder))
+    (folder / "experiment/mine.yaml").rename(folder / "experiment/book.yaml")
+    with pytest.raises(UserError, match="Rename it"):
+        config(config_dir=str(folder))

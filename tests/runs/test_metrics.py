@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+from rlvr.runs.metrics import GAP_ALARM, step_metrics
+from rlvr.runs.summary import alarms, describe_step, summarise
+from rlvr.update.learner import Update
+from tests import tiny
+
+SILENT, MOVED = Update(0.0, 0.0, None, 0), Update(0.1, 2.0, 1e-7, 4)
+
+
+def metrics(groups, update=SILENT, step=1):
+    seconds = {"sample": 3.0, "reward": 0.5, "update": 1.0}
+    return step_metrics(step, groups, update, seconds, GAP_ALARM[torch.float32]) | {"peak_memory_gib": 1.0}
+
+
+def group(*rewards, completion=(5, 0)):
+    return tiny.make_group([3], [completion] * len(rewards), rewards)
+
+
+def test_truncation_is_told_by_the_stop_token_not_by_length():
+    """Trap 11."""
+    found = metrics([tiny.make_group([3], [[5, 5, 0], [6] * 7 + [0], [7] * 8, [8] * 8], [1, 0, 0, 0])])
+    assert (found["truncated_share"], found["length_mean"]) == (0.5, 6.75)
+    assert (found["tokens_per_second"], found["step_seconds"]) == (9, 4.5)
+    assert found["reasons"] == {"correct": 1, "wrong": 3}
+
+
+def test_groups_are_counted_by_the_signal_they_carry():
+    found = metrics([group(0, 0), group(0, 0), group(1, 1), group(0.35, 0.35), group(0, 1)])
+    keys = ["groups", "zero_advantage_groups", "all_wrong_groups", "all_right_groups", "mixed_groups"]
+    assert [found[key] for key in keys] == [5, 4, 2, 1, 1]
+    assert "mixed 1/5 (2 all wrong, 1 all right, 1 tied in between)" in describe_step(found)
+
+
+def test_the_summary_of_a_sparse_run():
+    mixed = (2, 4, 27, 43, 47)
+    steps = [
+        metrics([group(0, 1)], MOVED, step) if step in mixed else metrics([group(*[step == 9] * 2)], SILENT, step)
+        for step in range(1, 51)
+    ]
+    headline, advice = summarise(steps, [])
+    assert headline == (
+        "5 of 50 groups carried signal (44 all wrong, 1 all right); "
+        "the gradient was non-zero at steps 2, 4, 27, 43, 47."
+    )
+    assert "easier problems" in advice
+
+
+@pytest.mark.parametrize(
+    ("silent", "advice"),
+    [(group(1, 1), "harder"), (group(0, 0, completion=[5]), "max_new_tokens"), (group(0.5, 0.5), "finer")],
+)
+def test_the_advice_fits_the_cause(silent, advice):
+    assert advice in summarise([metrics([silent])], [])[1]
+
+
+def test_a_run_with_signal_gets_no_advice():
+    assert len(summarise([metrics([group(0, 1)], MOVED)], [])) == 1
+
+
+def test_a_skipped_update_is_announced_and_summarised():
+    found = metrics([group(0, 1)], Update(None, None, None, 4))
+    assert "grad -" in describe_step(found)
+    assert "not finite" in alarms(found)[0]
+    assert summarise([found], [])[-1] == "A non-finite gradient was discarded at step 1."
+
+
+def test_a_stale_copy_of_the_weights_trips_the_gap_alarm(model_folder, model):
+    """Trap 15."""
+    stale, live, learner = (
+        tiny.make_sampler(tiny.load(model_folder)),
+        tiny.make_sampler(model),
+        tiny.make_learner(model, lr=0.01),
+    )
+
+    def alarms_after_sampling_with(sampler):
+        groups = [tiny.make_group([5], sampler.sample([[5]], (0,))[0], [1, 0, 0, 0])]
+        return alarms(metrics(groups, learner.step(groups, [[1.0, -1, -1, -1]])))
+
+    assert alarms_after_sampling_with(live) == alarms_after_sampling_with(live) == []
+    assert "sampler and trainer disagree" in alarms_after_sampling_with(stale)[0]

@@ -1,0 +1,144 @@
+"""What a CUDA graph demands of the decode step, checked without a GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rlvr.model.decoder import Decoder
+from rlvr.sampler.graphs import CudaCapture
+from rlvr.sampler.state import DecodeState, Extent
+from rlvr.sampler.step import Sampling, Stepper
+from tests import tiny
+
+PROMPTS = [[5, 6, 7], [8], list(range(3, 30)), [9, 9], [4, 5, 6, 7, 8]]
+OPTIONS = {"stop_ids": (0, 3), "rows": 7, "prompts": 3, "suffix_span": 30}
+HOST_TRAFFIC = ("_local_scalar_dense", "lift_fresh", "nonzero")
+
+
+class Recording(TorchDispatchMode):
+    """Like a graph: a replay runs no Python of ours, only these operators on these tensors and scalars."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.calls = []
+        with self:
+            step()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert not any(name in str(operator) for name in HOST_TRAFFIC), f"{operator} cannot be captured"
+        # An alias keeps the memory, as a graph keeps an address, even if `.data` is later rebound.
+        inputs = tree_map_only(torch.Tensor, Operand, (args, kwargs or {}))
+        result = operator(*args, **(kwargs or {}))
+        self.calls.append((operator, inputs, result))
+        return result
+
+    def __call__(self):
+        fresh = {}
+        for operator, inputs, result in self.calls:
+            args, kwargs = tree_map_only(Operand, lambda x: fresh.get(id(x.tensor), x.alias), inputs)
+            outputs = operator(*args, **kwargs)
+            fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(outputs), strict=True))
+
+
+class Operand:
+    def __init__(self, tensor):
+        self.tensor, self.alias = tensor, tensor.detach()
+
+
+def assert_same(groups, expected):
+    for group, other in zip(groups, expected, strict=True):
+        assert [each.ids for each in group] == [each.ids for each in other]
+        for completion, twin in zip(group, other, strict=True):
+            assert completion.logprobs == pytest.approx(twin.logprobs, abs=2e-5)
+            assert completion.entropies == pytest.approx(twin.entropies, abs=2e-5)
+
+
+def compare_across_an_update(model, capture, **options):
+    """Twenty rollouts share seven rows, so rows retire, move and refill, and every bucket is used."""
+    graphed = tiny.make_sampler(model, capture=capture, **OPTIONS, **options)
+    eager, learner = tiny.make_sampler(model, **OPTIONS, **options), tiny.make_learner(model, lr=0.02)
+    for step, prompts in enumerate([PROMPTS, PROMPTS[::-1], PROMPTS[:1]]):
+        groups = eager.sample(prompts, (step,))
+        assert_same(graphed.sample(prompts, (step,)), groups)
+        update = learner.step([tiny.make_group(prompts[0], groups[0], [1, 0, 0, 0])], [[1.0, -1, -1, -1]])
+        assert update.gradient_norm > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 1.0}, {"temperature": 0.0}])
+def test_a_recorded_step_equals_eager_across_retirement_refill_and_updates(model, options):
+    compare_across_an_update(model, Recording, **options)
+
+
+def test_a_recorded_step_repeats_rejected_draws_like_eager(model, monkeypatch):
+    monkeypatch.setattr("rlvr.sampler.step.rounds_for", lambda _: 1)
+    compare_across_an_update(model, Recording, top_p=0.6)
+
+
+def test_a_recorded_step_follows_bfloat16_weights_cast_back_from_their_masters(model_folder):
+    model = tiny.load(model_folder, torch.bfloat16)
+    graphed, learner = tiny.make_sampler(model, capture=Recording, **OPTIONS), tiny.make_learner(model, lr=0.05)
+    for step in range(2):
+        (group,) = graphed.sample(PROMPTS[:1], (step,))
+        update = learner.step([tiny.make_group(PROMPTS[0], group, [1, 0, 0, 0])], [[1.0, -1, -1, -1]])
+        assert update.logprob_gap < 0.03
+
+
+def test_the_recording_exposes_a_rebound_tensor(model):
+    graphed, eager = tiny.make_sampler(model, capture=Recording, **OPTIONS), tiny.make_sampler(model, **OPTIONS)
+    model.norm.weight.data = model.norm.weight.data * 2
+    with pytest.raises(AssertionError):
+        assert_same(graphed.sample(PROMPTS, (0,)), eager.sample(PROMPTS, (0,)))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_equals_eager_across_retirement_refill_and_updates(model):
+    compare_across_an_update(model.cuda(), CudaCapture())
+
+
+@pytest.mark.parametrize(
+    "sampling", [Sampling(0.8, 0.9, 0.8, (0,)), Sampling(0.8, 1, 1, ()), Sampling(0, 1, 1, (0, 1))]
+)
+def test_the_step_never_reads_a_value_on_the_host(model, sampling):
+    """The meta device has no values, so any such read raises. The widths are Qwen3-0.6B's."""
+    spec = replace(
+        model.spec,
+        vocab=151_936,
+        hidden=1024,
+        mlp=3072,
+        heads=16,
+        kv_heads=8,
+        head_dim=128,
+        rope_frequencies=(1.0,) * 64,
+    )
+    meta, extent = torch.device("meta"), Extent(8, 1, 128, 512)
+    state = DecodeState(spec, extent, 8, meta, torch.bfloat16)
+    stepper = Stepper(Decoder(spec, meta, torch.bfloat16), state, sampling)
+    with torch.no_grad():
+        recording = Recording(lambda: stepper.decode(extent))
+    operands = [each for _, inputs, _ in recording.calls for each in tree_leaves(inputs) if isinstance(each, Operand)]
+    assert {each.tensor.device for each in operands} == {meta}
+
+
+@torch.no_grad()
+def test_idle_rows_write_nothing(model):
+    extent = Extent(4, 1, 3, 6)
+    state = DecodeState(model.spec, extent, 4, tiny.CPU, torch.float32)
+    stepper = Stepper(model, state, Sampling(0.8, 1.0, 0.8, ()))
+    stepper.prefill({0: [5, 6, 7]})
+    state.start(0, [3, 3, 3], [1, 2, 3])
+    state.seat([0, 1, 2])
+    stepper.draw(slice(3), state.prompt_hidden[[0, 0, 0]])
+    state.active[1] = False  # row 1 has finished, and row 3 is padding
+
+    def snapshot(rows):
+        fields = [state.length, state.draws, state.tokens, state.logprobs, state.entropies, state.active]
+        return [state.prompt_cache.clone(), state.suffix_cache[:, :, rows], *(each[rows] for each in fields)]
+
+    before = snapshot([1, 3])
+    for _ in range(8):
+        stepper.decode(extent)
+    torch.testing.assert_close(snapshot([1, 3]), before, atol=0, rtol=0)
+    assert state.length.tolist() == [6, 1, 6, 0]

@@ -1,0 +1,120 @@
+"""Tiny models with real tokenizers, written by transformers, and references computed with it."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from rlvr.config import LossConfig, OptimConfig
+from rlvr.model.folder import open_model
+from rlvr.sampler.engine import Sampler
+from rlvr.sampler.state import Extent
+from rlvr.sampler.step import Sampling
+from rlvr.types import Completion, Group, Problem, Prompt, Rollout, Verdict
+from rlvr.update.learner import Learner
+from rlvr.update.optimizer import Optimizer
+
+CPU = torch.device("cpu")
+EOS, BOS = 0, 1
+# A box is one token, so that a random model earns the boxed reward now and then.
+WORDS = ["<eos>", "<bos>", "?", *"0123456789+= abcdefgh\n", *(rf"\boxed{{{n}}}" for n in range(7))]
+
+
+def write_tokenizer(folder, words=WORDS, post=None, chat_template=None, eos="<eos>"):
+    backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [], unk_token="?"))
+    backend.decoder = decoders.Fuse()
+    if post:
+        specials = [("<bos>", BOS), ("<eos>", EOS)]
+        backend.post_processor = processors.TemplateProcessing(single=post, special_tokens=specials)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<bos>", eos_token=eos, pad_token=eos)
+    tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+
+
+def write_model(folder, family="qwen3", words=WORDS, shard_size="1GB", dtype=torch.float32, **changes):
+    """Every weight is random, norms and biases too, so that none can be misplaced unnoticed."""
+    settings = {
+        "vocab_size": len(words),
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "tie_word_embeddings": True,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+        **({"head_dim": 16} if family == "qwen3" else {}),
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder, words)
+    return Path(folder)
+
+
+def write_problems(path, count=12, start=0):
+    rows = [{"problem": f"{n} + {n % 3} =", "answer": n % 7} for n in range(start, start + count)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def load(folder, dtype=torch.float32):
+    return open_model(str(folder)).load(CPU, dtype)
+
+
+def load_reference(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def reference_logprobs(reference, prompt, completion, temperature):
+    """One whole sequence through transformers, with no cache, packing or chunks."""
+    logits = reference(torch.tensor([[*prompt, *completion]])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(completion)), list(completion)]
+
+
+def fix_logits(model, logits):
+    """Make an untied decoder give these logits whatever it reads."""
+    with torch.no_grad():
+        for layer in model.layers:
+            layer.out.weight.zero_()
+            layer.down.weight.zero_()
+        model.embedding.fill_(100.0)
+        model.norm.weight.fill_(1.0)
+        model.untied_head.zero_()
+        model.untied_head[:, 0] = torch.as_tensor(logits)
+    return model
+
+
+def make_sampler(model, group_size=4, temperature=0.8, top_p=0.9, stop_ids=(EOS,), capture=None, **capacity):
+    extent = Extent(**{"rows": 16, "prompts": 4, "prompt_span": 40, "suffix_span": 12} | capacity)
+    return Sampler(model, Sampling(temperature, top_p, temperature or 1.0, stop_ids), group_size, extent, capture)
+
+
+def make_learner(model, lr=0.0, temperature=0.8, micro_batch_tokens=4096, mask_truncated=False):
+    optimizer = Optimizer(model, OptimConfig(lr, 0.0, 1.0, master_weights=True))
+    return Learner(model, optimizer, LossConfig("reinforce", True, mask_truncated), temperature, micro_batch_tokens)
+
+
+def make_group(prompt, completions, rewards):
+    """From the sampler's completions, or from plain lists of ids."""
+    rollouts = []
+    for each, reward in zip(completions, rewards, strict=True):
+        if not isinstance(each, Completion):
+            each = Completion(tuple(each), (0.0,) * len(each), (0.0,) * len(each), truncated=each[-1] != EOS)
+        rollouts.append(Rollout(each, "", Verdict(reward, "correct" if reward else "wrong", None)))
+    return Group(Prompt(Problem("", None, {}, "test"), tuple(prompt)), tuple(rollouts))
+
+
+def read_log(run, name):
+    return [json.loads(line) for line in (Path(run) / f"{name}.jsonl").read_text().splitlines()]
+
+
+if __name__ == "__main__":
+    write_problems(write_model(sys.argv[1]) / "problems.jsonl")

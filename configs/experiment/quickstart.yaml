@@ -1,5 +1,5 @@
 # @package _global_
-# A 135M model learns to add and to box its answer, in minutes on two CPU cores.
+# A 135M model learns to box its sums, in minutes on two CPU cores.
 defaults:
   - override /data: arithmetic
   - override /prompt: worked_sum
@@ -8,11 +8,11 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
 rollout:
-  max_new_tokens: 20
+  max_new_tokens: 24
 
 train:
-  steps: 25
+  steps: 16
   prompts_per_step: 4
 
-optim:
-  lr: 1.0e-5
+eval:
+  every: 8

@@ -18,11 +18,14 @@ model:
 data:
   name: ???
   path: null
+  hub: null
   dev_path: null
+  sealed: []
   prompt_field: null
   answer_field: null
   shuffle: true
   on_bad_row: refuse
+  on_overlap: refuse
 
 prompt:
   template: ???
@@ -34,16 +37,19 @@ rollout:
   temperature: 0.8
   top_p: 0.9
   max_new_tokens: 512
-  cache_gib: 4.0
+  cache_gib: null
   cuda_graphs: true
+  kernels: auto
 
 reward:
+  version: 1
   function: null
 
 train:
   steps: 50
   prompts_per_step: 1
   micro_batch_tokens: null
+  recompute: null
 
 loss:
   name: ???

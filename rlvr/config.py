@@ -33,17 +33,22 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    name: Literal["math", "gsm8k", "arithmetic"]
+    name: Literal["math", "math500", "gsm8k", "arithmetic"]
     path: str | None
+    hub: str | None
     dev_path: str | None
+    sealed: tuple[str, ...]
     prompt_field: str | None
     answer_field: str | None
     shuffle: bool
     on_bad_row: Literal["refuse", "drop"]
+    on_overlap: Literal["refuse", "drop"]
 
     def __post_init__(self) -> None:
-        if self.dev_path and not self.path:
-            raise UserError("data.dev_path goes with data.path. Set both; a preset has its own development set.")
+        if self.path and self.hub:
+            raise UserError("data.path and data.hub each name the problems to use. Set one of them.")
+        if self.dev_path and not (self.path or self.hub):
+            raise UserError("data.dev_path goes with data.path or data.hub; a preset has its own development set.")
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,9 @@ class RolloutConfig:
     temperature: float
     top_p: float
     max_new_tokens: int
-    cache_gib: float
+    cache_gib: float | None
     cuda_graphs: bool
+    kernels: Literal["auto", "torch"]
 
     def __post_init__(self) -> None:
         _require(
@@ -92,11 +98,13 @@ class RolloutConfig:
         )
         _require(0 < self.top_p <= 1, "rollout.top_p", self.top_p, "above 0 and at most 1")
         _at_least(1, "rollout.max_new_tokens", self.max_new_tokens)
-        _positive("rollout.cache_gib", self.cache_gib)
+        if self.cache_gib is not None:
+            _positive("rollout.cache_gib", self.cache_gib)
 
 
 @dataclass(frozen=True)
 class RewardConfig:
+    version: int
     function: str | None
 
 
@@ -105,6 +113,7 @@ class TrainConfig:
     steps: int
     prompts_per_step: int
     micro_batch_tokens: int | None
+    recompute: bool | None
 
     def __post_init__(self) -> None:
         _at_least(1, "train.steps", self.steps)

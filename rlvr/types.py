@@ -11,6 +11,7 @@ class Problem:
     reference: str | None  # None only under a user's reward function
     row: Mapping[str, Any]  # the data row, as the file had it
     origin: str  # "problems.csv, row 14"
+    messages: tuple[tuple[str, str], ...] = ()  # (role, content), if the row gave its prompt as a chat
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Verdict:
     reward: float
     reason: str
     extracted: str | None
+    unevaluated: bool = False  # an expression, such as 2+2, earned the reward for a plain number
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 # RLVR_VENV names the venv (default: .venv in the checkout), and PYTHON the interpreter that makes it.
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 venv="${RLVR_VENV:-$root/.venv}"
+# Most of the installed modules are never imported, so each is compiled on its first use, and must then be kept.
+unset PYTHONDONTWRITEBYTECODE
 
 install_into_venv() {
     local python="${PYTHON:-python3}"
@@ -13,6 +15,5 @@ install_into_venv() {
         "$python" -m venv "$venv"
     fi
     echo "Installing into $venv" >&2
-    # Most of the installed modules are never imported, and compiling them all would double the wait.
     (cd "$root" && "$venv/bin/pip" install --quiet --no-compile --constraint constraints.txt --editable ".${1:+[$1]}")
 }

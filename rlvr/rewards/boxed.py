@@ -7,6 +7,9 @@ from rlvr.types import Problem, Verdict
 
 
 class BoxedReward:
+    def __init__(self, version: int = 1) -> None:
+        self._version = version
+
     @property
     def contract(self) -> dict[str, str]:
         return {"name": "boxed", "version": "0"}

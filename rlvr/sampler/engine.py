@@ -36,10 +36,11 @@ class Sampler:
         group_size: int,
         capacity: Extent,
         capture: Capture | None = None,
+        stepper: type[Stepper] = Stepper,
     ) -> None:
         self._stop_ids, self._group_size, self._capacity = sampling.stop_ids, group_size, capacity
         self._state = DecodeState(model.spec, capacity, group_size, model.device, model.dtype)
-        self._stepper = Stepper(model, self._state, sampling)
+        self._stepper = stepper(model, self._state, sampling)
         with torch.no_grad():
             self._graphs = DecodeGraphs(self._stepper.decode, capacity, capture) if capture else None
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from rlvr.config import LossConfig
+from rlvr.kernels.logprobs import LogprobKernels
 from rlvr.model.decoder import Decoder
 from rlvr.objectives.losses import reinforce
 from rlvr.types import Group
@@ -30,6 +31,8 @@ class Learner:
     loss: LossConfig
     logprob_temperature: float
     micro_batch_tokens: int
+    recompute: bool = False
+    kernels: LogprobKernels = field(default_factory=LogprobKernels)
 
     def step(self, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Update:
         # Counted before anything is dropped, so that dropping saves work and changes no gradient.
@@ -40,7 +43,7 @@ class Learner:
         for part in micro_batches([each for each in segments if each.completions], self.micro_batch_tokens):
             batch = PackedBatch(part, self.model.device)
             hidden = self.model(batch.tokens, batch.positions, batch.attend).index_select(0, batch.sources)
-            logprobs = token_logprobs(self.model, hidden, batch.targets, self.logprob_temperature)
+            logprobs = token_logprobs(self.model, hidden, batch.targets, self.logprob_temperature, self.kernels)
             share = reinforce(logprobs, batch.advantages, rollouts)
             share.backward()
             loss += share.detach()

@@ -1,7 +1,7 @@
 """Everything about a run that can be settled, or refused, before any weight is loaded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
@@ -18,14 +18,13 @@ from rlvr.rewards.reward import Reward
 from rlvr.rollout import encode_prompt
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.folder import RunFolder
-from rlvr.sampler.state import Extent, plan_capacity, token_bytes
+from rlvr.sampler.state import Extent
 from rlvr.tasks.dataset import Dataset, content_hash, load_dataset
 from rlvr.tasks.problems import BadRow
 from rlvr.types import Problem, Prompt
-from rlvr.workflows.hardware import activation_bytes, check_memory, pick_device, pick_dtype, state_bytes
+from rlvr.workflows.hardware import pick_device, pick_dtype
+from rlvr.workflows.memory import Sizes, capacity, choose_sizes
 
-# On CUDA, enough for a whole group of the reference run. The CPU gains nothing from larger matmuls.
-MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 6144}
 _PACKAGES = ("rlvr", "torch", "transformers", "tokenizers")
 
 
@@ -39,20 +38,19 @@ class Plan:
     folder: ModelFolder
     reward: Reward
     data: Dataset[Prompt]
-
-    @property
-    def micro_batch_tokens(self) -> int:
-        return self.config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[self.device.type]
+    sizes: Sizes
 
     @property
     def evaluates(self) -> bool:
         return bool(self.config.eval.every and self.data.dev)
 
+    @property
     def train_capacity(self) -> Extent:
-        return self._capacity(self.data.train, self.config.train.prompts_per_step, self.config.rollout.group_size)
+        return self._capacity(_training_extent(self.config, self.data))
 
+    @property
     def eval_capacity(self) -> Extent:
-        return self._capacity(self.data.dev, len(self.data.dev), self.config.eval.samples)
+        return self._capacity(evaluation_extent(self.config, self.data.dev))
 
     def identity(self) -> dict[str, Any]:
         """What the run is about. A resume must find the same."""
@@ -74,31 +72,27 @@ class Plan:
             "device": str(self.device),
             "device_name": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
             "dtype": str(self.dtype).removeprefix("torch."),
-            "micro_batch_tokens": self.micro_batch_tokens,
+            "sizes": asdict(self.sizes),
         }
 
-    def memory_needs(self) -> dict[str, int]:
-        spec, config, capacity = self.folder.spec, self.config, self.train_capacity()
-        group = capacity.prompt_span + config.rollout.group_size * capacity.suffix_span
-        batch = min(self.micro_batch_tokens, config.train.prompts_per_step * group)
-        update = activation_bytes(spec, self.dtype, max(batch, capacity.prompt_span + capacity.suffix_span))
-        evaluation = self.eval_capacity().tokens * token_bytes(spec, self.dtype) if self.evaluates else 0
-        return {
-            "weights and optimiser": state_bytes(spec, self.dtype, config.optim.master_weights),
-            "the cache": capacity.tokens * token_bytes(spec, self.dtype),
-            **({"the update": update} if update > evaluation else {"evaluation": evaluation}),  # never both
-        }
+    def _capacity(self, wanted: Extent) -> Extent:
+        return capacity(wanted, self.folder.spec, self.device, self.dtype, self.sizes.cache_gib)
 
-    def _capacity(self, pool: Sequence[Prompt], prompts: int, group_size: int) -> Extent:
-        rollout = self.config.rollout
-        wanted = Extent(prompts * group_size, prompts, max(len(each.ids) for each in pool), rollout.max_new_tokens)
-        return plan_capacity(wanted, token_bytes(self.folder.spec, self.dtype), rollout.cache_gib, self.device)
+
+def _training_extent(config: Config, data: Dataset[Prompt]) -> Extent:
+    prompts, longest = config.train.prompts_per_step, max(len(each.ids) for each in data.train)
+    return Extent(prompts * config.rollout.group_size, prompts, longest, config.rollout.max_new_tokens)
+
+
+def evaluation_extent(config: Config, prompts: Sequence[Prompt]) -> Extent:
+    longest = max(len(each.ids) for each in prompts)
+    return Extent(len(prompts) * config.eval.samples, len(prompts), longest, config.rollout.max_new_tokens)
 
 
 def plan_run(config: Config) -> Plan:
     done, stored = _starting_point(config)
     device = pick_device(config.device)
-    reward = FunctionReward(config.reward.function) if config.reward.function else BoxedReward()
+    reward = FunctionReward(config.reward.function) if config.reward.function else BoxedReward(config.reward.version)
     # Quickest refusal first: the user's own files, then the model, then a data set to download.
     problems = load_dataset(config.data, reward) if config.data.path else None
     folder = _model_folder(config, done, stored)
@@ -109,14 +103,17 @@ def plan_run(config: Config) -> Plan:
         return BadRow(problem.origin, prompt) if isinstance(prompt, str) else prompt
 
     dtype = pick_dtype(config.model.dtype, device)
-    plan = Plan(config, done, stored, device, dtype, folder, reward, problems.screened(encode))
+    data = problems.screened(encode)
+    evaluation = evaluation_extent(config, data.dev) if config.eval.every and data.dev else None
+    before = stored and (stored["resumes"] or [stored])[-1]["sizes"]
+    sizes = choose_sizes(config, folder.spec, device, dtype, _training_extent(config, data), evaluation, before)
+    plan = Plan(config, done, stored, device, dtype, folder, reward, data, sizes)
     for key, value in plan.identity().items():
         if stored and stored.get(key) != value:
             raise UserError(
                 f"{config.run.dir} cannot be resumed: its {key} was {stored.get(key)}, and is now {value}. "
                 "Restore it, or start a new run from a checkpoint with model.name."
             )
-    check_memory(device, plan.memory_needs())
     return plan
 
 

@@ -10,13 +10,11 @@ from rlvr.model.weights import read_weights
 from rlvr.objectives.advantages import group_advantages
 from rlvr.rollout import score_groups
 from rlvr.runs.metrics import GAP_ALARM, eval_metrics, rollout_records, step_metrics
-from rlvr.sampler.engine import Sampler
-from rlvr.sampler.graphs import CudaCapture
-from rlvr.sampler.state import Extent
 from rlvr.sampler.step import Sampling
 from rlvr.tasks.dataset import batch_at
 from rlvr.update.learner import Learner
 from rlvr.update.optimizer import Optimizer
+from rlvr.workflows.backend import Backend
 from rlvr.workflows.hardware import peak_memory_gib
 from rlvr.workflows.plan import Plan
 
@@ -28,10 +26,19 @@ class Trainer:
         self.optimizer = Optimizer(self.model, config.optim)
         if self.optimizer.has_masters:  # the file may hold digits that the parameters lost
             read_weights(plan.folder.path, self.model.spec, self.optimizer.masters)
+        self.backend = Backend(self.model, config.rollout)
         self._learner = Learner(
-            self.model, self.optimizer, config.loss, config.logprob_temperature, plan.micro_batch_tokens
+            self.model,
+            self.optimizer,
+            config.loss,
+            config.logprob_temperature,
+            plan.sizes.micro_batch_tokens,
+            plan.sizes.recompute,
+            self.backend.logprob_kernels,
         )
-        self._sampler = self._new_sampler(config.rollout.temperature, config.rollout.group_size, plan.train_capacity())
+        self._sampler = self.backend.sampler(
+            "train", self._sampling(config.rollout.temperature), config.rollout.group_size, plan.train_capacity
+        )
 
     def step(self, step: int) -> tuple[dict[str, Any], Sequence[dict[str, Any]]]:
         """Take a step; returns its metrics and rollout records. Each phase ends by reading from the device."""
@@ -59,13 +66,10 @@ class Trainer:
         """Score the development set: greedily for one sample a problem, else sampled as in training."""
         plan, config = self._plan, self._plan.config
         temperature = config.rollout.temperature if config.eval.samples > 1 else 0.0
-        sampler = self._new_sampler(temperature, config.eval.samples, plan.eval_capacity())
+        sampler = self.backend.sampler("eval", self._sampling(temperature), config.eval.samples, plan.eval_capacity)
         completions = sampler.sample([each.ids for each in plan.data.dev], (config.seed, "eval", step))
         return eval_metrics(step, score_groups(plan.data.dev, completions, plan.folder.tokenizer, plan.reward))
 
-    def _new_sampler(self, temperature: float, group_size: int, capacity: Extent) -> Sampler:
-        plan, config = self._plan, self._plan.config
-        stop_ids = plan.folder.tokenizer.stop_ids
-        sampling = Sampling(temperature, config.rollout.top_p, config.logprob_temperature, stop_ids)
-        capture = CudaCapture() if plan.device.type == "cuda" and config.rollout.cuda_graphs else None
-        return Sampler(self.model, sampling, group_size, capacity, capture)
+    def _sampling(self, temperature: float) -> Sampling:
+        config, stop_ids = self._plan.config, self._plan.folder.tokenizer.stop_ids
+        return Sampling(temperature, config.rollout.top_p, config.logprob_temperature, stop_ids)

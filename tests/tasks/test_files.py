@@ -19,7 +19,10 @@ def load(name, content=None, reward=None, **options):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     settings = {"dev_path": None, "prompt_field": None, "answer_field": None, "on_bad_row": "refuse"} | options
-    return load_dataset(DataConfig("math", name, shuffle=True, **settings), reward or BoxedReward())
+    return load_dataset(
+        DataConfig("math", name, None, sealed=(), shuffle=True, on_overlap="refuse", **settings),
+        reward or BoxedReward(),
+    )
 
 
 def pairs(dataset):

@@ -13,7 +13,7 @@ from rlvr.tasks.presets import HUB_PRESETS
 
 
 def load(name):
-    return load_dataset(DataConfig(name, None, None, None, None, True, "refuse"), BoxedReward())
+    return load_dataset(DataConfig(name, None, None, None, (), None, None, True, "refuse", "refuse"), BoxedReward())
 
 
 @pytest.fixture

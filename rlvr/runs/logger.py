@@ -17,14 +17,15 @@ class Logger:
     tracker: Tracker
 
     def step(self, metrics: Mapping[str, Any], rollouts: Iterable[Mapping[str, Any]]) -> None:
+        rollouts = list(rollouts)
         self.folder.append(ROLLOUTS, rollouts)
         self.folder.append(METRICS, [metrics])
-        self.tracker.log(metrics)
+        self.tracker.step(metrics, rollouts)
         self.progress.show(metrics["step"], describe_step(metrics))
         for alarm in alarms(metrics):
             warn(alarm)
 
     def evaluation(self, record: Mapping[str, Any]) -> None:
         self.folder.append(EVALS, [record])
-        self.tracker.log(record, prefix="eval/")
+        self.tracker.evaluation(record)
         say(describe_eval(record))

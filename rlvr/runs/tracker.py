@@ -1,75 +1,129 @@
-"""Weights & Biases. The run folder is the record, so a W&B failure is a warning and nothing more."""
+"""Weights & Biases, as training sees it. The run folder is the record, so a failure is a warning and nothing more.
 
+W&B's client can wait on a server for minutes, also while Python exits, and nothing cancels such a wait. So it runs in a
+process of its own, `rlvr.runs.uploader`, which is fed through a queue and can be killed.
+"""
+
+import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Literal, cast
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from queue import SimpleQueue
+from threading import Thread
+from typing import IO, Any
 
-from rlvr.config import WandbConfig, flatten
-from rlvr.errors import UserError, first_line
+from rlvr.config import WandbConfig
+from rlvr.errors import first_line
+from rlvr.runs.charts import eval_row, is_sampled, sample_rows, step_row
+from rlvr.runs.folder import EVALS, METRICS, RunFolder
 from rlvr.runs.terminal import say, warn
 
-Mode = Literal["online", "offline", "disabled"]
+# The longest waits, in seconds: for the server to open the run, then in `close`, after the last step or an early stop.
+CONNECT_SECONDS, FINISH_SECONDS, STOP_SECONDS = 15.0, 30.0, 5.0
+
+
+Mode = str
 
 
 def resolve_mode(config: WandbConfig) -> Mode:
-    """Decided up front, because going online with no key would wait for one at a prompt."""
-    mode = os.environ.get("WANDB_MODE", "auto") if config.mode == "auto" else config.mode
-    if mode in ("offline", "disabled"):
-        return cast(Mode, mode)
-    import wandb
-
-    try:
-        has_key, cause = wandb.login(prompt=False, verify=False), "there is no API key"
-    except Exception as error:  # a malformed key or netrc file
-        has_key, cause = False, first_line(error)
-    if config.mode == "online" and not has_key:
-        raise UserError(f"wandb.mode=online does not work: {cause}. Run `wandb login`, or set wandb.mode=offline.")
-    return "online" if has_key else "offline"
+    return config.mode
 
 
 class Tracker:
-    def __init__(self, mode: Mode, project: str, run_id: str, folder: Path, settings: dict[str, Any]) -> None:
-        self._run: Any = None
+    """Sends what the run folder already holds, then each new record. Only `close` ever waits."""
+
+    def __init__(self, *args: Any) -> None:
+        if len(args) == 5:  # mode, project, run id, path, settings
+            args = WandbConfig(*args[:2]), args[2], RunFolder(args[3]), args[4]
+        self._open(*args)
+
+    def _open(self, config: WandbConfig, run_id: str, run: RunFolder, settings: dict[str, Any]) -> None:
+        self._run, self._steps = run, settings["train"]["steps"]
+        self._outbox: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self._process: subprocess.Popen[bytes] | None = None
+        mode = os.environ.get("WANDB_MODE", "auto") if config.mode == "auto" else config.mode
         if mode == "disabled":
             return
-        import wandb
-
-        with self._guard():
-            self._run = wandb.init(
-                project=project,
-                id=run_id,
-                name=folder.name,
-                dir=folder,
-                mode=mode,
-                resume="allow" if mode == "online" else None,
-                config=settings,
-                settings=wandb.Settings(silent=True, console="off"),
-            )
-            # Our own axis: W&B drops a row whose built-in step goes backwards, as it would after a resume.
-            self._run.define_metric("*", step_metric="step")
-            say(f"W&B: {self._run.url}" if mode == "online" else f"W&B: offline, in {folder / 'wandb'}")
-
-    def log(self, record: Mapping[str, Any], prefix: str = "") -> None:
-        values = {
-            (key if key == "step" else prefix + key.replace(".", "/")): int(value) if isinstance(value, bool) else value
-            for key, value in flatten(record).items()
-            if value is not None
+        # A killed process loses the rows that W&B had buffered, so a resume cannot assume that any arrived.
+        steps = run.records(METRICS)
+        earlier = [*map(step_row, steps), *map(eval_row, run.records(EVALS))]
+        job = {
+            "mode": mode,
+            "project": config.project,
+            "run_id": run_id,
+            "folder": str(run.path),
+            "settings": settings,
+            "done": steps[-1]["step"] if steps else 0,
+            "earlier": sorted(earlier, key=lambda row: row["step"]),
+            "connect_seconds": CONNECT_SECONDS,
+            "finish_seconds": FINISH_SECONDS,
         }
-        if self._run is not None:
-            with self._guard():
-                self._run.log(values)
+        self._start()
+        self._send(job)
+
+    def step(self, metrics: Mapping[str, Any], rollouts: Iterable[Mapping[str, Any]]) -> None:
+        samples = sample_rows(rollouts) if is_sampled(metrics["step"], self._steps) else []
+        self._send({"row": step_row(metrics), "samples": samples})
+
+    def evaluation(self, record: Mapping[str, Any]) -> None:
+        self._send({"row": eval_row(record)})
 
     def close(self, failed: bool) -> None:
-        if self._run is not None:
-            with self._guard():
-                self._run.finish(exit_code=int(failed))
-
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
+        """`failed` stands for any early stop, Ctrl-C included, and shortens the wait."""
+        if self._process is None:
+            return
+        self._send({"failed": failed})
+        process, self._process = self._process, None
         try:
-            yield
-        except Exception as error:
-            self._run = None
-            warn(f"W&B failed ({first_line(error)}). Training goes on, and metrics.jsonl has every step.")
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_SECONDS if failed else FINISH_SECONDS)
+        finally:
+            process.kill()
+            complete = process.wait() == 0
+        self._listener.join(1)
+        if not complete:
+            warn(
+                "W&B may lack some steps, and the run folder has them all. "
+                f"They are sent again by: rlvr train resume={shlex.quote(str(self._run.path))}"
+            )
+
+    def _start(self) -> None:
+        try:
+            # -P and our own path: the same rlvr as here, and not a folder named wandb in the working directory.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "rlvr.runs.uploader"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        except OSError as error:
+            warn(f"W&B failed ({first_line(error)}). Training goes on.")
+            return
+        self._listener = Thread(target=_listen, args=(self._process.stdout,), daemon=True)
+        self._listener.start()
+        Thread(target=_feed, args=(self._outbox, self._process.stdin), daemon=True).start()
+
+    def _send(self, message: dict[str, Any]) -> None:
+        if self._process is not None and self._process.poll() is None:
+            self._outbox.put(message)
+
+
+def _feed(outbox: SimpleQueue[dict[str, Any]], pipe: IO[bytes]) -> None:
+    with suppress(OSError), pipe:  # the uploader has gone, which `close` reports
+        while True:
+            message = outbox.get()
+            pipe.write(json.dumps(message).encode() + b"\n")
+            pipe.flush()
+            if "failed" in message:
+                return
+
+
+def _listen(pipe: IO[bytes]) -> None:
+    with suppress(OSError, ValueError), pipe:
+        for line in pipe:
+            is_warning, text = json.loads(line)
+            (warn if is_warning else say)(text)

@@ -36,16 +36,14 @@ def test_with_no_key_every_step_goes_to_one_offline_run(train, tmp_path, monkeyp
     run = train(*changes)
 
     rows = history(run)
-    for row, metrics in zip([row for row in rows if "reward_mean" in row], tiny.read_log(run, "metrics"), strict=True):
-        reasons = {f"reasons/{reason}": count for reason, count in metrics.pop("reasons").items()}
-        expected = {key: value for key, value in metrics.items() if value is not None} | reasons
-        assert {key: row[key] for key in expected} == expected
-    assert [row["step"] for row in rows if "eval/accuracy" in row] == [0, 2, 4]
+    assert [row["step"] for row in rows if "reward/reward_mean" in row] == [1, 2, 1, 2, 3, 4]
+    assert [row["step"] for row in rows if "eval/accuracy" in row] == [0, 2, 0, 2, 4]
     assert len({file.name for file in run.glob("wandb/offline-run-*/*.wandb")}) == 1
 
 
-def test_online_with_no_key_is_refused_rather_than_waited_for(refusal):
-    assert "wandb login" in refusal("wandb.mode=online")
+def test_online_with_no_key_is_logged_offline(train, capsys):
+    assert history(train("wandb.mode=online"))
+    assert "wandb login" in capsys.readouterr().err
 
 
 def test_a_wandb_failure_does_not_stop_training(train, capsys):

@@ -1,15 +1,37 @@
 """From problems to scored groups. Training and evaluation both go through here."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rlvr.config import PromptConfig
 from rlvr.errors import UserError
 from rlvr.model.folder import ModelFolder
 from rlvr.model.tokenizer import Tokenizer
 from rlvr.rewards.reward import Reward
+from rlvr.tasks.dataset import Dataset
+from rlvr.tasks.leaks import check_prompt
+from rlvr.tasks.problems import BadRow, identity
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout
 
-MAX_PROBLEM_CHARACTERS = 1_000_000  # far past any context; refused before the slow work of tokenising it
+
+def encode_dataset(
+    data: Dataset[Problem], prompt: PromptConfig, folder: ModelFolder, max_new_tokens: int
+) -> Dataset[Prompt]:
+    """Every problem's prompt. One that the model cannot take is a bad row."""
+    check_prompt(prompt, data)
+    examples = {identity(each.problem) for each in prompt.examples}
+
+    def unanswered(problem: Problem) -> Problem | BadRow:
+        shown = identity(problem.text) in examples
+        return BadRow(problem.origin, "prompt.examples shows its answer") if shown else problem
+
+    def encode(problem: Problem) -> Prompt | BadRow:
+        encoded = encode_prompt(problem, prompt, folder, max_new_tokens)
+        return BadRow(problem.origin, encoded) if isinstance(encoded, str) else encoded
+
+    if examples:  # they are usually taken from the training set, which is no fault of the data
+        data = replace(replace(data, drops=True).screened(unanswered), drops=data.drops)
+    return data.screened(encode)
 
 
 def encode_prompt(problem: Problem, config: PromptConfig, folder: ModelFolder, max_new_tokens: int) -> Prompt | str:
@@ -19,9 +41,7 @@ def encode_prompt(problem: Problem, config: PromptConfig, folder: ModelFolder, m
             f"rollout.max_new_tokens={max_new_tokens} leaves no room for a prompt in the model's context of "
             f"{folder.spec.context} tokens. Lower it."
         )
-    if len(problem.text) > MAX_PROBLEM_CHARACTERS:
-        return f"the prompt is too long: the problem has over {MAX_PROBLEM_CHARACTERS:,} characters"
-    ids = folder.tokenizer.encode(problem.text, config)
+    ids = folder.tokenizer.encode(problem.text, config, problem.messages)
     if not ids:
         return "the model's tokenizer finds no token in the prompt"
     if max(ids) >= folder.spec.vocab:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlvr.config import PLACEHOLDER, PromptConfig
-from rlvr.errors import UserError, first_line
+from rlvr.errors import UserError, excerpt, first_line
 
 
 class Tokenizer:
@@ -17,13 +17,14 @@ class Tokenizer:
         """Rows of a padded output layer that no token maps to."""
         return sorted(set(range(vocab)) - set(self.backend.get_vocab().values()))
 
-    def encode(self, problem: str, prompt: PromptConfig) -> tuple[int, ...]:
-        text = prompt.template.replace(PLACEHOLDER, problem)
-        if prompt.chat:
-            text = self._as_chat(text, prompt)
+    def encode(self, problem: str, prompt: PromptConfig, messages: Sequence[tuple[str, str]] = ()) -> tuple[int, ...]:
+        """With `messages`, the problem is their last turn, and the model's chat template applies if it has one."""
+        turns = _turns(messages or [("user", problem)], prompt)
+        chat = prompt.chat or bool(messages and self.backend.chat_template)
+        text = self._as_chat(turns) if chat else "\n\n".join(content for _, content in turns)
         # A chat template writes its own special tokens, and so does a text that opens with BOS.
         bos = self.backend.bos_token
-        complete = prompt.chat or (bos is not None and text.startswith(bos))
+        complete = chat or (bos is not None and text.startswith(bos))
         ids = self.backend.encode(text, add_special_tokens=not complete, verbose=False)
         # Some tokenizers close every text with EOS, but a prompt is there to be continued.
         if len(ids) > 1 and ids[-1] == self.backend.eos_token_id and not text.endswith(self.backend.eos_token):
@@ -35,16 +36,28 @@ class Tokenizer:
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         return self.backend.decode(list(body), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def _as_chat(self, text: str, prompt: PromptConfig) -> str:
-        turns = []
-        for example in prompt.examples:
-            turns.append({"role": "user", "content": prompt.template.replace(PLACEHOLDER, example.problem)})
-            turns.append({"role": "assistant", "content": example.response})
-        turns.append({"role": "user", "content": text})
-        try:
-            return self.backend.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # the template is the model's own program, and may raise anything
-            cause = first_line(error) if self.backend.chat_template else "the model has no chat template"
+    def _as_chat(self, turns: Sequence[tuple[str, str]]) -> str:
+        if not self.backend.chat_template:
             raise UserError(
-                f"prompt.chat=true does not work: {cause}. Choose an instruct model, or set prompt=boxed."
+                "prompt.chat=true does not work: the model has no chat template. "
+                "Choose an instruct model, or set prompt=boxed."
+            )
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            return self.backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # the template is the model's own program, and may raise anything
+            raise UserError(
+                f"The model's chat template refuses the turns {excerpt(', '.join(role for role, _ in turns), 200)}: "
+                f"{first_line(error)}. Change the turns, or choose another model."
             ) from error
+
+
+def _turns(messages: Sequence[tuple[str, str]], prompt: PromptConfig) -> list[tuple[str, str]]:
+    """The template goes around the problem and each example. Examples follow the system turns."""
+
+    def asking(problem: str) -> tuple[str, str]:
+        return "user", prompt.template.replace(PLACEHOLDER, problem)
+
+    start = next(index for index, (role, _) in enumerate(messages) if role == "user")
+    examples = [turn for each in prompt.examples for turn in (asking(each.problem), ("assistant", each.response))]
+    return [*messages[:start], *examples, *messages[start:-1], asking(messages[-1][1])]

@@ -1,17 +1,32 @@
-"""Turns rows into problems: which column is the problem, and what in the other is the reference."""
+"""Turns rows into problems: which column is the problem, and which holds the reference."""
 
 import hashlib
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 from rlvr.errors import UserError, excerpt
-from rlvr.rewards.extraction import last_box
-from rlvr.tasks.files import Row, column_key
+from rlvr.tasks.cells import (
+    BadCell,
+    Statement,
+    answer_text,
+    check_answer,
+    check_text,
+    final_answer,
+    statement,
+    with_backslashes,
+)
+from rlvr.tasks.rows import Row, column_key, is_blank, structure
 from rlvr.types import Problem
 
-PROMPT_COLUMNS = ("problem", "question", "prompt")
+# The first tier that a file has is used. A dot leads into a mapping, as in verl's data sets.
+_PROMPT_TIERS = (("problem", "question", "prompt"), ("messages",))
+_ANSWER_TIERS = (("answer", "final_answer"), ("ground_truth", "reward_model.ground_truth"), ("solution",))
+PROMPT_COLUMNS = tuple(name for tier in _PROMPT_TIERS for name in tier)
+ANSWER_COLUMNS = tuple(name for tier in _ANSWER_TIERS for name in tier)
+_BARE_COLUMNS = ("problem", "question", "extra_info.question")
+_SHORTEST_BARE = 12  # characters; a shorter text inside a chat may be a number or a label
 
 
 @dataclass(frozen=True)
@@ -23,68 +38,145 @@ class BadRow:
         return f"{self.origin}: {self.cause}"
 
 
-def identity(problem: Problem) -> str:
-    """The same for problems that differ only in letter case and spacing."""
-    return hashlib.sha256("".join(problem.text.casefold().split()).encode()).hexdigest()
+@dataclass(frozen=True)
+class Entry:
+    """A row's problem. It keeps its identity, and so its split, even if its answer is of no use."""
+
+    identity: str | None
+    problem: Problem | BadRow
 
 
-def to_problems(
-    source: str, rows: Sequence[Row], prompt_field: str | None, answer_field: str | None, needs_answer: bool
-) -> list[Problem | BadRow]:
+@dataclass(frozen=True)
+class Fields:
+    """The columns that the user has named."""
+
+    prompt: str | None = None
+    answer: str | None = None
+    needs_answer: bool = True
+    optional: bool = False  # a source without these columns may have the usual ones
+
+
+def identity(text: str) -> str:
+    """The same for problems that differ only in letter case, spacing and how accents are encoded."""
+    plain = "".join(unicodedata.normalize("NFD", text).casefold().split())
+    return hashlib.sha256(plain.encode(errors="surrogatepass")).hexdigest()
+
+
+def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
+    columns = _columns(source, rows, fields)
+    prompts = _choose(columns, fields.prompt, _PROMPT_TIERS, fields.optional)
+    answers = _choose(columns, fields.answer, _ANSWER_TIERS, fields.optional)
+    if not prompts:
+        raise _missing(source, columns, "data.prompt_field", fields.prompt, PROMPT_COLUMNS)
+    # A whole conversation may end in its solution.
+    if not answers and ((fields.answer and not fields.optional) or (fields.needs_answer and prompts != ["messages"])):
+        raise _missing(source, columns, "data.answer_field", fields.answer, ANSWER_COLUMNS)
+    shared = [name for name in prompts if name in answers or name in ANSWER_COLUMNS]
+    if shared == prompts:
+        raise UserError(
+            f"The column {shared[0]} of {source} holds the reference, which must never reach a prompt. "
+            "Name different columns with data.prompt_field and data.answer_field."
+        )
+    prompts = [name for name in prompts if name not in shared]
+    return [_to_entry(row, prompts, answers, fields) for row in rows]
+
+
+def sealed_identities(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[tuple[str, str]]:
+    """(identity, origin) of whatever a row may state as its problem: sealing too much does no harm."""
+    columns = _columns(source, rows, fields)
+    wanted = {column_key(fields.prompt or ""), *PROMPT_COLUMNS, *_BARE_COLUMNS}
+    if wanted.isdisjoint(columns):
+        raise _missing(source, columns, "data.prompt_field", None, PROMPT_COLUMNS)
+    for row in rows:
+        texts, cause = [], row.fault
+        for key, _, value in _cells(row, fields):
+            try:
+                texts += [statement(value).text] if key in wanted else []
+            except BadCell as error:
+                cause = str(error)
+        if cause and not texts:
+            raise UserError(f"{row.origin}: {cause}. A problem that cannot be read cannot be sealed. Correct the row.")
+        yield from ((identity(form), row.origin) for text in texts for form in {text, with_backslashes(text)})
+
+
+def _cells(row: Row, fields: Fields, blank: bool = False) -> Iterator[tuple[str, str, Any]]:
+    """(key, name, value) of the row's cells, and of the cells of its mappings."""
+    named = f"{fields.prompt} {fields.answer}"
+    for name, value in row.cells.items():
+        key = column_key(name)
+        if blank or not is_blank(value):
+            yield key, name, value
+        if isinstance(value, str) and (key in ("reward_model", "extra_info") or f"{name}." in named):
+            value = structure(value)
+        for inner, item in value.items() if isinstance(value, dict) else ():
+            if blank or not is_blank(item):
+                yield f"{key}.{column_key(inner)}", f"{name}.{inner}", item
+
+
+def _columns(source: str, rows: Sequence[Row], fields: Fields) -> list[str]:
     if not rows:
         raise UserError(f"{source} has no rows. Add problems to it.")
-    columns = list(dict.fromkeys(column_key(name) for row in rows for name in row.cells))
+    columns = list(dict.fromkeys(key for row in rows for key, _, _ in _cells(row, fields, blank=True)))
     if not columns:
         raise UserError(f"{rows[0].origin}: {rows[0].fault or 'it is empty'}. No row of {source} can be read.")
-
-    def present(key: str, given: str | None, usual: Sequence[str], required: bool) -> list[str]:
-        wanted = [column_key(given)] if given else usual
-        found = [name for name in wanted if name in columns]
-        if not found and (required or given):
-            raise UserError(
-                f"{source} has no column called {' or '.join(wanted)}; it has {excerpt(', '.join(columns), 200)}. "
-                f"Name the right one with {key}."
-            )
-        return found
-
-    prompts = present("data.prompt_field", prompt_field, PROMPT_COLUMNS, True)
-    answers = present("data.answer_field", answer_field, ("answer", "final_answer", "solution"), needs_answer)
-    if len(answers) > 1:  # a worked solution is the last resort
-        answers = [name for name in answers if name != "solution"]
-    return [_to_problem(row, prompts, answers) for row in rows]
+    return columns
 
 
-def _to_problem(row: Row, prompts: Sequence[str], answers: Sequence[str]) -> Problem | BadRow:
+def _choose(columns: Collection[str], named: str | None, tiers: Sequence[Sequence[str]], optional: bool) -> list[str]:
+    if named:
+        tiers = [[column_key(named)], *(tiers if optional else [])]
+    return next((found for tier in tiers if (found := [name for name in tier if name in columns])), [])
+
+
+def _missing(source: str, columns: Sequence[str], key: str, named: str | None, usual: Sequence[str]) -> UserError:
+    return UserError(
+        f"{source} has no column called {named or ' or '.join(usual)}; it has {excerpt(', '.join(columns), 200)}. "
+        f"Name the right one with {key}."
+    )
+
+
+def _to_entry(row: Row, prompts: Sequence[str], answers: Sequence[str], fields: Fields) -> Entry:
     if row.fault:
-        return BadRow(row.origin, row.fault)
-    cells = [(column_key(name), name, value) for name, value in row.cells.items() if not _blank(value)]
-    texts = {name: value for key, name, value in cells if key in prompts}
-    references = {name: _reference(value) for key, name, value in cells if key in answers}
-    for key, values in (("data.prompt_field", texts), ("data.answer_field", references)):
-        if len({str(value).strip() for value in values.values()}) > 1:
-            raise UserError(f"{row.origin}: the columns {' and '.join(values)} differ. Choose one with {key}.")
-    text, reference = next(iter(texts.values()), None), next(iter(references.values()), None)
-    if not isinstance(text, str):
-        return BadRow(row.origin, "the problem is empty" if text is None else "the problem is not text")
-    if any("\ud800" <= character <= "\udfff" for character in set(text + (reference or ""))):
-        return BadRow(row.origin, "it holds half of a Unicode surrogate pair")
-    if reference and any(name in row.ambiguous for name in references):
-        return BadRow(
-            row.origin,
-            f"in a file with semicolons, the answer {excerpt(reference)} may have a decimal mark or a thousands "
-            "separator; write it as a plain integer or a fraction, or save the file with commas",
-        )
-    return Problem(text, reference, row.cells, row.origin)
+        return Entry(None, BadRow(row.origin, row.fault))
+    cells, known_as = list(_cells(row, fields)), None
+    try:
+        stated = _statement(row.origin, cells, prompts)
+        known_as = identity(stated.text)
+        for text in [content for _, content in stated.messages] or [stated.text]:
+            check_text(text)
+        values = {name: value for key, name, value in cells if key in answers} if answers else {"": stated.reply}
+        reference = _reference(row, values, fields.needs_answer)
+    except BadCell as error:
+        return Entry(known_as, BadRow(row.origin, str(error)))
+    return Entry(known_as, Problem(stated.text, reference, row.cells, row.origin, stated.messages))
 
 
-def _blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+def _statement(origin: str, cells: Sequence[tuple[str, str, Any]], prompts: Sequence[str]) -> Statement:
+    stated = {name: statement(value) for key, name, value in cells if key in prompts}
+    if not stated:
+        raise BadCell("the problem is empty")
+    chosen = max(stated.values(), key=lambda each: len(each.messages))
+    # A chat often wraps instructions around a problem that another column has bare. The bare text identifies it.
+    bare = [
+        value
+        for key, _, value in cells
+        if chosen.messages and key in _BARE_COLUMNS and isinstance(value, str) and len(value) >= _SHORTEST_BARE
+        if value.strip() in chosen.text
+    ]
+    if any(each.text.strip() != chosen.text.strip() and each.text not in bare for each in stated.values()):
+        raise UserError(f"{origin}: the columns {' and '.join(stated)} differ. Choose one with data.prompt_field.")
+    return Statement(max(bare, key=len), chosen.messages, chosen.reply) if bare else chosen
 
 
-def _reference(value: Any) -> str | None:
-    """The final answer in a cell: the tail after `####`, the last box, or the cell itself."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    text = format(value, "f") if isinstance(value, Decimal) else str(value)
-    tail = text.rpartition("####")[2]
-    return (last_box(tail) or tail).strip() or None
+def _reference(row: Row, values: dict[str, Any], needs_answer: bool) -> str | None:
+    """A user's reward function reads the row for itself, so nothing about its answers is refused."""
+    references = [final_answer(answer_text(value)) for value in values.values()]
+    if needs_answer:
+        for name, value in values.items():
+            if name in row.doubts:
+                raise BadCell(f"the answer {excerpt(answer_text(value))} {row.doubts[name]}")
+            check_answer(value)
+        if len(set(references)) > 1:
+            columns = " and ".join(values)
+            raise UserError(f"{row.origin}: the columns {columns} differ. Choose one with data.answer_field.")
+    return references[0] if references else None

@@ -8,6 +8,7 @@ defaults:
 
 seed: 0
 device: auto
+deterministic: false
 resume: null
 
 model:
@@ -29,6 +30,7 @@ data:
 
 prompt:
   template: ???
+  file: null
   chat: false
   examples: []
 
@@ -44,6 +46,7 @@ rollout:
 reward:
   version: 1
   function: null
+  allow_change: false
 
 train:
   steps: 50
@@ -65,6 +68,15 @@ optim:
 eval:
   every: 25
   samples: 1
+  temperature: null
+  limit: null
+  # For rlvr eval only:
+  run: null
+  split: auto
+  unseal: false
+  k: []
+  by: null
+  baseline: null
 
 run:
   dir: null

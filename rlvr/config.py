@@ -62,6 +62,7 @@ class PromptConfig:
     template: str
     chat: bool
     examples: tuple[Example, ...]
+    file: str | None = None  # the command line reads it into `template`, so a run stores the text
 
     def __post_init__(self) -> None:
         if PLACEHOLDER not in self.template:
@@ -106,6 +107,7 @@ class RolloutConfig:
 class RewardConfig:
     version: int
     function: str | None
+    allow_change: bool
 
 
 @dataclass(frozen=True)
@@ -151,10 +153,26 @@ class OptimConfig:
 class EvalConfig:
     every: int
     samples: int
+    temperature: float | None
+    limit: int | None
+    run: str | None
+    split: Literal["auto", "train", "dev", "sealed"]
+    unseal: bool
+    k: tuple[int, ...]
+    by: str | None
+    baseline: str | None
 
     def __post_init__(self) -> None:
         _at_least(0, "eval.every", self.every)
         _require(1 <= self.samples <= MAX_GROUP_SIZE, "eval.samples", self.samples, f"from 1 to {MAX_GROUP_SIZE}")
+        if self.temperature is not None:
+            greedy = self.temperature == 0 and self.samples == 1
+            rule = "0.0001 or more, or 0 for one greedy sample"
+            _require(greedy or self.temperature >= 1e-4, "eval.temperature", self.temperature, rule)
+        if self.limit is not None:
+            _at_least(1, "eval.limit", self.limit)
+        rule = f"from 1 to eval.samples={self.samples}, since pass@k has no unbiased estimate from fewer samples"
+        _require(all(1 <= k <= self.samples for k in self.k), "eval.k", list(self.k), rule)
 
 
 @dataclass(frozen=True)
@@ -182,6 +200,7 @@ class WandbConfig:
 class Config:
     seed: int
     device: str
+    deterministic: bool
     resume: str | None
     model: ModelConfig
     data: DataConfig
@@ -201,6 +220,16 @@ class Config:
         """The temperature at which both sampler and trainer state log-probabilities."""
         return self.rollout.temperature if self.loss.tempered else 1.0
 
+    @property
+    def eval_temperature(self) -> float:
+        if self.eval.temperature is not None:
+            return self.eval.temperature
+        return self.rollout.temperature if self.eval.samples > 1 else 0.0
+
+    @property
+    def shuffle_seed(self) -> int | None:
+        return self.seed if self.data.shuffle else None
+
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested mappings as one mapping with dotted keys."""
@@ -208,3 +237,12 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`, for a config's two levels."""
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, dot, name = key.partition(".")
+        (tree.setdefault(section, {}) if dot else tree)[name or key] = value
+    return tree

@@ -5,8 +5,19 @@ class UserError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
 
 
-class RewardError(UserError):
+class ResumableError(UserError):
+    """Once it is put right, the run can go on from its newest checkpoint."""
+
+
+class RewardError(ResumableError):
     """A reward failed. The weights are sound, so the run is saved before it stops."""
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, raised where the run can be saved."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
 def first_line(error: BaseException) -> str:

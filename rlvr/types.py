@@ -57,3 +57,7 @@ class Group:
     @property
     def rewards(self) -> list[float]:
         return [rollout.verdict.reward for rollout in self.rollouts]
+
+    @property
+    def right(self) -> int:
+        return sum(reward >= 1 for reward in self.rewards)

@@ -2,9 +2,13 @@ import os
 
 # Before any library reads them: the tests use no network.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB__DISABLE_STATS="true", WANDB__DISABLE_MACHINE_INFO="true")
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():  # Triton reads this once, and transformers imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from rlvr.cli.main import main
 from tests import tiny

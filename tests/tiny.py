@@ -116,5 +116,23 @@ def read_log(run, name):
     return [json.loads(line) for line in (Path(run) / f"{name}.jsonl").read_text().splitlines()]
 
 
+def assert_same_run(run, other):
+    """Bit for bit: the logs but for their timings, and the newest checkpoint's weights and moments."""
+
+    def untimed(run, log):
+        timed = ("_seconds", "_per_second", "_gib")
+        return [{key: value for key, value in each.items() if not key.endswith(timed)} for each in read_log(run, log)]
+
+    for log in ("metrics", "rollouts", "evals"):
+        assert untimed(run, log) == untimed(other, log)
+    ours, theirs = (max(each.glob("step-*")) for each in (run, other))
+    assert (ours / "model.safetensors").read_bytes() == (theirs / "model.safetensors").read_bytes()
+    torch.testing.assert_close(torch.load(ours / "optimizer.pt"), torch.load(theirs / "optimizer.pt"), atol=0, rtol=0)
+
+
+def saved_steps(run):
+    return sorted(int(each.parent.name[5:]) for each in run.glob("step-*/model.safetensors"))
+
+
 if __name__ == "__main__":
     write_problems(write_model(sys.argv[1]) / "problems.jsonl")

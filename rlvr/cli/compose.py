@@ -1,6 +1,5 @@
 """Composes each job's config with Hydra."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -15,10 +14,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlvr.cli.overrides import expand_jobs, key_of, quoted
-from rlvr.cli.schema import KEYS, build_config, unknown_key
-from rlvr.config import Config, RunConfig, flatten
+from rlvr.cli.resolve import absolute, resolved, with_stored_run
+from rlvr.cli.schema import DEFAULTS_LIST, GROUPS, KEYS, build_config, unknown_key
+from rlvr.config import Config, RunConfig, flatten, nest
 from rlvr.errors import UserError, first_line
 from rlvr.runs.folder import RunFolder
+from rlvr.runs.settings import recorded_settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -30,6 +31,7 @@ def compose_jobs(
     multirun: bool = False,
     config_dir: str | None = None,
     config_name: str | None = None,
+    command: str = "train",
 ) -> list[Config]:
     """Every job's config, so that a mistake in the last is found before the first has run."""
     own = _own_configs(config_dir, config_name)
@@ -37,13 +39,13 @@ def compose_jobs(
     jobs = []
     for job in expand_jobs(overrides, multirun):
         given = _compose(job, own, config_name)
-        config = _resolved(build_config(given), defaults)
-        if config.resume == "auto" and config.run.dir is None:
-            raise UserError("resume=auto continues run.dir, which is not set. Add run.dir=FOLDER.")
-        if config.resume not in (None, "auto"):
-            config = _resolved(_stored_config(config, given, defaults, {key_of(each) for each in job}), defaults)
-        jobs.append(config)
+        config = resolved(build_config(given), defaults)
+        jobs.append(with_stored_run(config, command, flatten(given), defaults, {key_of(each) for each in job}))
     shared = Counter(config.run.dir for config in jobs)
+    if stored := [
+        config.resume for config in jobs if config.resume not in (None, "auto") and shared[config.run.dir] > 1
+    ]:
+        raise UserError(f"The sweep would resume {stored[0]} several times. Resume each run once.")
     return [
         replace(config, run=RunConfig(str(Path(config.run.dir, str(index)))))
         if config.run.dir and shared[config.run.dir] > 1
@@ -52,12 +54,17 @@ def compose_jobs(
     ]
 
 
+def recorded_config(run: RunFolder) -> Config:
+    """As the manifest has it. Keys that are newer than the run take their defaults."""
+    return build_config(nest({**flatten(_compose([], None, None)), **recorded_settings(run.read_manifest())}))
+
+
 def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None:
     if config_dir is None:
         if config_name:
             raise UserError("--config-name needs the folder that holds the config. Add --config-dir DIR.")
         return None
-    own = Path(_absolute(config_dir))
+    own = Path(absolute(config_dir))
     if not own.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder. Check the path.")
     for packaged in CONFIGS.rglob("*.yaml"):
@@ -77,43 +84,15 @@ def _compose(overrides: Sequence[str], own: Path | None, name: str | None) -> di
         return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except MissingConfigException as error:
         choices = f"Choose from {', '.join(sorted(error.options))}." if error.options else "Check its name."
+        if str(error.missing_cfg_file).startswith("data/"):
+            choices += " For a file of your own, use data.path=FILE; for a hub data set, data.hub=OWNER/NAME."
         raise UserError(f"There is no config {error.missing_cfg_file}. {choices}") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         if (match := re.match(r"Could not override '([^']+)'", str(error))) and match[1] not in KEYS:
+            if match[1] in GROUPS:
+                raise UserError(f"{name}.yaml has no group {match[1]}. Start it with {DEFAULTS_LIST}.") from error
             raise unknown_key(match[1]) from error
         where = f" at {key}" if (key := getattr(error, "full_key", None)) else ""
         detail = " ".join(str(error).split())[:400] if not where else first_line(error)
-        raise UserError(f"The config cannot be composed{where}: {detail}") from error
-
-
-def _stored_config(config: Config, given: dict[str, Any], defaults: dict[str, Any], named: set[str]) -> Config:
-    """The config of the run that `resume` names, with whatever this command line sets laid over it."""
-    run = RunFolder(Path(_absolute(str(config.resume))))
-    if not run.started:
-        raise UserError(f"resume={config.resume} is not a run folder. Give the folder that holds manifest.json.")
-    if config.run.dir not in (None, str(run.path)):
-        raise UserError("A run is resumed in its own folder. Leave run.dir out, or use resume=auto with it.")
-    run.read_manifest()
-    usual = flatten(defaults)
-    changed = {key: value for key, value in flatten(given).items() if key in named or value != usual[key]}
-    settings: dict[str, Any] = {}
-    for key, value in {**usual, **flatten(run.read_settings()), **changed, "run.dir": str(run.path)}.items():
-        section, dot, name = key.partition(".")
-        (settings.setdefault(section, {}) if dot else settings)[name or key] = value
-    return build_config(settings)
-
-
-def _resolved(config: Config, defaults: dict[str, Any]) -> Config:
-    """Paths made absolute, so that a resume works from anywhere, and the pin kept to its own model."""
-    model, data = config.model, config.data
-    if model.name != defaults["model"]["name"] and model.revision == defaults["model"]["revision"]:
-        model = replace(model, revision=None)
-    if Path(_absolute(model.name)).is_dir():
-        model = replace(model, name=_absolute(model.name))
-    data = replace(data, path=data.path and _absolute(data.path), dev_path=data.dev_path and _absolute(data.dev_path))
-    return replace(config, model=model, data=data, run=RunConfig(config.run.dir and _absolute(config.run.dir)))
-
-
-def _absolute(path: str) -> str:
-    # Not Path.resolve: the hub's cache links to files without a suffix. Not Path.expanduser: it can raise.
-    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+        hint = ". In a template, write {problem} with no $, or use prompt.file." if key == "prompt.template" else ""
+        raise UserError(f"The config cannot be composed{where}: {detail}{hint}") from error

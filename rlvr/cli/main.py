@@ -1,70 +1,66 @@
 """The `rlvr` command. Heavy imports wait until a command needs them."""
 
-import argparse
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
-from rlvr.errors import UserError
-
-_TRAIN_EXAMPLES = """\
-With no overrides this is the reference run: Qwen3-0.6B-Base on MATH.
-
-examples:
-  rlvr train experiment=quickstart
-  rlvr train model.name=OWNER/NAME data.path=problems.jsonl train.steps=100
-  rlvr train resume=checkpoints/RUN
-  rlvr train --multirun experiment=quickstart seed=0,1,2
-  rlvr train --cfg job          (lists every key)
-"""
+from rlvr.cli.parsers import parse
+from rlvr.errors import Stopped, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="rlvr", description="Train small language models on verifiable rewards.")
-    parser.add_argument("command", choices=["train"], help="train: sample, score and update a model")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see rlvr COMMAND --help")
-    arguments = parser.parse_args(argv).arguments
+    command, options = parse(argv)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     try:
-        _train(_train_parser().parse_intermixed_args(arguments))
+        status = _run(command, options)
+        sys.stdout.flush()
     except UserError as error:
         return _fail(str(error))
+    except BrokenPipeError:  # as after `| head`; the last flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except OSError as error:
         return _fail(
             f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. "
             "Check the path, its permissions and the free disk space."
         )
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as error:
+        return 128 + error.signal if isinstance(error, Stopped) else 130
+    return status
+
+
+def _run(command: str, options: Namespace) -> int:
+    match command:
+        case "train" | "eval":
+            _run_jobs(command, options)
+        case "audit":
+            from rlvr.cli.compose import recorded_config
+            from rlvr.runs.folder import open_run
+
+            run = open_run(options.run)
+            config = recorded_config(run)
+            from rlvr.workflows.audit import audit
+
+            return audit(run, config)
     return 0
 
 
-def _train_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="rlvr train", epilog=_TRAIN_EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    parser.add_argument("--multirun", "-m", action="store_true", help="run every combination of KEY=A,B in turn")
-    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of your own configs")
-    parser.add_argument("--config-name", "-cn", metavar="NAME", help="the config in DIR to start from")
-    parser.add_argument("--cfg", "-c", choices=["job"], help="print the resolved config and exit")
-    return parser
-
-
-def _train(options: argparse.Namespace) -> None:
+def _run_jobs(command: str, options: Namespace) -> None:
     from rlvr.cli.compose import compose_jobs
-    from rlvr.runs.folder import as_yaml
+    from rlvr.runs.settings import as_yaml
 
-    jobs = compose_jobs(options.overrides, options.multirun, options.config_dir, options.config_name)
+    jobs = compose_jobs(options.overrides, options.multirun, options.config_dir, options.config_name, command)
     if options.cfg:
         print("---\n".join(map(as_yaml, jobs)), end="")
         return
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    from rlvr.workflows.evaluate import evaluate
     from rlvr.workflows.train import train
 
     for config in jobs:
-        train(config)
+        (train if command == "train" else evaluate)(config)
 
 
 def _fail(message: str) -> int:

@@ -37,6 +37,9 @@ def _choices(override: str, multirun: bool) -> list[str]:
     # Unquoted, the grammar would trip over a path like `~/數學 (1).csv` and read the revision 1e10 as a number.
     if key_of(override) in TEXT_KEYS and equals and value != "null" and not value.startswith(("'", '"')):
         return [f"{key}={quoted(text)}" for text in (value.split(",") if multirun else [value])]
+    if key_of(override) == "data.sealed" and value not in ("", "null") and not {"'", '"'} & set(value):
+        paths = [each.strip() for each in value.removeprefix("[").removesuffix("]").split(",")]
+        return [f"{key}=[{','.join(quoted(each) for each in paths if each)}]"]
     try:
         parsed = OverridesParser.create().parse_override(override)
         values = list(islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)) if parsed.is_sweep_override() else None

@@ -11,6 +11,8 @@ from rlvr.config import Config
 from rlvr.errors import UserError
 
 _WANTED = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+GROUPS = ("experiment", "data", "prompt", "loss")
+DEFAULTS_LIST = "`defaults: [train, _self_]`"
 
 
 def _leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -24,7 +26,7 @@ TEXT_KEYS = frozenset(key for key, kind in KEYS.items() if kind in (str, str | N
 
 def unknown_key(key: str) -> UserError:
     by_last_part = {each.rpartition(".")[2]: each for each in KEYS}
-    close = difflib.get_close_matches(key.lower(), [*KEYS, "experiment", "data", "prompt", "loss"], 1, 0.75) or [
+    close = difflib.get_close_matches(key.lower(), [*KEYS, *GROUPS], 1, 0.75) or [
         by_last_part[each] for each in difflib.get_close_matches(key.lower().rpartition(".")[2], by_last_part, 1)
     ]
     hint = f" Did you mean {close[0]}?" if close else ""
@@ -46,9 +48,8 @@ def _build(kind: Any, value: Any, key: str) -> Any:
             return value
         wanted = f"one of {', '.join(options)}"
     elif get_origin(kind) is tuple:
-        if isinstance(value, list):
-            return tuple(_build(options[0], item, f"{key}.{index}") for index, item in enumerate(value))
-        wanted = "a list"
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        return tuple(_build(options[0], item, f"{key}.{index}") for index, item in enumerate(items))
     elif _fits(kind, value):
         return kind(value)
     else:
@@ -67,7 +68,7 @@ def _build_section(section: Any, value: Any, key: str) -> Any:
     if missing := [name for name in kinds if name not in value]:
         raise UserError(
             f"{prefix}{missing[0]} is not set. Set it; a config of your own gets the defaults by starting with "
-            "`defaults: [train, _self_]`."
+            f"{DEFAULTS_LIST}."
         )
     return section(**{name: _build(kind, value[name], prefix + name) for name, kind in kinds.items()})
 

@@ -1,6 +1,7 @@
 """A Hugging Face model folder, local or on the hub. Opening one fetches no weights."""
 
 import copy
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from rlvr.model.tokenizer import Tokenizer
 from rlvr.model.weights import has_weights, read_weights, write_weights
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_DEFINING_FILES = ["*config.json", "tokenizer*", "vocab.json", "merges.txt", "*.jinja", "model*.safetensors"]
 _GENERATION = "generation_config.json"
 
 
@@ -83,6 +85,15 @@ def open_model(name: str, revision: str | None = None) -> ModelFolder:
             f"model.name={name} cannot be read: {first_line(error)}. Download or save the model again."
         ) from error
     return ModelFolder(name, path, None if local else path.name, config, generation, spec, tokenizer)
+
+
+def content_sha256(folder: Path) -> str:
+    """Stands in for a commit where a model is a local folder."""
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in _DEFINING_FILES for path in folder.glob(pattern)}):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -1,1 +1,1 @@
-"""Advantages and losses, as pure functions."""
+"""Advantages, losses and estimates, as pure functions."""

@@ -1,56 +1,134 @@
-"""A checkpoint is a Hugging Face folder of the master weights, plus the optimiser's state."""
+"""A checkpoint is a Hugging Face folder of the master weights, the optimiser's state, and a record of both."""
 
+import hashlib
+import json
+import os
 import re
 import shutil
+import zlib
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from rlvr.errors import UserError, first_line
+from rlvr.errors import ResumableError, UserError, first_line
 from rlvr.model.folder import ModelFolder
+from rlvr.runs.folder import RunFolder, flush_to_disk
 from rlvr.update.optimizer import Optimizer
 
-_OPTIMIZER = "optimizer.pt"
+_OPTIMIZER, _RECORD, _PARTIAL = "optimizer.pt", "checkpoint.json", ".saving"
+
+
+def provenance(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint records of the run that wrote it."""
+    unchanging = {key: value for key, value in manifest.items() if key not in ("format_version", "resumes")}
+    return {
+        "run_id": manifest["run_id"],
+        "manifest_sha256": hashlib.sha256(json.dumps(unchanging, sort_keys=True).encode()).hexdigest(),
+        "reward": [manifest, *manifest["resumes"]][-1]["reward"],
+    }
 
 
 @dataclass(frozen=True)
 class Checkpoints:
-    run: Path
+    run: RunFolder
+    run_id: str
 
     def path(self, step: int) -> Path:
-        return self.run / f"step-{step:06d}"
+        return self.run.path / f"step-{step:06d}"
 
     def steps(self) -> list[int]:
-        names = (entry.name for entry in self.run.glob("step-*") if entry.is_dir() and not entry.is_symlink())
+        """Of everything that is named like a checkpoint, whole or not."""
+        names = (entry.name for entry in self.run.path.glob("step-*"))
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-([0-9]{6}|[1-9][0-9]{6,})", name))
 
-    def save(self, step: int, folder: ModelFolder, optimizer: Optimizer, keep: int) -> None:
-        """The folder gets its name only when complete, and older ones go only after that."""
-        partial = self.run / "step-partial"
+    def record(self, step: int) -> dict[str, Any] | None:
+        """None unless this run wrote the folder, at this step."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads((self.path(step) / _RECORD).read_bytes())
+            if (record["run_id"], record["step"]) == (self.run_id, step) and isinstance(record["files"], dict):
+                return record
+        return None
+
+    def fault(self, step: int) -> str | None:
+        """Why the checkpoint cannot be trusted, or None if every byte is as it was written."""
+        if (record := self.record(step)) is None:
+            return f"its {_RECORD} is missing, damaged or another run's"
+        if missing := [name for name in record["files"] if not (self.path(step) / name).is_file()]:
+            return f"{missing[0]} is missing"
+        found = _checksums(self.path(step), record["files"])
+        return next((f"{name} is cut or altered" for name in found if found[name] != record["files"][name]), None)
+
+    def save(self, step: int, folder: ModelFolder, optimizer: Optimizer, origin: Mapping[str, Any]) -> None:
+        """The folder gets its name only when it, and the logs up to its step, are safely on the disk."""
+        partial = self.run.path / _PARTIAL
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir()
             folder.export(partial, optimizer.masters)
             torch.save(optimizer.state_dict(), partial / _OPTIMIZER)
+            names = sorted(each.relative_to(partial).as_posix() for each in partial.rglob("*") if each.is_file())
+            record = {"step": step, **origin, "files": _checksums(partial, names)}
+            (partial / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+            for path in (*partial.rglob("*"), partial):
+                flush_to_disk(path)
+            self.run.flush_logs()
+            if os.path.lexists(self.path(step)):
+                self.set_aside(step)
             partial.rename(self.path(step))
+            flush_to_disk(self.run.path)
         except Exception as error:  # on a full disk, torch, safetensors and tokenizers each raise their own
             shutil.rmtree(partial, ignore_errors=True)
-            raise UserError(
+            raise ResumableError(
                 f"{self.path(step)} cannot be written: {first_line(error)}. Free disk space, then resume; "
                 "older checkpoints are intact."
             ) from error
-        for old in self.steps()[:-keep]:
-            shutil.rmtree(self.path(old))
 
-    def restore_optimizer(self, step: int, optimizer: Optimizer) -> None:
+    def set_aside(self, step: int) -> Path:
+        names = (self.run.path / f"unusable-{self.path(step).name}-{number}" for number in count(1))
+        return self.path(step).rename(next(name for name in names if not os.path.lexists(name)))
+
+    def prune(self, keep: int, best: int | None) -> None:
+        """Delete the files that this run wrote for all but the newest `keep` and the best. Others' files stay."""
+        records = {step: record for step in self.steps() if (record := self.record(step))}
+        for step in [*records][:-keep]:
+            if step != best:
+                # The record goes last, so that pruning which a kill cuts short is finished by the next.
+                _delete_within(self.run.path.resolve() / self.path(step).name, [*records[step]["files"], _RECORD])
+
+    def read_optimizer(self, step: int) -> dict[str, Any]:
         file = self.path(step) / _OPTIMIZER
         try:
-            optimizer.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a damaged pickle can raise nearly anything
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a pickle can raise nearly anything
             raise UserError(
                 f"{file} cannot be read: {first_line(error)}. Move {file.parent.name} out of the run folder to "
                 "resume from the checkpoint before it."
             ) from error
+
+
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, dict[str, int]]:
+    def checksum(name: str) -> dict[str, int]:
+        crc = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**22):
+                crc = zlib.crc32(block, crc)
+            return {"bytes": file.tell(), "crc32": crc}
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(checksum, names), strict=True))
+
+
+def _delete_within(root: Path, names: Collection[str]) -> None:
+    # A path that resolves to itself passes through no link, Windows junction or `..`.
+    files = [file for name in names if (file := root / name).resolve() == file and file.is_relative_to(root)]
+    for file in files:
+        file.unlink(missing_ok=True)
+    for folder in sorted({file.parent for file in files}, reverse=True):
+        with suppress(OSError):  # it holds someone else's files
+            folder.rmdir()

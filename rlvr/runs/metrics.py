@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rlvr.objectives.estimates import accuracy_interval
 from rlvr.types import Group
 from rlvr.update.learner import Update
 
@@ -17,24 +18,16 @@ GAP_ALARM = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 def step_metrics(
     step: int, groups: Sequence[Group], update: Update, seconds: Mapping[str, float], gap_alarm: float
 ) -> dict[str, Any]:
-    constant = [group.rewards[0] for group in groups if len(set(group.rewards)) == 1]
     entropies = [value for group in groups for each in group.rollouts for value in each.completion.entropies]
     return {
         "step": step,
-        "reward_mean": fmean(reward for group in groups for reward in group.rewards),
+        **batch_metrics(groups),
         "policy_loss": update.loss,
         "gradient_norm": update.gradient_norm,
         "update_skipped": update.gradient_norm is None,
-        "groups": len(groups),
-        "mixed_groups": len(groups) - len(constant),
-        "zero_advantage_groups": len(constant),
-        "all_wrong_groups": sum(reward <= 0 for reward in constant),
-        "all_right_groups": sum(reward >= 1 for reward in constant),
-        **_response_metrics(groups),
         "entropy": fmean(entropies),
         "logprob_gap": update.logprob_gap,
         "logprob_gap_alarm": update.logprob_gap is not None and update.logprob_gap > gap_alarm,
-        "sampled_tokens": len(entropies),
         "trained_tokens": update.trained_tokens,
         "tokens_per_second": len(entropies) / seconds["sample"],
         **{f"{phase}_seconds": spent for phase, spent in seconds.items()},
@@ -42,16 +35,28 @@ def step_metrics(
     }
 
 
-def eval_metrics(step: int, groups: Sequence[Group]) -> dict[str, Any]:
-    rewards = [reward for group in groups for reward in group.rewards]
+def batch_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    """The metrics that follow from a step's rollout records alone."""
+    constant = [group.rewards[0] for group in groups if len(set(group.rewards)) == 1]
     return {
-        "step": step,
-        "accuracy": fmean(reward >= 1 for reward in rewards),
-        "problems": len(groups),
-        "samples": len(groups[0].rollouts),
-        "reward_mean": fmean(rewards),
         **_response_metrics(groups),
+        "groups": len(groups),
+        "mixed_groups": len(groups) - len(constant),
+        "zero_advantage_groups": len(constant),
+        "all_wrong_groups": sum(reward <= 0 for reward in constant),
+        "all_right_groups": sum(reward >= 1 for reward in constant),
+        "sampled_tokens": sum(len(each.completion.ids) for group in groups for each in group.rollouts),
     }
+
+
+def eval_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    return {**accuracy_metrics(groups), "samples": len(groups[0].rollouts), **_response_metrics(groups)}
+
+
+def accuracy_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    shares = [group.right / len(group.rollouts) for group in groups]
+    low, high = accuracy_interval(shares, len(groups[0].rollouts))
+    return {"accuracy": fmean(shares), "accuracy_low": low, "accuracy_high": high, "problems": len(groups)}
 
 
 def rollout_records(
@@ -64,11 +69,13 @@ def rollout_records(
                 "group": index,
                 "origin": group.prompt.problem.origin,
                 "problem": group.prompt.problem.text,
+                **({"messages": group.prompt.problem.messages} if group.prompt.problem.messages else {}),
                 "response": rollout.response,
                 "extracted": rollout.verdict.extracted,
                 "reference": group.prompt.problem.reference,
                 "reward": rollout.verdict.reward,
                 "reason": rollout.verdict.reason,
+                "unevaluated": rollout.verdict.unevaluated,
                 "advantage": advantage,
                 "truncated": rollout.completion.truncated,
                 "prompt_ids": group.prompt.ids,
@@ -79,8 +86,10 @@ def rollout_records(
 def _response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     return {
+        "reward_mean": fmean(each.verdict.reward for each in rollouts),
         "reasons": dict(sorted(Counter(each.verdict.reason for each in rollouts).items())),
         "boxed_rate": fmean(each.verdict.extracted is not None for each in rollouts),
+        "unevaluated_share": fmean(each.verdict.unevaluated for each in rollouts),
         "length_mean": fmean(len(each.completion.ids) for each in rollouts),
         "truncated_share": fmean(each.completion.truncated for each in rollouts),
     }

@@ -32,9 +32,18 @@ def describe_step(metrics: Record) -> str:
 
 def describe_eval(record: Record) -> str:
     return (
-        f"eval at step {record['step']}: accuracy {record['accuracy']:.1%} on {record['problems']} held-out "
+        f"eval at step {record['step']}: accuracy {describe_accuracy(record)} on {record['problems']} held-out "
         f"problems, boxed {record['boxed_rate']:.0%}, truncated {record['truncated_share']:.0%}"
     )
+
+
+def describe_accuracy(record: Record) -> str:
+    return f"{record['accuracy']:.1%} (95% interval {record['accuracy_low']:.1%} to {record['accuracy_high']:.1%})"
+
+
+def best_step(evals: Sequence[Record]) -> int | None:
+    """The trained step with the highest development accuracy; the latest of equals, which spares a checkpoint."""
+    return max(((each["accuracy"], each["step"]) for each in evals if each["step"]), default=(0, None))[1]
 
 
 def alarms(metrics: Record) -> list[str]:
@@ -66,6 +75,12 @@ def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
     ):
         if hit := [each["step"] for each in steps if each[key]]:
             lines.append(f"{event} at {_list_steps(hit, len(steps))}.")
+    rewarded = sum(each["reward_mean"] for each in steps)
+    if rewarded > 0 and (share := sum(each.get("unevaluated_share", 0) for each in steps) / rewarded) > 0.1:
+        lines.append(
+            f"{share:.0%} of the reward went to unevaluated expressions, such as 2+2 for 4. "
+            "The model may be echoing the problem: read its rollouts."
+        )
     if len(evals) > 1:
         first, last = evals[0], evals[-1]
         lines.append(

@@ -26,9 +26,30 @@ def warn(text: str) -> None:
     Console(stderr=True, soft_wrap=True).print(Text(f"warning: {printable(text)}", style="bold yellow"))
 
 
-class StepProgress:
+class _Countdown:
     def __init__(self, done: int, total: int) -> None:
         self._first, self._total, self._began = done, total, time.monotonic()
+
+    def left(self, done: int) -> str:
+        pace = (time.monotonic() - self._began) / (done - self._first)
+        return f"{timedelta(seconds=round(pace * (self._total - done)))} left"
+
+
+class RolloutProgress:
+    """A line now and then, so that a long evaluation is seen to be alive."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._countdown, self._shown = total, _Countdown(0, total), time.monotonic()
+
+    def show(self, done: int) -> None:
+        if 0 < done < self._total and time.monotonic() > self._shown + 20:
+            self._shown = time.monotonic()
+            say(f"{done}/{self._total} rollouts | {self._countdown.left(done)}")
+
+
+class StepProgress:
+    def __init__(self, done: int, total: int) -> None:
+        self._total, self._countdown = total, _Countdown(done, total)
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
         self._bar = Progress(
             *columns,
@@ -48,7 +69,6 @@ class StepProgress:
         self._bar.__exit__(None, None, None)
 
     def show(self, step: int, text: str) -> None:
-        pace = (time.monotonic() - self._began) / (step - self._first)
-        left = f"{timedelta(seconds=round(pace * (self._total - step)))} left"
+        left = self._countdown.left(step)
         self._bar.update(self._task, completed=step, description=left)
         say(f"step {step}/{self._total} | {text} | {left}")

@@ -83,3 +83,18 @@ def test_configs_from_the_users_own_folder():
     (folder / "experiment/mine.yaml").rename(folder / "experiment/book.yaml")
     with pytest.raises(UserError, match="Rename it"):
         config(config_dir=str(folder))
+
+
+def test_a_template_file_is_read_as_it_is_and_stored_as_text(tmp_path):
+    template = "Résous ${x}$: {problem}\n\\boxed{}, ???"
+    (tmp_path / "提示 (1).txt").write_text(template + "\n", encoding="utf-8-sig", newline="\r\n")
+    (config,) = compose_jobs(["prompt.file=提示 (1).txt"])
+    assert (config.prompt.template, config.prompt.file) == (template, None)
+
+
+@pytest.mark.parametrize(
+    "value", ["[試験 (1).csv, owner/name:test]", "試験 (1).csv,owner/name:test", "['試験 (1).csv','owner/name:test']"]
+)
+def test_sealed_sources_need_no_quoting(tmp_path, value):
+    (config,) = compose_jobs([f"data.sealed={value}"])
+    assert config.data.sealed == (str(tmp_path / "試験 (1).csv"), "owner/name:test")

@@ -55,6 +55,13 @@ def rlvr(*arguments, **options):
         ("model.name=./gone", "is not a folder"),
         ("model.name=.", "no config.json"),
         ("model.name=nobody/nothing", "the Hugging Face hub did not supply it"),
+        ("data=mine.csv", "use data.path=FILE"),
+        ("prompt.template=Solve ${problem}", "write {problem} with no $"),
+        ("prompt.file=gone.txt", "gone.txt cannot be read"),
+        ("prompt.file=problems.jsonl", "problems.jsonl has no {problem}"),
+        ("eval.k=[1,2]", "no unbiased estimate"),  # trap 21
+        ("eval.unseal=true", "development set only"),
+        ("eval.run=.", "is for rlvr eval"),
         ("resume=gone", "not a run folder"),
         ("resume=auto", "Add run.dir"),
         ("run.dir=problems.jsonl/run", "problems.jsonl/run"),
@@ -119,4 +126,5 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_says_how_to_go_on(overrides):
     assert "━".encode() in shown
     assert process.returncode == 130
     assert b"rlvr train resume=" in errors
+    assert list(Path().glob("checkpoints/*/step-*/model.safetensors"))
     assert b"Traceback" not in errors

@@ -1,25 +1,15 @@
+import importlib
+import json
 import shutil
+import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from rlvr.cli.main import main
 from tests import tiny
 
 SIGNAL = "reward.function=tests.rewards.examples.starts_with_a_digit"
-
-
-def untimed(run, log):
-    timed = ("_seconds", "_per_second", "_gib")
-    return [{key: value for key, value in each.items() if not key.endswith(timed)} for each in tiny.read_log(run, log)]
-
-
-def assert_same_run(run, other, checkpoint):
-    for log in ("metrics", "rollouts", "evals"):
-        assert untimed(run, log) == untimed(other, log)
-    weights = (load_file(each / checkpoint / "model.safetensors") for each in (run, other))
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +22,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, monkeypatch, prec
     unbroken, broken = train(*changes, name="unbroken"), train(*changes, "train.steps=2")
     monkeypatch.chdir(unbroken)
     assert main(["train", f"resume={broken}", "train.steps=4"]) == 0
-    assert_same_run(broken, unbroken, "step-000004")
+    tiny.assert_same_run(broken, unbroken)
     assert not any(each["logprob_gap_alarm"] for each in tiny.read_log(broken, "metrics"))
 
 
@@ -40,13 +30,29 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, monkeypatch, prec
 def test_steps_after_the_last_checkpoint_are_taken_again_and_logged_once(train, tmp_path, lost):
     unbroken = train(SIGNAL, "checkpoint.every=2", name="unbroken")
     broken = shutil.copytree(unbroken, tmp_path / "run")
-    (broken / lost[0]).rename(broken / "step-partial")
+    (broken / lost[0]).rename(broken / ".saving")
     for name in lost[1:]:
         shutil.rmtree(broken / name)
     with (broken / "rollouts.jsonl").open("a") as file:
         file.write('{"step": 5, "gro')
     train(SIGNAL, "checkpoint.every=2", "resume=auto")
-    assert_same_run(broken, unbroken, "step-000004")
+    tiny.assert_same_run(broken, unbroken)
+    assert (unbroken / "metrics.jsonl").read_text().endswith((broken / "rewound/metrics.jsonl").read_text()[:-1])
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4])
+def test_a_resume_at_an_epochs_edge_deals_the_same_problems(train, tmp_path, stop):
+    """Trap 22."""
+    tiny.write_problems(tmp_path / "problems.jsonl", 6)
+    unbroken = train(SIGNAL, "train.prompts_per_step=2", "train.steps=7", name="unbroken")
+    broken = train(SIGNAL, "train.prompts_per_step=2", f"train.steps={stop}")
+    assert main(["train", f"resume={broken}", "train.steps=7"]) == 0
+    tiny.assert_same_run(broken, unbroken)
+
+
+def test_deterministic_algorithms_give_the_same_run_on_the_cpu_and_are_switched_off_again(train):
+    tiny.assert_same_run(train(SIGNAL, "deterministic=true"), train(SIGNAL, name="plain"))
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_resume_auto_starts_a_run_and_leaves_a_finished_one_as_it_is(train):
@@ -76,25 +82,58 @@ def test_a_resume_refuses_what_would_make_it_another_run(train, refusal, tmp_pat
     assert "Raise train.steps" in refusal(resume, "train.steps=2", base=[])
     assert "not a run folder" in refusal(f"{resume}/step-000004", base=[])
     tiny.write_problems(tmp_path / "problems.jsonl", start=1)
-    assert "its data was" in refusal(resume, base=[])
+    assert "data.train.sha256 was" in refusal(resume, base=[])
 
 
-def test_a_damaged_checkpoint_is_named_and_the_logs_are_kept(train, refusal):
-    run = train("checkpoint.every=2")
-    (run / "step-000004/optimizer.pt").write_bytes(b"cut")
-    assert "optimizer.pt cannot be read" in refusal(f"resume={run}", base=[])
-    assert len(tiny.read_log(run, "metrics")) == 4
+def test_a_resume_refuses_an_edited_config_another_model_and_other_sealed_problems(train, refusal, tmp_path):
+    tiny.write_model(tmp_path / "base")
+    sealed = tiny.write_problems(tmp_path / "sealed.jsonl", 2, start=90)
+    run = train("model.name=base", "data.sealed=[sealed.jsonl]")
+    config = (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(config.replace("top_p: 0.9", "top_p: 0.5"))
+    assert "rollout.top_p was 0.9, and is now 0.5" in refusal(f"resume={run}", base=[])
+    (run / "config.yaml").write_text(config)
+    tiny.write_problems(sealed, 1, start=90)
+    assert "sealed.problems was 2, and is now 1" in refusal(f"resume={run}", base=[])
+    tiny.write_model(tmp_path / "base", rms_norm_eps=1e-3)
+    assert "model.sha256 was" in refusal(f"resume={run}", base=[])
 
 
-def test_a_failed_save_keeps_the_older_checkpoint(train, refusal, monkeypatch):
-    run = train("train.steps=2", "checkpoint.keep=1")
+def test_a_resume_refuses_another_fingerprint_of_the_boxed_contract(train, refusal):
+    run = train()
+    manifest = json.loads((run / "manifest.json").read_text())
+    manifest["reward"]["fingerprint"] = "other"
+    (run / "manifest.json").write_text(json.dumps(manifest))
+    assert "reward.fingerprint was 'other'" in refusal(f"resume={run}", "reward.allow_change=true", base=[])
 
-    def full_disk(*_):
-        raise OSError("No space left on device")
 
-    monkeypatch.setattr(torch, "save", full_disk)
-    assert "No space left" in refusal(f"resume={run}", "train.steps=4", base=[])
-    assert [each.name for each in run.glob("step-*")] == ["step-000002"]
+def test_a_changed_reward_function_or_a_column_that_it_may_read_is_refused(train, refusal, tmp_path):
+    def write(source, hint):
+        sys.modules.pop("repaired", None)
+        (tmp_path / "repaired.py").write_text(f"def reward(response, task):\n    return {source}\n")
+        (tmp_path / "hints.csv").write_text(f"problem,hint\n1 + 1 =,{hint}\n")
+        importlib.invalidate_caches()
+
+    write("len(response) % 2", "a")
+    run = train("reward.function=repaired.reward", "data.path=hints.csv")
+    write("len(response) % 2", "b")
+    assert "data.train.sha256 was" in refusal(f"resume={run}", base=[])
+    write("float(len(response) % 2)", "a")
+    assert "add reward.allow_change=true" in refusal(f"resume={run}", base=[])
+    assert main(["train", f"resume={run}", "train.steps=5", "reward.allow_change=true"]) == 0
+    assert main(["audit", str(run)]) == 0
+    write("0", "a")
+    assert "add reward.allow_change=true" in refusal(f"resume={run}", base=[])
+
+
+def test_a_sweep_cannot_resume_one_run_twice(train, refusal):
+    assert "several times" in refusal("--multirun", f"resume={train()}", "train.steps=5,6", base=[])
+
+
+def test_a_resume_refuses_logs_that_lack_a_saved_step(train, refusal):
+    run = train()
+    (run / "metrics.jsonl").write_text("".join((run / "metrics.jsonl").read_text().splitlines(keepends=True)[:2]))
+    assert "lacks step 3" in refusal(f"resume={run}", base=[])
 
 
 def test_a_failing_reward_stops_the_run_with_its_progress_saved(refusal, tmp_path):

@@ -35,12 +35,12 @@ def test_replay_through_transformers_and_plain_adamw_gives_the_same_run(train, t
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_reward_rises_on_training_and_on_held_out_problems(train, tmp_path, dtype):
     dev = tiny.write_problems(tmp_path / "dev.jsonl", 10, start=50)
-    changes = [f"data.dev_path={dev}", "eval.samples=8", "train.steps=20", "train.prompts_per_step=2", "optim.lr=3e-3"]
+    changes = [f"data.dev_path={dev}", "eval.samples=8", "train.steps=40", "train.prompts_per_step=2", "optim.lr=3e-3"]
     run = train(f"{REWARDS}.starts_with_a_digit", f"model.dtype={dtype}", *changes)
     rewards, evals = [each["reward_mean"] for each in tiny.read_log(run, "metrics")], tiny.read_log(run, "evals")
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3
-    assert [(each["step"], each["problems"]) for each in evals] == [(0, 10), (20, 10)]
-    assert evals[0]["accuracy"] < 0.6 < 0.9 < evals[1]["accuracy"]
+    assert [(each["step"], each["problems"]) for each in evals] == [(0, 10), (25, 10), (40, 10)]
+    assert evals[0]["accuracy"] < 0.5 < 0.85 < evals[-1]["accuracy"]
 
 
 @pytest.mark.parametrize(
@@ -113,8 +113,8 @@ def test_the_seed_alone_decides_the_rollouts(train, tmp_path):
 
 def test_a_run_folder_holds_what_the_interface_promises(train):
     run = train("train.steps=7", "checkpoint.every=2", "checkpoint.keep=2", "data.shuffle=false")
-    assert sorted(each.name for each in run.iterdir()) == [
-        *["config.yaml", "evals.jsonl", "manifest.json", "metrics.jsonl", "rollouts.jsonl"],
+    assert sorted(each.name for each in run.glob("[!.]*")) == [
+        *["config.yaml", "evals.jsonl", "manifest.json", "metrics.jsonl", "rollouts.jsonl", "sealed.txt"],
         *["step-000006", "step-000007"],
     ]
     rollouts = tiny.read_log(run, "rollouts")

@@ -1,0 +1,80 @@
+"""Each command's arguments and help."""
+
+from argparse import REMAINDER, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Sequence
+
+_COMMANDS = {
+    "train": "sample, score and update a model",
+    "eval": "score a model, or compare two, with intervals",
+    "verify": "score responses against references, with no model",
+    "audit": "check a run folder against itself",
+    "report": "write one HTML page for one run or several",
+    "rollouts": "browse what the model wrote",
+}
+
+_EXAMPLES = {
+    "train": """\
+With no overrides this is the reference run: Qwen3-0.6B-Base on MATH.
+
+examples:
+  rlvr train experiment=quickstart
+  rlvr train model.name=OWNER/NAME data.path=problems.jsonl train.steps=100
+  rlvr train resume=checkpoints/RUN
+  rlvr train --multirun experiment=quickstart seed=0,1,2
+  rlvr train --cfg job          (lists every key)
+""",
+    "eval": """\
+The last line of standard output is one JSON object.
+
+examples:
+  rlvr eval model.name=OWNER/NAME data.path=problems.jsonl eval.samples=8 eval.by=level
+  rlvr eval eval.run=checkpoints/RUN eval.baseline=OWNER/NAME
+  rlvr eval model.name=checkpoints/RUN/step-000050 data=math500 eval.unseal=true
+""",
+}
+
+
+def parse(argv: Sequence[str] | None) -> tuple[str, Namespace]:
+    """In two stages, because argparse's subcommands do not allow a flag between two overrides."""
+    outer = ArgumentParser(
+        prog="rlvr",
+        description="Train small language models on verifiable rewards.",
+        epilog="commands:\n" + "\n".join(f"  {name:10}{job}" for name, job in _COMMANDS.items()),
+        formatter_class=RawDescriptionHelpFormatter,
+    )
+    outer.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
+    outer.add_argument("arguments", nargs=REMAINDER, help="see rlvr COMMAND --help").required = False
+    given = outer.parse_args(argv)
+    return given.command, _parser(given.command).parse_intermixed_args(given.arguments)
+
+
+def _parser(command: str) -> ArgumentParser:
+    parser = ArgumentParser(
+        prog=f"rlvr {command}",
+        description=_COMMANDS[command],
+        epilog=_EXAMPLES.get(command),
+        formatter_class=RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    match command:
+        case "train" | "eval":
+            add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+            add("--multirun", "-m", action="store_true", help="run every combination of KEY=A,B in turn")
+            add("--config-dir", "-cd", metavar="DIR", help="a folder of your own configs")
+            add("--config-name", "-cn", metavar="NAME", help="the config in DIR to start from")
+            add("--cfg", "-c", choices=["job"], help="print the resolved config and exit")
+        case "verify":
+            add("file", metavar="FILE", help="JSON Lines with response and reference; - for standard input")
+        case "audit":
+            add("run", metavar="RUN", help="a run folder")
+        case "report":
+            add("runs", nargs="+", metavar="RUN", help="a run folder, or the folder of a sweep")
+            add("--output", "-o", metavar="FILE", help="where to write the page")
+        case "rollouts":
+            add("run", metavar="RUN", help="a run folder")
+            add("--step", metavar="N|A-B", help="only this step, or these")
+            add("--reward", type=float, help="only rollouts with this reward")
+            add("--reason", help="only verdicts with this reason, such as no_answer")
+            add("--limit", type=int, metavar="N", help="stop after N rollouts")
+            add("--json", action="store_true", help="print the stored lines")
+    return parser

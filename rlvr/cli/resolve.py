@@ -1,0 +1,101 @@
+"""Makes a composed config stand by itself: paths absolute, the template read, a stored run's settings filled in."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlvr.cli.schema import build_config
+from rlvr.config import PLACEHOLDER, Config, RunConfig, flatten, nest
+from rlvr.errors import UserError, first_line
+from rlvr.runs.folder import RunFolder, open_run
+from rlvr.tasks.hub import names_hub
+
+MAX_TEMPLATE_BYTES = 2**20
+
+
+def absolute(path: str) -> str:
+    # Not Path.resolve: the hub's cache links to files without a suffix. Not Path.expanduser: it can raise.
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+
+
+def resolved(config: Config, defaults: Mapping[str, Any]) -> Config:
+    """A resume then works from anywhere, and the default model's pin is kept to that model."""
+    model, data, prompt, evaluation = config.model, config.data, config.prompt, config.eval
+    if model.name != defaults["model"]["name"] and model.revision == defaults["model"]["revision"]:
+        model = replace(model, revision=None)
+    if prompt.file:
+        prompt = replace(prompt, template=_read_template(Path(absolute(prompt.file))), file=None)
+    data = replace(
+        data,
+        path=data.path and absolute(data.path),
+        dev_path=data.dev_path and _source(data.dev_path),
+        sealed=tuple(map(_source, data.sealed)),
+    )
+    return replace(
+        config,
+        model=replace(model, name=_if_local(model.name)),
+        data=data,
+        prompt=prompt,
+        eval=replace(evaluation, baseline=evaluation.baseline and _if_local(evaluation.baseline)),
+        run=RunConfig(config.run.dir and absolute(config.run.dir)),
+    )
+
+
+def with_stored_run(
+    config: Config, command: str, given: Mapping[str, Any], defaults: Mapping[str, Any], named: set[str]
+) -> Config:
+    """If `resume` or `eval.run` names a run: its config, under whatever this command line sets."""
+    usual = flatten(defaults)
+    # Naming a group, as in `prompt=boxed`, sets its keys even where they are the defaults.
+    changed = {
+        key: value for key, value in given.items() if {key, key.partition(".")[0]} & named or value != usual[key]
+    }
+
+    def over(run: RunFolder, under: Mapping[str, Any]) -> Config:
+        return resolved(build_config(nest({**usual, **flatten(run.read_settings()), **under, **changed})), defaults)
+
+    if command == "eval":
+        if config.resume:
+            raise UserError("An evaluation cannot be resumed. To score a run with its own config, use eval.run=RUN.")
+        if config.eval.run is None:
+            return config
+        run = open_run(config.eval.run)
+        # A development file is the run's own held-out set, and goes when other data are named.
+        other_data = {"data.path": None, "data.hub": None, "data.dev_path": None}
+        other_data = other_data if changed.keys() & {"data.path", "data.hub"} else {}
+        return over(run, {"run.dir": None, "model.name": str(run.path), "model.revision": None, **other_data})
+    if config.eval.run:
+        raise UserError("eval.run is for rlvr eval. To train a run further, use resume=RUN.")
+    if config.resume == "auto" and config.run.dir is None:
+        raise UserError("resume=auto continues run.dir, which is not set. Add run.dir=FOLDER.")
+    if config.resume in (None, "auto"):
+        return config
+    run = open_run(str(config.resume))
+    if config.run.dir not in (None, str(run.path)):
+        raise UserError("A run is resumed in its own folder. Leave run.dir out, or use resume=auto with it.")
+    return replace(over(run, {}), run=RunConfig(str(run.path)))
+
+
+def _source(name: str) -> str:
+    return name if names_hub(name) else absolute(name)
+
+
+def _if_local(name: str) -> str:
+    """What names nothing on this machine may be a hub id."""
+    return absolute(name) if Path(absolute(name)).is_dir() else name
+
+
+def _read_template(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_TEMPLATE_BYTES:
+            raise UserError(f"prompt.file={path} is larger than 1 MiB. Give the file that holds the prompt's template.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"prompt.file={path} cannot be read: {error.strerror or first_line(error)}.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"prompt.file={path} is not UTF-8 text. Save it as UTF-8.") from error
+    if PLACEHOLDER not in text:
+        raise UserError(f"prompt.file={path} has no {PLACEHOLDER}. Put it where the problem's text goes.")
+    return text.removesuffix("\n")  # the one that an editor adds

@@ -1,0 +1,41 @@
+"""What samples say about a policy, and how surely. Problems are the independent unit; samples of one are not."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def accuracy_interval(shares: Sequence[float], samples: int = 1) -> tuple[float, float]:
+    """The 95% interval of the mean of `shares`, each a problem's share of right answers among `samples`.
+
+    It is Wilson's, on the number of independent trials that would have the variance seen between problems.
+    With one sample, that is the number of problems.
+    """
+    mean, problems = fmean(shares), len(shares)
+    binomial = mean * (1 - mean)
+    # One further problem of the greatest variance, lest a few problems that happen to agree look certain.
+    between = (sum((share - mean) ** 2 for share in shares) + binomial) / (problems + 1)
+    trials = problems * min(binomial / between, samples) if binomial else problems
+    pull = _Z**2 / trials
+    centre, half = mean + pull / 2, math.sqrt(pull * binomial + pull**2 / 4)
+    return max(0.0, min(mean, (centre - half) / (1 + pull))), min(1.0, max(mean, (centre + half) / (1 + pull)))
+
+
+def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
+    """The 95% interval of the mean of per-problem differences in [-1, 1].
+
+    As in Agresti and Min's interval for matched pairs, half a win, half a loss and one tie are added first.
+    """
+    count = len(differences) + 2
+    centre = sum(differences) / count
+    half = _Z * math.sqrt(((sum(each**2 for each in differences) + 1) / count - centre**2) / count)
+    return max(-1.0, centre - half), min(1.0, centre + half)
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include a right one. It is unbiased."""
+    if not 1 <= k <= samples:
+        raise ValueError(f"pass@{k} cannot be estimated from {samples} samples")
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)

@@ -1,0 +1,190 @@
+"""`rlvr audit`: check a run folder against itself, and print a checklist."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from rlvr.config import Config, flatten
+from rlvr.errors import UserError, first_line
+from rlvr.model.folder import ModelFolder, open_model
+from rlvr.rewards.reward import Reward
+from rlvr.runs.checkpoints import Checkpoints, provenance
+from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, SEALED, UNSEALINGS, RunFolder
+from rlvr.runs.settings import differences, recorded_settings
+from rlvr.runs.terminal import say
+from rlvr.tasks.dataset import Dataset, load_dataset
+from rlvr.tasks.problems import identity
+from rlvr.types import Prompt
+from rlvr.workflows import audit_logs
+from rlvr.workflows.plan import data_record, open_reward, sealed_record, training_prompts
+
+_FAULTS_SHOWN = 3
+
+
+class _NotCheckable(Exception):
+    """The check needs something from outside the run folder, and the audit stands without it."""
+
+
+def audit(run: RunFolder, config: Config) -> int:
+    """`config` is the one that the manifest records. Returns the exit status."""
+    stored = _Audit(run, config, run.read_manifest())
+    checks: dict[str, Callable[[], Iterator[str]]] = {
+        "config.yaml is the frozen config": stored.frozen_config,
+        "The manifest is the one that the checkpoints were written under": stored.manifest_unchanged,
+        "The reward is the recorded contract": stored.contract,
+        "Every step has its metrics and all its rollouts": stored.counts,
+        "Prompts and responses are what their token ids spell": stored.texts,
+        "Problems and references are the data's, in the seed's order": stored.problems,
+        "Every rollout scores as recorded": stored.rewards,
+        "Advantages follow from the rewards": lambda: audit_logs.advantages(run),
+        "Step metrics follow from the rollouts": lambda: audit_logs.metrics(run),
+        "Every step ran on the recorded device": stored.device,
+        "No sealed problem was sampled": stored.sealed,
+        "Checkpoints are whole, and the last one reloads": stored.checkpoints_whole,
+    }
+    failed = sum(not _holds(claim, check) for claim, check in checks.items())
+    if unsealings := run.records(UNSEALINGS):
+        say(f"Evaluations of this run's checkpoints on sealed problems: {len(unsealings)}; see {UNSEALINGS}.")
+    say(f"The audit failed {failed} of {len(checks)} checks." if failed else f"The run holds: {stored.extent()}.")
+    return int(failed > 0)
+
+
+def _holds(claim: str, check: Callable[[], Iterator[str]]) -> bool:
+    try:
+        faults = list(check())
+    except _NotCheckable as cause:
+        say(f"[skip] {claim}\n       {cause}")
+        return True
+    except (UserError, OSError) as error:
+        faults = [f"It cannot be checked: {error}"]
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        faults = [f"A record is malformed: {type(error).__name__}: {first_line(error)}"]
+    say(f"[{'FAIL' if faults else ' ok '}] {claim}")
+    more = [f"... and {len(faults) - _FAULTS_SHOWN} more"] * (len(faults) > _FAULTS_SHOWN)
+    for fault in (*faults[:_FAULTS_SHOWN], *more):
+        say(f"       {' '.join(fault.splitlines())}")
+    return not faults
+
+
+@dataclass
+class _Audit:
+    """Each check yields what it finds wrong."""
+
+    run: RunFolder
+    config: Config
+    manifest: dict[str, Any]
+
+    def frozen_config(self) -> Iterator[str]:
+        if not (self.run.path / CONFIG).is_file():
+            yield f"{CONFIG} is missing"
+        recorded, found = recorded_settings(self.manifest), flatten(self.run.read_settings())
+        yield from differences(recorded, found)
+        yield from (f"{key} has been added" for key in found.keys() - recorded.keys())
+
+    def manifest_unchanged(self) -> Iterator[str]:
+        contracts = [each["reward"] for each in (self.manifest, *self.manifest["resumes"])]
+        for step in self._checkpoints.steps():
+            record = self._checkpoints.record(step)
+            same = record and record["manifest_sha256"] == provenance(self.manifest)["manifest_sha256"]
+            if record and not (same and record["reward"] in contracts):
+                yield f"{self._checkpoints.path(step).name} was written under another"
+
+    def contract(self) -> Iterator[str]:
+        return iter(differences(self._setup_at(self._last_step + 1)["reward"], self._reward.contract))
+
+    def counts(self) -> Iterator[str]:
+        yield from audit_logs.counts(self.run, self.config, reached=max(self._checkpoints.steps(), default=0))
+        for record in self.run.stream(EVALS):
+            if record["step"] > self._last_step or record["problems"] != self.manifest["data"]["dev"]["problems"]:
+                yield f"the evaluation at step {record['step']} is not of this run's steps and development set"
+
+    def texts(self) -> Iterator[str]:
+        return audit_logs.texts(self.run, self.config, self._folder)
+
+    def problems(self) -> Iterator[str]:
+        if isinstance(self._data, str):
+            raise _NotCheckable(self._data)
+        return audit_logs.problems(self.run, self.config, self._data.train)
+
+    def rewards(self) -> Iterator[str]:
+        if self.config.reward.function is None:
+            return audit_logs.rewards(self.run, self.config, self._reward, None)
+        if isinstance(self._data, str):
+            raise UserError(f"the reward function reads the data's rows. {self._data}")
+        return audit_logs.rewards(self.run, self.config, self._reward, self._data.train)
+
+    def device(self) -> Iterator[str]:
+        for record in self.run.stream(METRICS):
+            if record["device"] != (recorded := self._setup_at(record["step"])["device"]).partition(":")[0]:
+                yield f"step {record['step']} ran on {record['device']}, and the manifest says {recorded}"
+        used = self._setup_at(self._last_step + 1)["device"]
+        if self.config.device != "auto" and not used.startswith(self.config.device):
+            yield f"the config asks for {self.config.device}, and the manifest says {used}"
+
+    def sealed(self) -> Iterator[str]:
+        identities = self.run.read_sealed()
+        if sealed_record(identities) != self.manifest["sealed"]:
+            yield f"{SEALED} is not the list that the manifest records"
+        for record in self.run.stream(ROLLOUTS):
+            if identity(record["problem"]) in identities:
+                yield f"{audit_logs.place(record)}: the problem is sealed"
+
+    def checkpoints_whole(self) -> Iterator[str]:
+        last, checkpoints = self._last_checkpoint, self._checkpoints
+        if self._last_step == self.config.train.steps != last:
+            yield f"the last step has no checkpoint: {checkpoints.path(self._last_step).name} is missing"
+        # An older folder with no record has been pruned, and holds only files that the user put there.
+        steps = [step for step in checkpoints.steps() if step == last or checkpoints.record(step)]
+        faults = {step: fault for step in steps if (fault := checkpoints.fault(step))}
+        yield from (f"{checkpoints.path(step).name}: {fault}" for step, fault in faults.items())
+        if last not in faults:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(checkpoints.path(last), output_loading_info=True)
+            model, report = loaded
+            yield from (f"transformers reports {kind}: {min(keys)}" for kind, keys in report.items() if keys)
+            yield from (f"{name} is not finite" for name, each in model.named_parameters() if not each.isfinite().all())
+            if not all(torch.isfinite(each["exp_avg_sq"]).all() for each in checkpoints.read_optimizer(last).values()):
+                yield "the optimiser's state is not finite"
+
+    def extent(self) -> str:
+        setups = self.manifest, *self.manifest["resumes"]
+        devices = " and ".join(dict.fromkeys(each["device_name"] for each in setups))
+        return f"{self._last_step} of {self.config.train.steps} steps, on {devices}"
+
+    def _setup_at(self, step: int) -> dict[str, Any]:
+        return [self.manifest, *(each for each in self.manifest["resumes"] if each["step"] < step)][-1]
+
+    @cached_property
+    def _last_step(self) -> int:
+        return max((record["step"] for record in self.run.stream(METRICS)), default=0)
+
+    @cached_property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.run, self.manifest["run_id"])
+
+    @cached_property
+    def _last_checkpoint(self) -> int:
+        if not (steps := self._checkpoints.steps()):
+            raise UserError("the run has no checkpoint.")
+        return steps[-1]
+
+    @cached_property
+    def _folder(self) -> ModelFolder:
+        return open_model(str(self._checkpoints.path(self._last_checkpoint)))
+
+    @cached_property
+    def _reward(self) -> Reward:
+        return open_reward(self.config.reward)
+
+    @cached_property
+    def _data(self) -> Dataset[Prompt] | str:
+        """The run's data, or why it is not to be had."""
+        try:
+            data = training_prompts(self.config, load_dataset(self.config.data, self._reward), self._folder)
+        except UserError as error:
+            return f"The data cannot be loaded: {first_line(error)}."
+        same = data_record(self.config, data)["data"] == self.manifest["data"]
+        return data if same else "The data has changed since the run."

@@ -1,0 +1,49 @@
+"""Ctrl-C and SIGTERM end a run at once where that is safe, and otherwise at the next point where it is."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Self
+
+from rlvr.errors import Stopped
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._safe = False
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+            self._previous = {each: signal.signal(each, self._handle) for each in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    @contextmanager
+    def safe(self) -> Iterator[None]:
+        """Around work that changes neither the weights nor the logs, and so can be abandoned."""
+        self._safe = True
+        try:
+            self.check()
+            yield
+        finally:
+            self._safe = False
+
+    def check(self) -> None:
+        if self._received:
+            raise Stopped(self._received)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        # Only a second Ctrl-C insists. Schedulers repeat their SIGTERM, and have SIGKILL for that.
+        if self._received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received = number
+        if self._safe:
+            self._safe = False
+            raise Stopped(number)

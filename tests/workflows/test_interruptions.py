@@ -1,0 +1,92 @@
+import os
+import random
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+from rlvr.cli.main import main
+from tests import tiny
+
+if sys.platform == "win32":
+    pytest.skip("needs POSIX signals", allow_module_level=True)
+
+from tests.workflows import killable
+
+# Where the 20 kills fall. The line within each function is drawn from all that an unbroken run passes.
+KILLED_IN = [
+    *["Checkpoints.save"] * 5,
+    *["write_weights", "ModelFolder.export", "Checkpoints.prune", "_delete_within", "_delete_within"],
+    *["RunFolder.write", "RunFolder.replace", "RunFolder.append", "Logger.step", "_Loop._close_step"],
+    *["Optimizer.step", "Learner.step", "Sampler.sample", "Trainer.evaluate", "_Loop.run"],
+]
+
+
+@pytest.fixture
+def command(overrides, tmp_path):
+    dev = tiny.write_problems(tmp_path / "dev.jsonl", 6, start=50)
+    changes = ["train.steps=7", "train.prompts_per_step=2", "checkpoint.every=3", "checkpoint.keep=1", "resume=auto"]
+    reward = "reward.function=tests.rewards.examples.starts_with_a_digit"
+    return lambda name: [*overrides, *changes, reward, f"data.dev_path={dev}", "eval.every=2", f"run.dir={name}"]
+
+
+def test_a_run_killed_at_any_of_20_moments_resumes_to_the_unbroken_run(command, tmp_path):
+    """Also trap 23. Every other resume is killed as well, while it rewinds or writes the manifest."""
+    _, lines = killable.traced_train(command("unbroken"), lambda *_: None)
+    draw, mid_save = random.Random(0), 0
+    for index, function in enumerate(KILLED_IN):
+        run, moment = tmp_path / f"killed-{index}", (function, draw.randint(1, lines[function]))
+        assert killable.exit_code(command(run), {moment: signal.SIGKILL}) == -signal.SIGKILL, moment
+        mid_save += (run / ".saving").exists()
+        if index % 2:
+            again = {("RunFolder.rewind", draw.randint(1, 12)): signal.SIGKILL, ("_Loop.run", 1): signal.SIGKILL}
+            assert killable.exit_code(command(run), again) == -signal.SIGKILL
+        assert main(["train", *command(run)]) == 0, moment
+        tiny.assert_same_run(run, tmp_path / "unbroken")
+        assert tiny.saved_steps(run) == tiny.saved_steps(tmp_path / "unbroken"), moment
+        assert main(["audit", str(run)]) == 0, moment
+    assert mid_save >= 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_last_whole_step_and_exits(command, tmp_path, number):
+    moments = {}  # by function and steps logged: its first line then
+
+    def note(function, count):
+        if function in ("Sampler.sample", "Optimizer.step", "Trainer.evaluate", "write_weights"):
+            moments.setdefault((function, len(tiny.read_log("unbroken", "metrics"))), (function, count))
+
+    killable.traced_train(command("unbroken"), note)
+    # Sampling and evaluation are abandoned; an update or a save is finished first.
+    for function, before, saved in [
+        ("Sampler.sample", 1, 1),
+        ("Optimizer.step", 4, 5),
+        ("Trainer.evaluate", 4, 4),
+        ("write_weights", 3, 3),
+    ]:
+        run = tmp_path / function
+        assert killable.exit_code(command(run), {moments[function, before]: number}) == 128 + number
+        assert tiny.saved_steps(run)[-1] == len(tiny.read_log(run, "metrics")) == saved
+        assert main(["train", *command(run)]) == 0
+        tiny.assert_same_run(run, tmp_path / "unbroken")
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_update(command, tmp_path):
+    twice = {("Optimizer.step", 1): signal.SIGINT, ("Optimizer.step", 2): signal.SIGINT}
+    assert killable.exit_code(command("run"), twice) == 130
+    assert tiny.saved_steps(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize("moment", [("plan_run", 1), ("Optimizer.step", 1)])
+def test_two_processes_cannot_write_one_run(command, refusal, moment):
+    first = killable.start(command("run"), {moment: signal.SIGSTOP})
+    try:
+        while psutil.Process(first.pid).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+        assert "Another process is writing" in refusal(*command("run"), base=[])
+    finally:
+        os.kill(first.pid, signal.SIGKILL)
+        first.join()
+    assert main(["train", *command("run")]) == 0

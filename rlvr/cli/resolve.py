@@ -62,10 +62,12 @@ def with_stored_run(
         if config.eval.run is None:
             return config
         run = open_run(config.eval.run)
-        # A development file is the run's own held-out set, and goes when other data are named.
-        other_data = {"data.path": None, "data.hub": None, "data.dev_path": None}
-        other_data = other_data if changed.keys() & {"data.path", "data.hub"} else {}
-        return over(run, {"run.dir": None, "model.name": str(run.path), "model.revision": None, **other_data})
+        under: dict[str, Any] = {"run.dir": None, "model.name": str(run.path), "model.revision": None}
+        if changed.keys() & {"data.name", "data.path", "data.hub"}:  # other problems: the run's say nothing of them
+            under |= {key: value for key, value in usual.items() if key.startswith(("data.", "eval.limit"))}
+        elif flatten(run.read_settings()).get("data.dev_path"):
+            under["eval.split"] = "dev"
+        return over(run, under)
     if config.eval.run:
         raise UserError("eval.run is for rlvr eval. To train a run further, use resume=RUN.")
     if config.resume == "auto" and config.run.dir is None:

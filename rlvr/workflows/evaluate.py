@@ -150,7 +150,7 @@ def _roll_out(
     backend = Backend(folder.load(device, dtype), config.rollout)
     sampler = backend.sampler("eval", sampling(config, folder, config.eval_temperature), samples, room)
     prompts = [each.ids for each in subject.prompts]
-    completions = sampler.sample(prompts, (config.seed, "eval", 0), RolloutProgress(wanted.rows).show)
+    completions = sampler.sample(prompts, (config.seed, "eval"), RolloutProgress(wanted.rows).show)
     return score_groups(subject.prompts, completions, folder.tokenizer, reward)
 
 

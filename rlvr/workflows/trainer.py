@@ -77,10 +77,11 @@ class Trainer:
         return metrics, list(rollout_records(batch.step, groups, advantages))
 
     def evaluate(self, step: int) -> dict[str, Any]:
+        """With the same random numbers at every step, so that differences between steps are the model's."""
         plan, config = self._plan, self._plan.config
         drawing = sampling(config, plan.folder, config.eval_temperature)
         sampler = self.backend.sampler("eval", drawing, config.eval.samples, plan.eval_capacity)
-        completions = sampler.sample([each.ids for each in plan.data.dev], (config.seed, "eval", step))
+        completions = sampler.sample([each.ids for each in plan.data.dev], (config.seed, "eval"))
         groups = score_groups(plan.data.dev, completions, plan.folder.tokenizer, plan.reward)
         return {"step": step, **eval_metrics(groups)}
 

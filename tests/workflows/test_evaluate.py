@@ -57,10 +57,18 @@ def test_a_run_is_scored_under_its_own_config_as_in_training_and_against_its_sta
     run = train(SIGNAL, "data.dev_path=dev.jsonl", "train.steps=25", "train.prompts_per_step=2", "optim.lr=3e-3")
     summary = evaluate(f"eval.run={run}", f"eval.baseline={model_folder}", base=[])
     first, last = (each["accuracy"] for each in tiny.read_log(run, "evals"))
+    assert summary["problems"] == 10
     assert (summary["baseline"]["accuracy"], summary["accuracy"]) == (first, last)
     assert summary["comparison"]["gain"] == pytest.approx(last - first)
     assert (summary["model"], summary["trained_on"]) == (str(run / "step-000025"), 0)
     assert summary["comparison"]["learned_to_box"] is None
+
+
+def test_a_run_is_scored_on_other_problems_with_its_own_prompt(train, evaluate):
+    Path("mine.csv").write_text("text,answer\n1 + 1,2\n")
+    run = train("data.path=mine.csv", "data.prompt_field=text", "prompt.template=a {problem}")
+    summary = evaluate(f"eval.run={run}", "data.path=problems.jsonl", base=[])
+    assert (summary["problems"], summary["errors"]) == (12, "")
 
 
 def test_a_model_gains_nothing_on_itself(evaluate, model_folder):

@@ -13,12 +13,11 @@ def arrow_rows(source: str, table: Any) -> list[Row]:
     widened = table
     for wider in (pyarrow.string(), pyarrow.float64()):
         widened = widened.cast(pyarrow.schema([each.with_type(_widened(each.type, wider)) for each in table.schema]))
-    # A column of mixed types is stored as JSON text.
-    mixed = [each.name for each in table.schema if isinstance(each.type, pyarrow.JsonType)]
+    mixed = {each.name: each.type for each in table.schema if "arrow.json" in str(each.type)}
     limits = {each.name: limit for each in table.schema if (limit := min(_exact_limits(each.type), default=None))}
     rows = []
     for number, cells in enumerate(widened.to_pylist(), 1):
-        cells |= {name: structure(cells[name]) for name in mixed if cells[name] is not None}
+        cells |= {name: _decoded(cells[name], kind) for name, kind in mixed.items()}
         doubts = {
             name: "is stored as a float, which loses digits of a number this large; store the column as text"
             for name, limit in limits.items()
@@ -29,9 +28,18 @@ def arrow_rows(source: str, table: Any) -> list[Row]:
 
 
 def _is_list(kind: Any) -> bool:
-    return isinstance(kind, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType) and not isinstance(
-        kind, pyarrow.MapType
-    )
+    return pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind) or pyarrow.types.is_fixed_size_list(kind)
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """Where a column mixes types, datasets stores its values as JSON text."""
+    if value is None:
+        return None
+    if pyarrow.types.is_struct(kind):
+        return {each.name: _decoded(value[each.name], each.type) for each in kind}
+    if _is_list(kind):
+        return [_decoded(each, kind.value_type) for each in value]
+    return structure(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
 
 
 def _widened(kind: Any, wider: Any) -> Any:

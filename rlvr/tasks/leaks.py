@@ -10,7 +10,7 @@ from rlvr.tasks.rows import column_key
 from rlvr.types import Problem
 
 # In \boxed{answer} the braces are LaTeX's, and the word is an instruction.
-_LATEX_ARGUMENT = re.compile(r"\\(?:boxed|fbox|mbox|text[a-z]{0,2}|math[a-z]{2}|emph|underline) ?\{[^{}$]*\}")
+_LATEX_ARGUMENT = re.compile(r"\\(?:boxed|fbox|mbox|text[a-z]{0,2}|math[a-z]{2}|emph|underline|begin|end) ?\{[^{}$]*\}")
 
 
 def check_prompt(prompt: PromptConfig, data: Dataset[Problem]) -> None:

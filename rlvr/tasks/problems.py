@@ -7,22 +7,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlvr.errors import UserError, excerpt
-from rlvr.tasks.cells import (
-    BadCell,
-    Statement,
-    answer_text,
-    check_answer,
-    check_text,
-    final_answer,
-    statement,
-    with_backslashes,
-)
-from rlvr.tasks.rows import Row, column_key, is_blank, structure
+from rlvr.tasks.answers import answer_text, check_answer, final_answer
+from rlvr.tasks.chats import Statement, statement
+from rlvr.tasks.damage import check_text, with_backslashes
+from rlvr.tasks.rows import BadCell, Row, column_key, is_blank, structure
 from rlvr.types import Problem
 
 # The first tier that a file has is used. A dot leads into a mapping, as in verl's data sets.
 _PROMPT_TIERS = (("problem", "question", "prompt"), ("messages",))
-_ANSWER_TIERS = (("answer", "final_answer"), ("ground_truth", "reward_model.ground_truth"), ("solution",))
+_ANSWER_TIERS = (
+    ("answer", "final_answer"),
+    ("ground_truth", "reward_model.ground_truth"),
+    ("solution",),
+    ("completion",),
+)
 PROMPT_COLUMNS = tuple(name for tier in _PROMPT_TIERS for name in tier)
 ANSWER_COLUMNS = tuple(name for tier in _ANSWER_TIERS for name in tier)
 _BARE_COLUMNS = ("problem", "question", "extra_info.question")
@@ -58,7 +56,7 @@ class Fields:
 
 def identity(text: str) -> str:
     """The same for problems that differ only in letter case, spacing and how accents are encoded."""
-    plain = "".join(unicodedata.normalize("NFD", text).casefold().split())
+    plain = "".join(unicodedata.normalize("NFD", text).casefold().replace("\u200b", "").split())
     return hashlib.sha256(plain.encode(errors="surrogatepass")).hexdigest()
 
 
@@ -156,6 +154,8 @@ def _statement(origin: str, cells: Sequence[tuple[str, str, Any]], prompts: Sequ
     if not stated:
         raise BadCell("the problem is empty")
     chosen = max(stated.values(), key=lambda each: len(each.messages))
+    if chosen.text.strip(" :").casefold() in ("total", "grand total", "sum"):
+        raise BadCell(f"{excerpt(chosen.text)} looks like a spreadsheet's row of totals, not a problem")
     # A chat often wraps instructions around a problem that another column has bare. The bare text identifies it.
     bare = [
         value

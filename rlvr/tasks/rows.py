@@ -18,6 +18,10 @@ class Row:
     doubts: Mapping[str, str] = field(default_factory=dict)  # column: why its value cannot be trusted as an answer
 
 
+class BadCell(Exception):
+    """The message is the cause, as it follows a row's name."""
+
+
 class WrittenFloat(float):
     """A JSON number that remembers its digits, since a float would round a long answer."""
 

@@ -15,6 +15,8 @@ _Record = list[str]
 # Spreadsheets separate with semicolons where the decimal mark is a comma, so these have two readings.
 _TWO_READINGS = re.compile(r"[^\w(\[{]*(?:[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?|\d+,\d+(?:[eE][-+]?\d+)?)\W*")
 _ROUNDED = re.compile(r"-?\d(?:(?:[.,]\d+)?E\+(?:1[1-9]|[2-9]\d|\d{3})|[.,]\d{5}E-\d\d+)")
+_DECIMAL_COMMA = re.compile(r"\s*-?\d+,(?:\d{1,2}|\d{4,})\s*%?\s*|\s*-?0,\d{3}\s*")
+_POINT_OR_LATEX = re.compile(r"\d\.\d|\\")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _BEFORE_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}$")
 _AFTER_THOUSANDS = re.compile(r"\d{3}(?!\d)")
@@ -37,8 +39,11 @@ def table_rows(path: Path, text: str, prompt_columns: Collection[str], answer_co
         if _filled(record) and any(column_key(cell) != key for cell, key in zip(record, keys, strict=False))
     }
     usual_width = max(len(header), min(map(len, body.values()), default=0))
-    answers = [index for index, key in enumerate(keys) if key in answer_columns and delimiter == ","]
-    spills = {header[index]: _spills(body, index) for index in answers}
+    doubted = {
+        header[index]: _decimal_commas(body, index) | (_spills(body, index) if delimiter == "," else {})
+        for index, key in enumerate(keys)
+        if key in answer_columns
+    }
     rows = []
     for number, record in body.items():
         origin = f"{path.name}, row {number}"
@@ -47,8 +52,8 @@ def table_rows(path: Path, text: str, prompt_columns: Collection[str], answer_co
             rows.append(Row(origin, {}, f"it has more cells than the header; quote a cell that holds {delimiter!r}"))
             continue
         cells = {name: cell for name, cell in zip(header, record, strict=False) if name}
-        doubts = {name: doubt for name, cell in cells.items() if (doubt := _doubt(cell.strip(), delimiter))}
-        doubts |= {name: spilt[number] for name, spilt in spills.items() if number in spilt}
+        doubts = {name: column[number] for name, column in doubted.items() if number in column}
+        doubts |= {name: doubt for name, cell in cells.items() if (doubt := _doubt(cell.strip(), delimiter))}
         rows.append(Row(origin, cells, doubts=doubts))
     return rows
 
@@ -110,6 +115,15 @@ def _doubt(cell: str, delimiter: str) -> str | None:
             "integer, a fraction or a list with a space after each comma, or save the file with commas"
         )
     return None
+
+
+def _decimal_commas(body: dict[int, _Record], index: int) -> dict[int, str]:
+    """Rows where 2,5 in this column may be a decimal, as nothing else in it shows how it writes numbers."""
+    cells = {number: record[index] for number, record in body.items() if index < len(record)}
+    if any(_POINT_OR_LATEX.search(cell) for cell in cells.values()):
+        return {}
+    doubt = "may be a decimal or a list; write a decimal with a point, and a list with a space after each comma"
+    return {number: doubt for number, cell in cells.items() if _DECIMAL_COMMA.fullmatch(cell)}
 
 
 def _cuts_number(left: str, right: str) -> bool:

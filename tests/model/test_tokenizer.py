@@ -51,3 +51,21 @@ def test_a_response_leaves_out_its_stop_token_even_if_that_is_ordinary_text(tmp_
     tiny.write_tokenizer(tmp_path)
     tokenizer = Tokenizer(AutoTokenizer.from_pretrained(tmp_path), [tiny.WORDS.index("=")])
     assert tokenizer.decode([tiny.WORDS.index(each) for each in "12="]) == "12"
+
+
+def test_a_chats_last_turn_takes_the_template_and_examples_follow_its_system_turn(tmp_path):
+    messages = [("system", "d"), ("user", "e"), ("assistant", "f"), ("user", "c")]
+    prompt = PromptConfig("{problem}+", True, (Example("a", "b"),))
+    assert spelt(make(tmp_path, chat_template=TURNS).encode("c", prompt, messages)) == "d=a+=b=e=f=c+="
+
+
+@pytest.mark.parametrize(("template", "expected"), [(TURNS, "a=b="), (None, "<bos>a\n\nb")])
+def test_a_chat_uses_the_models_template_if_there_is_one(tmp_path, template, expected):
+    tokenizer = make(tmp_path, post="<bos> $A", chat_template=template)
+    assert spelt(tokenizer.encode("b", PLAIN, [("system", "a"), ("user", "b")])) == expected
+
+
+def test_a_chat_templates_own_refusal_is_passed_on(tmp_path):
+    tokenizer = make(tmp_path, chat_template="{{ raise_exception('No system role') }}")
+    with pytest.raises(UserError, match="'system, user': No system role"):
+        tokenizer.encode("b", PLAIN, [("system", "a"), ("user", "b")])

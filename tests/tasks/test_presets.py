@@ -1,74 +1,80 @@
-import json
 import random
-from dataclasses import replace
 
-import datasets
 import pytest
 
-from rlvr.config import DataConfig
 from rlvr.errors import UserError
-from rlvr.rewards.boxed import BoxedReward
-from rlvr.tasks.dataset import batch_at, load_dataset
-from rlvr.tasks.presets import HUB_PRESETS
+from rlvr.tasks.dataset import batch_at
+from rlvr.tasks.problems import identity
+from tests.tasks.loading import evaluation, preset, stand_in, texts, write
 
-
-def load(name):
-    return load_dataset(DataConfig(name, None, None, None, (), None, None, True, "refuse", "refuse"), BoxedReward())
+MATH, MATH_500 = "rasbt/math_full_minus_math500", "HuggingFaceH4/MATH-500"
+POOL = [{"problem": f"Find {n}.", "solution": "...", "answer": f"${n}$"} for n in range(2000)]
 
 
 @pytest.fixture
-def stand_in(tmp_path, monkeypatch):
-    """Points a preset at local folders, which datasets loads the way it loads the hub's."""
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-
-    def install(name, pool, test):
-        preset, folder = HUB_PRESETS[name], tmp_path / str(len(list(tmp_path.iterdir())))
-        folder.mkdir()
-        for split, rows in (("train", pool), ("test", test)):
-            (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        local = {key: replace(getattr(preset, key), id=str(folder), subset=None) for key in ("pool", "test")}
-        monkeypatch.setitem(HUB_PRESETS, name, replace(preset, **local))
-
-    return install
+def math():
+    stand_in(MATH, train=POOL)
+    stand_in(MATH_500, test=[{"problem": "find  7.", "answer": "$7$"}])
 
 
-def texts(problems):
-    return {each.text for each in problems}
+@pytest.fixture
+def gsm8k():
+    rows = [{"question": f"How many is {n}?", "answer": f"Count.\n#### {n}"} for n in range(601)]
+    stand_in("openai/gsm8k", "main", train=rows[:600], test=rows[600:])
 
 
-def test_math_is_split_by_content_and_keeps_sealed_problems_out(stand_in):
-    pool = [{"problem": f"Find {n}.", "solution": "...", "answer": f"${n}$"} for n in range(2000)]
-    test = [{"problem": "find  7.", "answer": "$7$"}]
-    stand_in("math", pool, test)
-    first = load("math")
-    assert (len(first.train), len(first.dev)) == (2000 - 1 - 640 - 500, 640)
-    assert not texts(first.train) & texts(first.dev)
-    assert "Find 7." not in texts(first.train) | texts(first.dev)
+def test_math_is_split_by_content_and_keeps_sealed_problems_out(math):
+    first, sealed = preset("math"), evaluation("sealed", unseal=True).dev
+    assert (len(first.train), len(first.dev), len(sealed)) == (2000 - 1 - 640 - 500, 640, 500)
+    assert texts([*first.train, *first.dev, *sealed]) == {row["problem"] for row in POOL} - {"Find 7."}
+    assert first.sealed == {identity(text) for text in {*texts(sealed), "Find 7."}}
     assert [row.origin.endswith("row 8") for row in first.dropped] == [True]
+    assert evaluation().dev == first.dev
 
     # Neither the order of the rows nor an unreadable answer moves any other problem to another split.
-    spoilt = {first.train[0].text, first.dev[0].text}
-    stand_in("math", [row | {"answer": ""} if row["problem"] in spoilt else row for row in reversed(pool)], test)
-    second = load("math")
+    spoilt = {first.train[0].text, first.dev[0].text, sealed[0].text}
+    stand_in(MATH, train=[row | {"answer": "N/A"} if row["problem"] in spoilt else row for row in reversed(POOL)])
+    second = preset("math")
     assert (texts(second.train), texts(second.dev)) == (texts(first.train) - spoilt, texts(first.dev) - spoilt)
-    assert len(second.dropped) == 3
+    assert (second.sealed, len(second.dropped)) == (first.sealed, 3)
 
 
-def test_gsm8k_takes_the_answer_after_the_hashes(stand_in):
-    rows = [{"question": f"How many is {n}?", "answer": f"Count.\n#### {n}"} for n in range(601)]
-    stand_in("gsm8k", rows[:600], rows[600:])
-    data = load("gsm8k")
+def test_math_drops_what_the_user_seals(math):
+    before = preset("math")
+    gone = {before.train[0].text, before.dev[0].text}
+    sealed = (write("sealed.jsonl", [{"problem": text} for text in gone]),)
+    after = preset("math", sealed=sealed)
+    assert (texts(after.train), texts(after.dev)) == (texts(before.train) - gone, texts(before.dev) - gone)
+    assert evaluation(sealed=sealed).dev == after.dev
+
+
+def test_math500_is_only_ever_scored_and_only_unsealed(math):
+    with pytest.raises(UserError, match="data=math500 is sealed"):
+        preset("math500")
+    with pytest.raises(UserError, match=r"eval\.unseal=true"):
+        evaluation(name="math500")
+    with pytest.raises(UserError, match=r"dev split .* has no problems"):
+        evaluation("dev", name="math500")
+    data = evaluation(name="math500", unseal=True)
+    assert (data.train, texts(data.dev), data.sealed) == ([], {"find  7."}, {identity("Find 7.")})
+    assert data.sources[0]["revision"] == "6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be"
+
+
+def test_gsm8k_takes_the_answer_after_the_hashes_and_seals_its_test_split(gsm8k):
+    data = preset("gsm8k")
     assert (len(data.train), len(data.dev)) == (100, 500)
     assert all(each.text == f"How many is {each.reference}?" for each in data.train)
+    assert evaluation("train", name="gsm8k").dev == data.train
+    assert texts(evaluation("sealed", name="gsm8k", unseal=True).dev) == {"How many is 600?"}
 
 
 def test_an_unreachable_data_set_points_to_data_path():
     with pytest.raises(UserError, match=r"math_full_minus_math500 cannot be loaded.*data.path"):
-        load("math")
+        preset("math")
 
 
 def test_arithmetic_holds_a_sum_out_in_both_orders():
-    data = load("arithmetic")
+    data = preset("arithmetic")
     train, dev = ({frozenset(each.text.split(" + ")) for each in split} for split in (data.train, data.dev))
     assert not train & dev
     assert {"3", "4"} not in train | dev

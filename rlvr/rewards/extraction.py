@@ -1,22 +1,61 @@
 """Finds the answer in a response: the content of its last box."""
 
 import re
+from array import array
+from collections.abc import Iterator
+from itertools import accumulate, islice
+from operator import indexOf
 
-_OPENING = re.compile(r"\\boxed(?![A-Za-z])\s*(\{)?")
-_BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
+MAX_ENCLOSING_GROUPS = 32
+
+_LAST_BOX = re.compile(r".*(\\boxed(?![A-Za-z]))\s*(\{)?", re.DOTALL)
+_STEP_OF_BYTE = bytes({ord("{"): 1, ord("}"): 255}.get(byte, 0) for byte in range(256))  # 255 is read as -1
 
 
 def last_box(text: str) -> str | None:
     r"""The content of the last `\boxed{...}`, or None if that box is missing, unclosed or empty.
 
-    An earlier box never stands in: the policy would learn to scatter guesses.
+    An earlier box never stands in: the policy would learn to scatter guesses. A box inside a closed box is only a part
+    of that one's answer, as in `\boxed{-\boxed{4}}`.
     """
-    openings = list(_OPENING.finditer(text))
-    if not openings or openings[-1][1] is None:
+    box = _LAST_BOX.match(text)
+    if not box or not box[2]:
         return None
-    start, depth = openings[-1].end(), 1
-    for mark in _BRACE_OR_ESCAPE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(mark[0], 0)
-        if depth == 0:
-            return text[start : mark.start()].strip() or None
-    return None
+    start, opening = box.start(1), box.start(2)
+    closings = (opening + 1 + offset for offset in _unmatched(_steps(text[opening + 1 :]), -1))
+    end = next(closings, None)
+    if end is None:
+        return None
+    content = text[opening + 1 : end].strip()
+    if text.find(r"\boxed", 0, start) < 0:
+        return content or None
+    openings = (box.start(1) - 1 - offset for offset in _unmatched(_steps(text[:start])[::-1], 1))
+    groups = list(islice(zip(closings, openings, strict=False), MAX_ENCLOSING_GROUPS + 1))
+    if len(groups) > MAX_ENCLOSING_GROUPS:
+        return None
+    for right, left in groups:
+        before = text[:left].rstrip()
+        if before.endswith(r"\boxed"):
+            outer = text[left + 1 : right].strip()
+            if outer != text[start : end + 1]:
+                content = outer
+            start, end = len(before) - len(r"\boxed"), right
+    return content or None
+
+
+def _steps(text: str) -> "array[int]":
+    """For each character, how it changes the depth of braces. A megabyte passes through here without a Python loop."""
+    plain = text.encode("ascii", "replace").replace(b"\\\\", b"  ").replace(b"\\{", b"  ").replace(b"\\}", b"  ")
+    return array("b", plain.translate(_STEP_OF_BYTE))
+
+
+def _unmatched(steps: "array[int]", step: int) -> Iterator[int]:
+    """The positions of the braces of this kind that have no partner before them."""
+    depths, position, depth = accumulate(steps), -1, 0
+    while True:
+        depth += step
+        try:
+            position += indexOf(depths, depth) + 1
+        except ValueError:
+            return
+        yield position

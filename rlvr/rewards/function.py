@@ -1,11 +1,17 @@
 """A user's own reward: `f(response, task) -> float`, named by its import path."""
 
 import copy
+import functools
+import hashlib
+import inspect
 import math
 import numbers
 import pkgutil
+import reprlib
 import sys
 import traceback
+from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 
 from rlvr.errors import RewardError, UserError, excerpt, first_line
@@ -28,10 +34,11 @@ class FunctionReward:
             ) from error
         if not callable(self._function):
             raise UserError(f"reward.function={path} is not a function. Name it as module.function.")
+        self._source_hash = _source_hash(path, self._function)
 
     @property
     def contract(self) -> dict[str, str]:
-        return {"name": "function", "path": self._path}
+        return {"name": "function", "path": self._path, "source_hash": self._source_hash}
 
     def objection(self, reference: str | None) -> str | None:
         return None
@@ -41,7 +48,7 @@ class FunctionReward:
         case = f"{problem.origin}, with the response {excerpt(response)}"
         try:
             value = self._function(response, copy.deepcopy(problem.row))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise RewardError(
                 f"{self._path} raised {type(error).__name__} ({first_line(error)}) at "
@@ -49,10 +56,29 @@ class FunctionReward:
             ) from error
         if hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar
             value = value.item()
-        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        reward = math.nan
+        if isinstance(value, numbers.Real | Decimal):
+            with suppress(OverflowError, ValueError):
+                reward = float(value)
+        if not math.isfinite(reward):
             raise RewardError(
-                f"{self._path} returned {value!r:.60} on {case}. Make it return a finite number, then resume."
+                f"{self._path} returned {reprlib.repr(value)} on {case}. Make it return a finite number, then resume."
             )
-        reward = float(value)
         reason = "correct" if reward >= 1 else "wrong" if reward <= 0 else "partial"
         return Verdict(reward, reason, last_box(response))
+
+
+def _source_hash(path: str, function: object) -> str:
+    """Covers the whole module that `path` names and the one that defines the function, so its helpers there count too.
+
+    Neither a file's place nor its line endings play a part. A compiled module has no source, and adds nothing.
+    """
+    while isinstance(function, functools.partial):
+        function = function.func
+    parts = path.replace(":", ".").split(".")
+    named = [name for end in range(len(parts)) if (name := ".".join(parts[:end])) in sys.modules][-1:]
+    digest = hashlib.sha256()
+    for name in sorted({*named, getattr(function, "__module__", None) or "builtins"} & sys.modules.keys()):
+        with suppress(OSError, TypeError):
+            digest.update(inspect.getsource(sys.modules[name]).encode())
+    return digest.hexdigest()[:16]

@@ -1,13 +1,12 @@
 import json
 import random
 from decimal import Decimal
-from fractions import Fraction
 from pathlib import Path
 
 import pytest
 
+from rlvr.errors import RewardError
 from rlvr.rewards.boxed import BoxedReward
-from rlvr.rewards.numbers import parse_number
 from rlvr.types import Problem, Verdict
 
 # Model-labelled cases. They span more of mathematics than the verifier reads.
@@ -42,63 +41,8 @@ def test_only_the_last_box_counts(response, verdict):
     assert score(response, "7") == verdict
 
 
-def test_no_labelled_wrong_answer_is_accepted_and_no_right_number_rejected():
-    readable = [case for case in CASES if BoxedReward().objection(case["reference"]) is None]
-    assert len(readable) > 150
-    for case in readable:
-        if case["kind"] in NUMBER_KINDS or not case["accept"]:
-            assert score(case["response"], case["reference"]).reward == case["accept"], case
-
-
-@pytest.mark.parametrize(
-    ("text", "value"),
-    [
-        ("$27.0$", 27),
-        ("025", 25),
-        ("1,000", 1000),
-        ("1e5", 100_000),
-        ("-.5", Fraction(-1, 2)),
-        (r"0.\overline{3}", Fraction(1, 3)),
-        (r"-1\frac12", Fraction(-3, 2)),
-        (r"\frac123", None),
-        ("$4$.", 4),
-    ],
-)
-def test_numbers_as_data_sets_write_them(text, value):
-    assert parse_number(text) == value
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0,5",
-        "0,500",
-        "12,34",
-        "1,2345",
-        "3, 125",
-        "(3,125)",
-        "(1,250)",
-        "4 7",
-        "1/2/3",
-        "1/0",
-        ".",
-        "-",
-        "",
-        "1e",
-        "٣",
-        "1_0",
-        r"2\frac32",
-        r"0.333\ldots",
-        "4..",
-        "9" * 5000,
-        "1e9999",
-        "(" * 400 + "1" + ")" * 400,
-        r"\frac{" * 150,
-    ],
-    ids=lambda text: text[:20],
-)
-def test_doubtful_or_costly_text_is_not_a_number(text):
-    assert parse_number(text) is None
+def test_every_labelled_case_gets_its_label():
+    assert [case for case in CASES if score(case["response"], case["reference"]).reward != case["accept"]] == []
 
 
 def test_a_random_number_matches_its_respellings_and_never_its_neighbour():
@@ -109,7 +53,7 @@ def test_a_random_number_matches_its_respellings_and_never_its_neighbour():
         for text in (
             f"{decimal:f}",
             f"{decimal:,f}",
-            f"{decimal:e}",
+            f"{decimal:E}",
             rf"\dfrac{{{top * k}}}{{{bottom * k}}}",
             f"{-top} / -{bottom}",
         ):
@@ -127,5 +71,5 @@ def test_random_text_never_raises():
 
 
 def test_an_unreadable_reference_is_never_a_reward_of_zero():
-    with pytest.raises(ValueError, match="not a number"):
+    with pytest.raises(RewardError, match="test: the answer"):
         score(r"\boxed{1}", "see the back of the book")

@@ -1,0 +1,161 @@
+"""The value of a formula at a point.
+
+Constants may be complex. A formula with variables is a real function, so `\\sqrt{x}` has no value at x = -1.
+"""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from functools import cached_property, reduce
+from typing import TypeAlias
+
+from rlvr.rewards.maths.arithmetic import Arithmetic, Undefined, Value
+from rlvr.rewards.maths.limits import MAX_EXACT_BITS, Unsupported
+from rlvr.rewards.maths.tree import Expr
+
+Point: TypeAlias = Mapping[str, Fraction]
+
+_ONE = Fraction(1)
+
+
+class OutsideDomain(Undefined):
+    """A root, logarithm or inverse function has no real value here. Unlike a hole, this tells two functions apart."""
+
+
+class Evaluator(Arithmetic):
+    def value(self, expr: Expr, point: Point) -> Value:
+        self.budget.spend(4)
+        return self.note(self._value(expr, point), digits_count=not expr.variables)
+
+    def _value(self, expr: Expr, point: Point) -> Value:
+        if expr.op == "number":
+            return expr.value
+        if expr.op == "variable":
+            return point[min(expr.variables)]
+        if expr.op == "power" and expr.args[0].op == "e":
+            return self.exp(self.value(expr.args[1], point))
+        args = [self.value(arg, point) for arg in expr.args]
+        match expr.op:
+            case "sum":
+                return reduce(self.add, args)
+            case "product":
+                return reduce(self.multiply, args)
+            case "negative":
+                return self.negative(*args)
+            case "quotient":
+                return self.divide(*args)
+            case "power":
+                return self._power(args[0], args[1], constant=not expr.variables)
+            case "binomial":
+                return self._binomial(args[0], self._natural(args[1]), polynomial=not expr.args[1].variables)
+            case "pi":
+                return self._pi
+            case "e":
+                return self.exp(_ONE)
+            case "i":
+                return self.times_i(_ONE)
+            case "infinity":
+                raise Undefined
+        return self._function(expr.op, *args)
+
+    @cached_property
+    def _pi(self) -> Value:
+        return self.parts(self.log(-_ONE))[1]
+
+    def _function(self, name: str, x: Value) -> Value:
+        match name:
+            case "abs" if self.is_real(x):
+                return self.negative(x) if self.sign(x) < 0 else x
+            case "abs":
+                return self._root(reduce(self.add, (self.multiply(part, part) for part in self.parts(x))))
+            case "floor":
+                return Fraction(self.floor(x))
+            case "ceiling":
+                return Fraction(-self.floor(self.negative(x)))
+            case "factorial" | "double factorial":
+                n = self._natural(x)
+                self._spend_on_factors(n, n.bit_length())
+                return Fraction(math.factorial(n) if name == "factorial" else math.prod(range(n, 0, -2)))
+            case "exp":
+                return self.exp(x)
+            case "ln":
+                if self.sign(x) < 0:
+                    raise OutsideDomain
+                if self.is_zero(x):
+                    raise Undefined
+                return self.log(x)
+            case "sinh" | "cosh" | "tanh":
+                rising, falling = self.exp(x), self.exp(self.negative(x))
+                odd, even = self.subtract(rising, falling), self.add(rising, falling)
+                return self.divide(even if name == "cosh" else odd, even if name == "tanh" else Fraction(2))
+        if not self.is_real(x):
+            raise Undefined
+        return self._inverse(name, x) if name.startswith("arc") else self._trigonometric(name, x)
+
+    def _trigonometric(self, name: str, x: Value) -> Value:
+        cos, sin = self.parts(self.exp(self.times_i(x)))
+        top = {"sin": sin, "tan": sin, "cos": cos, "cot": cos}.get(name, _ONE)
+        return self.divide(top, {"tan": cos, "sec": cos, "cot": sin, "csc": sin}.get(name, _ONE))
+
+    def _inverse(self, name: str, x: Value) -> Value:
+        if name in ("arccot", "arcsec", "arccsc"):
+            if self.sign(x) < 0:  # books disagree on the branch
+                raise OutsideDomain
+            name, x = {"arccot": "arctan", "arcsec": "arccos", "arccsc": "arcsin"}[name], self.divide(_ONE, x)
+        if name == "arctan":
+            return self._angle(_ONE, x)
+        other = self._root(self.note(self.subtract(_ONE, self.multiply(x, x))))
+        return self._angle(other, x) if name == "arcsin" else self._angle(x, other)
+
+    def _angle(self, x: Value, y: Value) -> Value:
+        return self.parts(self.log(self.add(x, self.times_i(y))))[1]
+
+    def _root(self, x: Value) -> Value:
+        if self.sign(x) < 0:
+            raise OutsideDomain
+        return self.square_root(x) if self.sign(x) else Fraction(0)
+
+    def _power(self, base: Value, exponent: Value, constant: bool) -> Value:
+        if isinstance(exponent, Fraction) and exponent.denominator == 1:
+            return self.whole_power(base, exponent.numerator)
+        if self.is_zero(base):
+            if self.sign(exponent) <= 0:
+                raise Undefined
+            return Fraction(0)
+        if self.is_real(base) and self.sign(base) < 0:
+            return self._power_of_negative(self.negative(base), exponent, constant)
+        if self.is_real(base) and isinstance(exponent, Fraction) and exponent.denominator == 2:
+            return self.whole_power(self.square_root(base), exponent.numerator)
+        return self.exp(self.note(self.multiply(exponent, self.note(self.log(base)))))
+
+    def _power_of_negative(self, size: Value, exponent: Value, constant: bool) -> Value:
+        """An odd root is the real one, and a constant's square root is imaginary. No other has an agreed value."""
+        if isinstance(exponent, Fraction) and exponent.denominator % 2:
+            return self.multiply(Fraction(-1 if exponent.numerator % 2 else 1), self._power(size, exponent, constant))
+        if isinstance(exponent, Fraction) and exponent.denominator == 2 and constant:
+            return self.whole_power(self.times_i(self.square_root(size)), exponent.numerator)
+        raise OutsideDomain
+
+    def _natural(self, x: Value) -> int:
+        n = self.floor(x)
+        if n < 0 or not self.is_zero(self.subtract(x, Fraction(n))):
+            raise Undefined
+        return n
+
+    def _binomial(self, n: Value, k: int, polynomial: bool) -> Value:
+        if isinstance(n, Fraction) and n.denominator == 1 and n >= k:
+            self._spend_on_factors(min(k, n.numerator - k), n.numerator.bit_length())
+            return Fraction(math.comb(n.numerator, k))
+        if not polynomial:  # any two formulas that are 0 wherever k > n would look alike there
+            raise Undefined
+        result: Value = _ONE
+        for taken in range(k):
+            result = self.multiply(result, self.divide(self.subtract(n, Fraction(taken)), Fraction(taken + 1)))
+            self.note(result)
+        return result
+
+    def _spend_on_factors(self, count: int, bits_each: int) -> None:
+        if count * bits_each > MAX_EXACT_BITS:
+            raise Unsupported("a factorial or binomial in it is too large")
+        self.budget.spend(count)
+        self.budget.spend_on_products(1, count * bits_each)

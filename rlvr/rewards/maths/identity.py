@@ -1,0 +1,219 @@
+"""Decides whether two formulas are the same function, by evaluating both at some points. This is no proof.
+
+The points come from a hash of the two answers, so they are the same on every run, yet no answer can be built to fit
+them. Smooth formulas that agree at one such point agree everywhere. Roots, absolute values and the like split a formula
+into pieces, so they get points of every sign, beyond their constants, and on both sides of their linear corners.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from typing import TypeVar
+
+from rlvr.rewards.maths.arithmetic import Imprecise, Undefined, Value
+from rlvr.rewards.maths.evaluation import Evaluator, OutsideDomain, Point
+from rlvr.rewards.maths.limits import MAX_PRECISION_BITS, Budget, Unsupported
+from rlvr.rewards.maths.tree import INFINITY, MINUS_INFINITY, Expr, apply, difference, number
+
+_T = TypeVar("_T")
+_AGREEMENTS = 3
+_NO_VALUE = "it has no value"
+_STEPS = ("floor", "ceiling")
+_SMOOTH = frozenset(
+    "number variable sum product negative quotient exp sin cos tan cot sec csc sinh cosh tanh".split()  # noqa: SIM905
+)
+
+
+class Comparer:
+    def __init__(self, seed: str, budget: Budget) -> None:
+        self._seed = hashlib.blake2b(seed.encode(errors="replace")).digest()
+        self.budget = budget
+        self._evaluator = Evaluator(384, budget)
+
+    def same(self, a: Expr, b: Expr) -> bool:
+        self.budget.spend(3)
+        if a.op == b.op == "number" or a in (INFINITY, MINUS_INFINITY) or b in (INFINITY, MINUS_INFINITY):
+            return a == b
+        if not self._same_steps(a, b):
+            return False
+        agreements, identical = 0, a == b
+        for point in self._points(a, b):
+            agrees = self._settle(partial(_has_value, a, point) if identical else partial(_agree, a, b, point))
+            if agrees is False or (agrees and identical):
+                return agrees
+            agreements += bool(agrees)
+        if agreements < (_AGREEMENTS if a.variables | b.variables else 1):
+            raise Unsupported(_NO_VALUE)
+        return True
+
+    def order(self, a: Expr, b: Expr) -> int:
+        """The sign of a - b, for real constants."""
+        self.budget.spend(3)
+        if a.op == b.op == "number":
+            return (a.value > b.value) - (a.value < b.value)
+        signs = [self._settle(partial(_sign, each, {})) for each in (a, difference(a, b))]
+        if signs[0] is None or signs[1] is None:
+            raise Unsupported("the end of an interval is not a real number")
+        return signs[1]
+
+    def factor_sign(self, a: Expr, b: Expr) -> int:
+        """The sign of the constant c for which a = c b, or 0 if there is none."""
+        product = apply("product", a, b)
+        for point in self._points(a, b):
+            if sign := self._settle(partial(_sign, product, point)):
+                at_a, at_b = _substituted(a, point), _substituted(b, point)
+                return sign if a == b or self.same(apply("product", a, at_b), apply("product", b, at_a)) else 0
+        return 0
+
+    def _settle(self, question: Callable[[Evaluator], _T]) -> _T:
+        """Asks again until the precision is as high as the numbers that were met call for."""
+        while True:
+            evaluator = self._evaluator
+            evaluator.restart()
+            try:
+                result = question(evaluator)
+                if evaluator.needed_bits <= evaluator.bits:
+                    return result
+                bits = evaluator.needed_bits + 128
+            except Imprecise:
+                bits = max(evaluator.needed_bits, 2 * evaluator.bits)
+            if bits > MAX_PRECISION_BITS:
+                raise Unsupported("it needs too many digits to check")
+            self._evaluator = Evaluator(bits, self.budget)
+
+    def _same_steps(self, a: Expr, b: Expr) -> bool:
+        r"""Points would miss the gap between \lfloor x \rfloor and \lfloor x + 0.001 \rfloor, so steps must pair."""
+        ours, theirs = ([node for node in each.walk() if node.op in _STEPS and node.variables] for each in (a, b))
+        return all(
+            any(node.op == other.op and self.same(*node.args, *other.args) for other in others)
+            for nodes, others in ((ours, theirs), (theirs, ours))
+            for node in nodes
+        )
+
+    def _draw(self, *key: object) -> Fraction:
+        """A number between 1 and 2."""
+        self.budget.spend(8)
+        digest = hashlib.blake2b(repr(key).encode(), key=self._seed, digest_size=4).digest()
+        return 1 + Fraction(int.from_bytes(digest) | 1, 2**32)
+
+    def _points(self, a: Expr, b: Expr) -> Iterator[Point]:
+        names = sorted(a.variables | b.variables)
+        if not names:
+            yield {}
+            return
+
+        def point(signs: int, scales: Sequence[Fraction | int], key: object = None) -> dict[str, Fraction]:
+            """Bit k of `signs` makes the kth variable negative."""
+            return {
+                name: self._draw(name, signs, scales, key) * scales[at % len(scales)] * (-1 if signs >> at & 1 else 1)
+                for at, name in enumerate(names)
+            }
+
+        half = Fraction(1, 2)
+        yield from (point(0, [half]), point(-1, [1]), point(0, [2, half, 1]))
+        pieces = list(dict.fromkeys(node for each in (a, b) for node in each.walk() if _has_pieces(node)))
+        if not pieces:
+            return
+        every_sign = range(1, 2 ** len(names)) if len(names) < 5 else (1 << at for at in range(len(names)))
+        yield from (point(signs, [half]) for signs in every_sign)
+        reach = max(self._reach(piece) for piece in pieces)
+        for scale in (Fraction(2) ** power for power in sorted({-reach, -2, 1, 2, reach // 2, reach})):
+            yield from (point(signs, [scale]) for signs in (0, -1))
+        if len(names) > 1:  # one variable far beyond the others
+            for at in range(len(names)):
+                scales = [2**reach if at == other else 1 for other in range(len(names))]
+                yield from (point(signs, scales) for signs in (0, 1 << at))
+        for piece in pieces:
+            yield from self._beside_corners(piece.args[0], point(0, [1]), self._draw("gap") / 4**reach)
+        if any(map(_counts, pieces)):
+            yield from self._whole_points(names)
+
+    def _reach(self, piece: Expr) -> int:
+        """In bits: how far from 1 the constants inside a piece could move its corners."""
+        bits, nested, pending = 2, False, [piece.args[0]]
+        while pending:
+            node = pending.pop()
+            if node.variables:
+                nested |= _has_pieces(node) and node.op != "abs"
+                pending += node.args
+            else:
+                bits += self._settle(partial(_size, node))
+        return min(2 ** min(bits, 10) if nested else bits, MAX_PRECISION_BITS)
+
+    def _beside_corners(self, inside: Expr, start: Point, gap: Fraction) -> Iterator[Point]:
+        while inside.op == "power" and inside.args[0].variables:
+            inside = inside.args[0]
+        if inside.op == "variable":
+            return
+        for name in sorted(inside.variables):
+            here, there = (self._settle(partial(_at, inside, {**start, name: start[name] + step})) for step in (0, 1))
+            if isinstance(here, Fraction) and isinstance(there, Fraction) and here != there:
+                self.budget.spend_on_products(20, here.numerator.bit_length() + here.denominator.bit_length())
+                zero = start[name] - here / (there - here)
+                if self._settle(partial(_at, inside, {**start, name: zero})) == 0:
+                    yield from ({**start, name: zero + side} for side in (gap, -gap))
+
+    def _whole_points(self, names: Sequence[str]) -> Iterator[Point]:
+        """Runs of integers, with the variables in rising and in falling order."""
+        start = int(self._draw("start") * 6) - 4
+        for step in range(8):
+            for order in dict.fromkeys((tuple(names), tuple(names[::-1]))):
+                offsets = [rank and 4 * rank + int(self._draw(name, step) * 4) - 6 for rank, name in enumerate(order)]
+                yield {name: Fraction(start + step + offset) for name, offset in zip(order, offsets, strict=True)}
+
+
+def _has_pieces(node: Expr) -> bool:
+    if not node.variables or node.op in _SMOOTH:
+        return False
+    if node.op not in ("power", "binomial"):
+        return True
+    base, exponent = node.args
+    whole = exponent.op == "number" and exponent.value.denominator == 1
+    return not whole and not (node.op == "power" and (base.op in ("e", "pi") or base.value > 0))
+
+
+def _counts(piece: Expr) -> bool:
+    """Whether it may have values at integers only, or special ones there."""
+    return piece.op in ("factorial", "double factorial", *_STEPS) or any(arg.variables for arg in piece.args[1:])
+
+
+def _substituted(expr: Expr, point: Point) -> Expr:
+    if expr.op == "variable":
+        return number(point[min(expr.variables)])
+    return replace(expr, args=tuple(_substituted(arg, point) for arg in expr.args), variables=frozenset())
+
+
+def _at(expr: Expr, point: Point, evaluator: Evaluator) -> Value | Undefined:
+    try:
+        return evaluator.value(expr, point)
+    except Undefined as error:
+        return error
+
+
+def _has_value(expr: Expr, point: Point, evaluator: Evaluator) -> bool | None:
+    return None if isinstance(_at(expr, point, evaluator), Undefined) else True
+
+
+def _agree(a: Expr, b: Expr, point: Point, evaluator: Evaluator) -> bool | None:
+    """None if the point says nothing: it is a hole in one, or outside the domain of both."""
+    x, y = _at(a, point, evaluator), _at(b, point, evaluator)
+    if not isinstance(x, Undefined) and not isinstance(y, Undefined):
+        return evaluator.is_zero(evaluator.subtract(x, y))
+    one_has_value = not isinstance(x, Undefined) or not isinstance(y, Undefined)
+    return False if point and one_has_value and OutsideDomain in (type(x), type(y)) else None
+
+
+def _sign(expr: Expr, point: Point, evaluator: Evaluator) -> int | None:
+    value = _at(expr, point, evaluator)
+    return None if isinstance(value, Undefined) or not evaluator.is_real(value) else evaluator.sign(value)
+
+
+def _size(constant: Expr, evaluator: Evaluator) -> int:
+    value = _at(constant, {}, evaluator)
+    if isinstance(value, Undefined):
+        raise Unsupported(_NO_VALUE)
+    if isinstance(value, Fraction):
+        return max(value.numerator.bit_length(), value.denominator.bit_length())
+    return 0 if evaluator.is_zero(value) else 1 + abs((abs(value.re) + abs(value.im)).bit_length() - evaluator.bits)

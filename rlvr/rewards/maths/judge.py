@@ -1,0 +1,56 @@
+"""From two texts to a reason."""
+
+import re
+
+from rlvr.rewards.maths.equivalence import Equivalence, is_unevaluated
+from rlvr.rewards.maths.identity import Comparer
+from rlvr.rewards.maths.limits import Budget, Unsupported
+from rlvr.rewards.maths.structures import parse
+from rlvr.rewards.maths.tokens import is_euler_sum
+from rlvr.rewards.maths.tree import Answer
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")  # has one spelling, and is most of any data set
+_DOUBTFUL_COMMA = re.compile(r"[0-9],[0-9]{3}")
+
+
+class BadReference(Exception):
+    """The reference is outside the language. The message says why."""
+
+
+def check_reference(text: str) -> None:
+    if not _INTEGER.fullmatch(text):
+        _read_reference(text)
+
+
+def judge(answer: str, reference: str) -> tuple[str, bool]:
+    """`correct`, `wrong` or `unsupported`, and whether a calculation stood for a plain number."""
+    if _INTEGER.fullmatch(answer) and _INTEGER.fullmatch(reference):
+        return "correct" if answer == reference else "wrong", False
+    expected, budget = _read_reference(reference), Budget()
+    if answer == reference:
+        return "correct", False
+    equivalence, reason = Equivalence(Comparer(f"{answer}\0{reference}", budget)), "unsupported"
+    # 3,125 is one number or two, and at most one of these can match the reference.
+    for commas_group_digits in (True, False) if _DOUBTFUL_COMMA.search(answer, 0, 10_000) else (True,):
+        try:
+            given = parse(answer, budget, commas_group_digits)
+            if equivalence.holds(given, expected):
+                return "correct", is_unevaluated(given, expected)
+            reason = "wrong"
+        except Unsupported:
+            continue
+    return reason, False
+
+
+def _read_reference(text: str) -> Answer:
+    """A reference must equal itself, which shows that all of it has a value that can be checked."""
+    budget = Budget()
+    try:
+        if is_euler_sum(text.strip().lstrip("+-")):
+            raise Unsupported("its e may be Euler's number or a power of ten")
+        reference = parse(text, budget)
+        if not Equivalence(Comparer(text, budget)).holds(reference, reference):
+            raise Unsupported("it states nothing that can be compared")
+    except Unsupported as error:
+        raise BadReference(str(error)) from error
+    return reference

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from rlvr.errors import UserError, first_line
 from rlvr.sampler.state import Extent
 
 STEPS_PER_SYNC = 8
@@ -15,21 +16,33 @@ Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
 
 class CudaCapture:
-    """Its graphs share one memory pool, which is safe because a step leaves its results in the state."""
+    """Its graphs share one memory pool, which is safe because a step leaves its results in the state.
 
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+    No other live graph may have been captured on `stream`: destroying a graph frees its stream's cuBLAS workspace.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), stream
 
     def __call__(self, step: Callable[[], None]) -> Callable[[], None]:
-        # cuBLAS sets itself up on a stream's first use, which must not happen during capture.
+        # Triton compiles a kernel, and cuBLAS sets itself up, on first use. Neither may happen during capture.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             step()
-        torch.cuda.current_stream().wait_stream(self._stream)
+        torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-            step()
+        try:
+            # By default a CUDA call from any other thread, such as NCCL's watchdog, would spoil the capture.
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+                step()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            # There is no falling back: a failed capture leaves torch's allocator and current stream half switched.
+            raise UserError(
+                f"The decode step cannot be captured in a CUDA graph: {first_line(error.__context__ or error)}. "
+                "Set rollout.cuda_graphs=false, which samples from the same distribution more slowly."
+            ) from error
         return graph.replay
 
 

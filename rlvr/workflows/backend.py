@@ -1,28 +1,75 @@
 """How a model's work is run on its device: with which kernels, and whether in CUDA graphs."""
 
+from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from rlvr.config import RolloutConfig
+from rlvr.errors import first_line
 from rlvr.kernels.logprobs import LogprobKernels
 from rlvr.model.decoder import Decoder
+from rlvr.runs.terminal import warn
 from rlvr.sampler.engine import Sampler
 from rlvr.sampler.graphs import CudaCapture
 from rlvr.sampler.state import Extent
-from rlvr.sampler.step import Sampling
+from rlvr.sampler.step import Sampling, Stepper
+
+Purpose = Literal["train", "eval"]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: Literal["triton", "torch"] = "torch"
+    stepper: type[Stepper] = Stepper
+    logprobs: LogprobKernels = field(default_factory=LogprobKernels)
+    fallback: str | None = None  # why Triton's were wanted and are not used
 
 
 class Backend:
     def __init__(self, model: Decoder, config: RolloutConfig) -> None:
-        self._model = model
-        self._graphs = model.device.type == "cuda" and config.cuda_graphs
-        self.logprob_kernels = LogprobKernels()
+        self._model, on_gpu = model, model.device.type == "cuda"
+        self._kernels = checked_kernels(model) if on_gpu and config.kernels == "auto" else Kernels()
+        # Made once: torch deals out only 32 streams, so a later one could be the one that training's graphs use.
+        graphs = on_gpu and config.cuda_graphs
+        self._streams = {purpose: torch.cuda.Stream() for purpose in ("train", "eval")} if graphs else {}
+        self.logprob_kernels = self._kernels.logprobs
 
     @property
     def record(self) -> dict[str, object]:
         """What the manifest says of this."""
-        return {"kernels": "torch", "cuda_graphs": self._graphs}
+        kernels = self._kernels
+        return {"kernels": kernels.name, "kernels_fallback": kernels.fallback, "cuda_graphs": bool(self._streams)}
 
-    def sampler(
-        self, purpose: Literal["train", "eval"], sampling: Sampling, group_size: int, capacity: Extent
-    ) -> Sampler:
-        return Sampler(self._model, sampling, group_size, capacity, CudaCapture() if self._graphs else None)
+    def sampler(self, purpose: Purpose, sampling: Sampling, group_size: int, capacity: Extent) -> Sampler:
+        """Drop a purpose's sampler before asking for its next one, since they capture on the same stream."""
+        capture = CudaCapture(self._streams[purpose]) if self._streams else None
+        return Sampler(self._model, sampling, group_size, capacity, capture, self._kernels.stepper)
+
+
+def checked_kernels(model: Decoder) -> Kernels:
+    """Triton's kernels if they build and agree with their twins at this model's shapes; else the twins."""
+    try:
+        from rlvr.sampler.fused import FusedStepper
+        from rlvr.sampler.parity import FUSED_LOGPROBS, differences
+
+        faults = [each for each in differences(model.spec, model.device, model.dtype) if not each.acceptable]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton, its C compiler and the driver each raise their own types
+        root = _root_cause(error)
+        cause = f"they cannot be built ({type(root).__name__}: {first_line(root)})"
+    else:
+        if not faults:
+            return Kernels("triton", FusedStepper, FUSED_LOGPROBS)
+        cause = f"their {faults[0].name} differ from torch's by {faults[0].size:.2g}, not at most {faults[0].limit:.2g}"
+    warn(
+        f"THE TRITON KERNELS ARE NOT USED: {cause}. The run goes on with torch's, which are as exact and several "
+        "times slower. Triton needs Linux, a C compiler and Python's headers; rollout.kernels=torch skips this check."
+    )
+    return Kernels(fallback=cause)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """Triton wraps a fault in one error for each kernel that it passes through."""
+    return _root_cause(error.__cause__) if error.__cause__ else error

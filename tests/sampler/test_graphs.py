@@ -1,59 +1,22 @@
 """What a CUDA graph demands of the decode step, checked without a GPU."""
 
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rlvr.errors import UserError
 from rlvr.model.decoder import Decoder
 from rlvr.sampler.graphs import CudaCapture
 from rlvr.sampler.state import DecodeState, Extent
 from rlvr.sampler.step import Sampling, Stepper
 from tests import tiny
+from tests.sampler.recording import Recording, assert_same
 
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30)), [9, 9], [4, 5, 6, 7, 8]]
 OPTIONS = {"stop_ids": (0, 3), "rows": 7, "prompts": 3, "suffix_span": 30}
-HOST_TRAFFIC = ("_local_scalar_dense", "lift_fresh", "nonzero")
-
-
-class Recording(TorchDispatchMode):
-    """Like a graph: a replay runs no Python of ours, only these operators on these tensors and scalars."""
-
-    def __init__(self, step):
-        super().__init__()
-        self.calls = []
-        with self:
-            step()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert not any(name in str(operator) for name in HOST_TRAFFIC), f"{operator} cannot be captured"
-        # An alias keeps the memory, as a graph keeps an address, even if `.data` is later rebound.
-        inputs = tree_map_only(torch.Tensor, Operand, (args, kwargs or {}))
-        result = operator(*args, **(kwargs or {}))
-        self.calls.append((operator, inputs, result))
-        return result
-
-    def __call__(self):
-        fresh = {}
-        for operator, inputs, result in self.calls:
-            args, kwargs = tree_map_only(Operand, lambda x: fresh.get(id(x.tensor), x.alias), inputs)
-            outputs = operator(*args, **kwargs)
-            fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(outputs), strict=True))
-
-
-class Operand:
-    def __init__(self, tensor):
-        self.tensor, self.alias = tensor, tensor.detach()
-
-
-def assert_same(groups, expected):
-    for group, other in zip(groups, expected, strict=True):
-        assert [each.ids for each in group] == [each.ids for each in other]
-        for completion, twin in zip(group, other, strict=True):
-            assert completion.logprobs == pytest.approx(twin.logprobs, abs=2e-5)
-            assert completion.entropies == pytest.approx(twin.entropies, abs=2e-5)
 
 
 def compare_across_an_update(model, capture, **options):
@@ -95,7 +58,7 @@ def test_the_recording_exposes_a_rebound_tensor(model):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_cuda_graph_equals_eager_across_retirement_refill_and_updates(model):
-    compare_across_an_update(model.cuda(), CudaCapture())
+    compare_across_an_update(model.cuda(), CudaCapture(torch.cuda.Stream()))
 
 
 @pytest.mark.parametrize(
@@ -118,8 +81,7 @@ def test_the_step_never_reads_a_value_on_the_host(model, sampling):
     stepper = Stepper(Decoder(spec, meta, torch.bfloat16), state, sampling)
     with torch.no_grad():
         recording = Recording(lambda: stepper.decode(extent))
-    operands = [each for _, inputs, _ in recording.calls for each in tree_leaves(inputs) if isinstance(each, Operand)]
-    assert {each.tensor.device for each in operands} == {meta}
+    assert recording.devices == {meta}
 
 
 @torch.no_grad()
@@ -142,3 +104,17 @@ def test_idle_rows_write_nothing(model):
         stepper.decode(extent)
     torch.testing.assert_close(snapshot([1, 3]), before, atol=0, rtol=0)
     assert state.length.tolist() == [6, 1, 6, 0]
+
+
+def test_a_failed_capture_names_its_first_cause_and_the_switch(monkeypatch):
+    @contextmanager
+    def graph(*_, **__):
+        try:
+            yield
+        finally:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(torch, "cuda", MagicMock(graph=graph))
+    step = MagicMock(side_effect=[None, RuntimeError("operation not permitted when stream is capturing")])
+    with pytest.raises(UserError, match=r"not permitted when stream is capturing\. Set rollout.cuda_graphs=false"):
+        CudaCapture(MagicMock())(step)

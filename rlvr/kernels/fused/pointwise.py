@@ -1,0 +1,48 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+"""What lies between a layer's matmuls: the residual with RMSNorm, and SwiGLU."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_SWIGLU_BLOCK = 1024
+
+
+def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The residual stream x + update [rows, hidden], and its RMSNorm."""
+    rows, hidden = x.shape
+    total, normed = x if update is None else torch.empty_like(x), torch.empty_like(x)
+    block = triton.next_power_of_2(hidden)
+    _add_norm[(rows,)](x, update, weight, total, normed, eps, hidden, block, num_warps=4 if block <= 2048 else 8)
+    return total, normed
+
+
+@triton.jit
+def _add_norm(x, update, weight, total, normed, eps, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.arange(0, BLOCK)
+    at, real = tl.program_id(0).to(tl.int64) * HIDDEN + column, column < HIDDEN
+    gain = tl.load(weight + column, real, 0.0).to(tl.float32)
+    value = tl.load(x + at, real, 0.0).to(tl.float32)
+    if update is not None:
+        # The trainer normalises the rounded sum.
+        rounded = (value + tl.load(update + at, real, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + at, rounded, real)
+        value = rounded.to(tl.float32)
+    tl.store(normed + at, value * tl.rsqrt(tl.sum(value * value) / HIDDEN + eps) * gain, real)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """silu(gate) * up [rows, mlp], from gate and up side by side."""
+    rows, mlp = len(gate_up), gate_up.shape[1] // 2
+    product = gate_up.new_empty(rows, mlp)
+    _swiglu[rows, triton.cdiv(mlp, _SWIGLU_BLOCK)](gate_up, product, mlp, _SWIGLU_BLOCK)
+    return product
+
+
+@triton.jit
+def _swiglu(gate_up, product, MLP: tl.constexpr, BLOCK: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gate_up + 2 * row * MLP + column, column < MLP, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * MLP + column, column < MLP, 0.0).to(tl.float32)
+    tl.store(product + row * MLP + column, gate / (1 + tl.exp(-gate)) * up, column < MLP)

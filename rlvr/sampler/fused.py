@@ -1,0 +1,54 @@
+"""The decode step on Triton kernels. Its twin is `Stepper`, whose prefill it keeps; matmuls stay with cuBLAS."""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlvr.kernels.fused.append import append
+from rlvr.kernels.fused.attention import attend
+from rlvr.kernels.fused.pointwise import add_norm, swiglu
+from rlvr.kernels.fused.rope import rotate_and_cache
+from rlvr.kernels.fused.softmax import summarise
+from rlvr.kernels.fused.top_p import draw_top_p, likeliest
+from rlvr.kernels.linear import project
+from rlvr.model.decoder import Decoder, Layer
+from rlvr.sampler.state import DecodeState, Extent
+from rlvr.sampler.step import Sampling, Stepper
+
+
+class FusedStepper(Stepper):
+    def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling) -> None:
+        super().__init__(model, state, sampling)
+        positions = torch.arange(state.prompt_cache.shape[4] + state.suffix_cache.shape[4], device=model.device)
+        angles = positions[:, None] * model.rope_frequencies
+        self._rotation = (torch.cat([angles.cos(), angles.sin()], dim=1) * model.spec.rope_scale).to(model.dtype)
+        self._stops = torch.isin(torch.arange(model.spec.vocab), torch.tensor(sampling.stop_ids)).to(model.device)
+
+    def decode(self, extent: Extent) -> None:
+        """Only `extent.rows` matters: the kernels read each row's own lengths on the device."""
+        model, state, rows, eps = self._model, self._state, slice(extent.rows), self._model.spec.norm_eps
+        newest = state.tokens[rows].gather(1, (state.length[rows, None] - 1).clamp(min=0))[:, 0]
+        x, update = F.embedding(newest, model.embedding), None
+        for index, layer in enumerate(cast(list[Layer], model.layers)):
+            x, normed = add_norm(x, update, layer.attention_norm.weight, eps)
+            query = rotate_and_cache(layer.qkv(normed), state, index, self._rotation, _gains(layer), eps)
+            x, normed = add_norm(x, layer.out(attend(query, state, index).flatten(1)), layer.mlp_norm.weight, eps)
+            update = layer.down(swiglu(layer.gate_up(normed)))
+        self.draw(rows, add_norm(x, update, model.norm.weight, eps)[1])
+
+    def draw(self, rows: slice, hidden: Tensor) -> None:
+        model, sampling, first_row = self._model, self._sampling, rows.start or 0
+        logits, mask, temperature = project(hidden, model.head), model.logit_mask, sampling.logprob_temperature
+        sharpness = temperature / sampling.temperature if sampling.temperature else 1.0
+        scores = logits, mask, summarise(logits, mask, temperature, sharpness), temperature
+        if sampling.temperature:
+            tokens, rejected = draw_top_p(*scores, sharpness, sampling.top_p, self._state, first_row)
+        else:
+            tokens, rejected = likeliest(*scores), None
+        append(*scores, tokens, rejected, self._stops, self._state, first_row)
+
+
+def _gains(layer: Layer) -> tuple[Tensor, Tensor] | None:
+    return cast(tuple[Tensor, Tensor], (layer.query_norm.weight, layer.key_norm.weight)) if layer.spec.qk_norm else None

@@ -1,0 +1,115 @@
+import sys
+from dataclasses import replace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from rlvr.config import RolloutConfig
+from rlvr.kernels.fused import attention
+from rlvr.kernels.logprobs import LogprobKernels
+from rlvr.sampler import fused, parity
+from rlvr.sampler.state import Extent
+from rlvr.sampler.step import Sampling, Stepper
+from rlvr.workflows import backend
+from rlvr.workflows.backend import Backend, Kernels, checked_kernels
+from tests.kernels.fused.fixtures import kernels_run  # noqa: F401
+from tests.kernels.fused.interpreter import DEVICE
+
+CONFIG = RolloutConfig(8, 0.8, 0.9, 16, None, cuda_graphs=True, kernels="auto")
+SAMPLER = Sampling(0.8, 0.9, 0.8, ()), 2, Extent(2, 1, 3, 4)
+
+
+@pytest.fixture
+def check(model, monkeypatch):
+    monkeypatch.setattr(attention, "PROGRAMS", 8)  # fewer rows then reach the unsplit kernel
+    return lambda: checked_kernels(model.to(DEVICE))
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """A model that says it is on a GPU. Streams are distinct objects, and a sampler is just its arguments."""
+    monkeypatch.setattr(torch, "cuda", MagicMock(Stream=object))
+    monkeypatch.setattr(backend, "CudaCapture", lambda stream: stream)
+    monkeypatch.setattr(backend, "Sampler", lambda *arguments: arguments[-2:])
+    monkeypatch.setattr(
+        backend, "checked_kernels", lambda _: Kernels("triton", fused.FusedStepper, parity.FUSED_LOGPROBS)
+    )
+    return MagicMock(device=torch.device("cuda"))
+
+
+def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, capsys):
+    seed = torch.get_rng_state()
+    assert check() == Kernels("triton", fused.FusedStepper, parity.FUSED_LOGPROBS)
+    assert capsys.readouterr().err == ""
+    assert torch.equal(torch.get_rng_state(), seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "named"),
+    [
+        ("attend", lambda mixed: mixed * 1.01, "keys and values"),
+        ("swiglu", lambda product: product * torch.nan, "keys and values"),
+        ("draw_top_p", lambda drawn: (drawn[0] // 2, drawn[1]), "top-p tokens"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:All-NaN")
+def test_a_kernel_that_disagrees_is_replaced_by_the_twins_with_a_warning(
+    check, monkeypatch, capsys, name, fault, named
+):
+    sound = getattr(fused, name)
+    monkeypatch.setattr(fused, name, lambda *arguments: fault(sound(*arguments)))
+    kernels = check()
+    assert replace(kernels, fallback=None) == Kernels("torch", Stepper, LogprobKernels())
+    assert named in kernels.fallback
+    assert f"NOT USED: {kernels.fallback}" in capsys.readouterr().err
+
+
+def test_a_kernel_that_cannot_be_built_is_replaced_and_the_root_cause_is_named(check, monkeypatch):
+    def fail(*_):
+        raise ValueError("at 12:4:") from RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(fused, "add_norm", fail)
+    assert check() == Kernels(fallback="they cannot be built (RuntimeError: Failed to find C compiler)")
+
+
+def test_a_missing_triton_is_a_fallback_too(check, monkeypatch):
+    for name in [each for each in sys.modules if each.startswith(("rlvr.kernels.fused.", "rlvr.sampler.fused"))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "ModuleNotFoundError" in check().fallback
+
+
+def test_the_cpu_uses_torch_and_no_graphs(model):
+    assert Backend(model, CONFIG).record == {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": False}
+
+
+def test_kernels_and_graphs_are_switched_off_separately(pretend_gpu):
+    twins, eager = (
+        Backend(pretend_gpu, replace(CONFIG, **each)) for each in ({"kernels": "torch"}, {"cuda_graphs": False})
+    )
+    assert twins.record == {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": True}
+    assert (twins.sampler("train", *SAMPLER)[1], twins.logprob_kernels) == (Stepper, LogprobKernels())
+    assert eager.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": False}
+    assert eager.sampler("train", *SAMPLER) == (None, fused.FusedStepper)
+    assert eager.logprob_kernels == parity.FUSED_LOGPROBS
+
+
+def test_evaluations_share_one_stream_that_is_not_trainings(pretend_gpu):
+    gpu = Backend(pretend_gpu, CONFIG)
+    train, first, second = (gpu.sampler(purpose, *SAMPLER)[0] for purpose in ("train", "eval", "eval"))
+    assert first is second is not train
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+def test_trainings_graphs_outlive_more_evaluations_than_torch_has_streams(model):
+    gpu = Backend(model.cuda(), CONFIG)
+    assert gpu.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": True}
+    training = gpu.sampler("train", *SAMPLER)
+    expected = training.sample([[5, 6, 7]], (0,))
+    for _ in range(40):
+        assert gpu.sampler("eval", *SAMPLER).sample([[5, 6, 7]], (0,)) == expected
+        torch.cuda.empty_cache()
+        assert training.sample([[5, 6, 7]], (0,)) == expected

@@ -25,22 +25,10 @@ from rlvr.runs.terminal import say, warn
 CONNECT_SECONDS, FINISH_SECONDS, STOP_SECONDS = 15.0, 30.0, 5.0
 
 
-Mode = str
-
-
-def resolve_mode(config: WandbConfig) -> Mode:
-    return config.mode
-
-
 class Tracker:
     """Sends what the run folder already holds, then each new record. Only `close` ever waits."""
 
-    def __init__(self, *args: Any) -> None:
-        if len(args) == 5:  # mode, project, run id, path, settings
-            args = WandbConfig(*args[:2]), args[2], RunFolder(args[3]), args[4]
-        self._open(*args)
-
-    def _open(self, config: WandbConfig, run_id: str, run: RunFolder, settings: dict[str, Any]) -> None:
+    def __init__(self, config: WandbConfig, run_id: str, run: RunFolder, settings: dict[str, Any]) -> None:
         self._run, self._steps = run, settings["train"]["steps"]
         self._outbox: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None

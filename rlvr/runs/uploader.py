@@ -25,7 +25,8 @@ class _Uploader:
     def __init__(self, job: dict[str, Any], terminal: IO[str]) -> None:
         self._job, self._terminal = job, terminal
         self._folder = RunFolder(Path(job["folder"]))
-        self._samples: list[list[Any]] | None = []
+        self._samples: list[list[Any]] = []
+        self._table_failed = False
 
     def send(self, inbox: SimpleQueue[dict[str, Any]]) -> None:
         run = self._online() or self._offline()
@@ -61,6 +62,7 @@ class _Uploader:
                 self.tell("W&B has no API key, so it logs offline. To go online, run `wandb login`.", warning=True)
         except Exception as error:
             self.tell(f"W&B cannot go online ({first_line(error)}), so it logs offline.", warning=True)
+            wandb.teardown()  # or the run's id stays in use
         return None
 
     def _offline(self) -> Any:
@@ -92,22 +94,23 @@ class _Uploader:
 
     def _earlier_samples(self) -> list[list[Any]]:
         done, steps = self._job["done"], self._job["settings"]["train"]["steps"]
-        earlier = takewhile(lambda rollout: rollout["step"] <= done, self._folder.records(ROLLOUTS))
+        earlier = takewhile(lambda rollout: rollout["step"] <= done, self._folder.stream(ROLLOUTS))
         by_step = groupby(earlier, key=lambda rollout: rollout["step"])
         return [row for step, rollouts in by_step if is_sampled(step, steps) for row in sample_rows(rollouts)]
 
     def _log_samples(self, run: Any, rows: list[list[Any]]) -> None:
         import wandb
 
-        if not rows or self._samples is None:
+        if not rows:
             return
         self._samples += rows
         try:
             # A new table each time: one that is changed and logged again keeps its old rows.
             run.log({"step": rows[-1][0], TABLE: wandb.Table(columns=list(COLUMNS), data=self._samples)})
         except Exception as error:  # tables are staged in the home folder, which may be read-only
-            self._samples = None
-            self.tell(f"W&B cannot take sample rollouts ({first_line(error)}). Metrics are still sent.", warning=True)
+            if not self._table_failed:
+                self.tell(f"W&B did not take the sample rollouts ({first_line(error)}).", warning=True)
+            self._table_failed = True
 
 
 def _receive(pipe: IO[bytes], inbox: SimpleQueue[dict[str, Any]], patience: float) -> None:

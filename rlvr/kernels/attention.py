@@ -18,13 +18,13 @@ def decode_attention(
     query: Tensor,
     prompt: tuple[Tensor, Tensor],
     suffix: tuple[Tensor, Tensor],
-    hidden: Tensor,
+    masked: Tensor,
     seating: Seating,
 ) -> Tensor:
     """Attend from query [rows, heads, dim], in float32.
 
     `prompt` holds keys and values [prompts, kv_heads, prompt_span, dim], `suffix` holds
-    [rows, kv_heads, suffix_span, dim], and `hidden` [rows, prompt_span + suffix_span] marks the positions a
+    [rows, kv_heads, suffix_span, dim], and `masked` [rows, prompt_span + suffix_span] marks the positions a
     row must not see. Query heads and sibling rows become the rows of a matmul, so no key or value is
     repeated for them.
     """
@@ -32,7 +32,7 @@ def decode_attention(
     _, kv_heads, prompt_span, _ = prompt[0].shape
     folded = query.reshape(rows, kv_heads, heads // kv_heads, dim).float() * dim**-0.5
     scores = torch.cat([_per_prompt(folded, prompt[0].mT, seating), folded @ suffix[0].mT.float()], dim=-1)
-    weights = scores.masked_fill(hidden[:, None, None], torch.finfo(scores.dtype).min).softmax(dim=-1)
+    weights = scores.masked_fill(masked[:, None, None], torch.finfo(scores.dtype).min).softmax(dim=-1)
     mixed = _per_prompt(weights[..., :prompt_span], prompt[1], seating)
     mixed += weights[..., prompt_span:] @ suffix[1].float()
     return mixed.reshape(rows, heads, dim).to(query.dtype)

@@ -32,9 +32,9 @@ def draw_top_p(probs: Tensor, uniforms: Tensor, top_p: float) -> tuple[Tensor, T
     tokens = _draw(probs, uniforms[:, 0])
     accepted = torch.ones_like(tokens, dtype=torch.bool)
     if top_p < 1:
-        rounds = uniforms.shape[1]
+        rounds, likelier = uniforms.shape[1], torch.empty_like(probs)
         for done in range(1, rounds + 1):
-            likelier = probs.where(probs > probs.gather(1, tokens[:, None]), 0.0)
+            torch.gt(probs, probs.gather(1, tokens[:, None]), out=likelier).mul_(probs)
             mass = likelier.sum(dim=1)
             # Written so that NaN is accepted and reported, not redrawn for ever.
             accepted = ~((mass >= top_p) & (mass > 0))

@@ -1,12 +1,14 @@
 """The decoder. It works on a flat list of tokens; the caller's attention says which of them see which."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from rlvr.kernels.linear import project
+from rlvr.kernels.linear import Prepare, can_pack, pack, project, unchanged
 from rlvr.model.spec import DecoderSpec
 
 # (layer, query [tokens, heads, dim], key and value [tokens, kv_heads, dim]) -> [tokens, heads, dim]
@@ -14,8 +16,10 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return project(x, self.weight, self.bias)
+    packed: Tensor | None = None
+
+    def forward(self, x: Tensor, prepare: Prepare = unchanged) -> Tensor:
+        return project(x, self.weight if self.packed is None else self.packed, self.bias, prepare)
 
 
 class Layer(nn.Module):
@@ -32,13 +36,12 @@ class Layer(nn.Module):
         self.down = Linear(spec.mlp, spec.hidden, bias=spec.mlp_bias)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        heads = self.qkv(self.attention_norm(x)).unflatten(1, (-1, self.spec.head_dim))
+        heads = self.qkv(x, self.attention_norm).unflatten(1, (-1, self.spec.head_dim))
         query, key, value = heads.split([self.spec.heads, self.spec.kv_heads, self.spec.kv_heads], dim=1)
         query = _rotate(self.query_norm(query), cos, sin)
         key = _rotate(self.key_norm(key), cos, sin)
         x = x + self.out(attend(self.index, query, key, value).flatten(1))
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)
-        return x + self.down(F.silu(gate) * up)
+        return x + self.down(self.gate_up(x, self.mlp_norm), _swiglu)
 
 
 class Decoder(nn.Module):
@@ -51,6 +54,7 @@ class Decoder(nn.Module):
         """The weights are left uninitialised. `unused_ids` are output rows that have no token."""
         super().__init__()
         self.spec = spec
+        self._packed_head: Tensor | None = None
         with torch.device("meta"):
             self.embedding = nn.Parameter(torch.empty(spec.vocab, spec.hidden))
             self.layers = nn.ModuleList(Layer(spec, index) for index in range(spec.layers))
@@ -76,20 +80,46 @@ class Decoder(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.embedding.dtype
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Final hidden states [tokens, hidden] of tokens and positions [tokens]."""
+    @contextmanager
+    def packed(self) -> Iterator[None]:
+        """For sampling: multiply by packed copies of the weights, where those are faster. None outlives the block."""
+        linears = [each for each in self.modules() if isinstance(each, Linear)]
+        try:
+            if can_pack(self.device, self.dtype):
+                self._packed_head = pack(self.head)
+                for linear in linears:
+                    linear.packed = pack(linear.weight)
+            yield
+        finally:
+            self._packed_head = None
+            for linear in linears:
+                linear.packed = None
+
+    def logits(self, hidden: Tensor, temperature: float) -> Tensor:
+        """Float32 logits [tokens, vocab] of the policy at this temperature."""
+        head = self.head if self._packed_head is None else self._packed_head
+        return torch.add(self.logit_mask, project(hidden, head), alpha=1 / temperature)
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False) -> Tensor:
+        """Final hidden states [tokens, hidden] of tokens and positions [tokens].
+
+        With `recompute`, only each layer's input is kept, and backward runs the layer again.
+        """
         angles = positions[:, None, None] * self.rope_frequencies
         cos, sin = angles.cos() * self.spec.rope_scale, angles.sin() * self.spec.rope_scale
         cos, sin = torch.cat([cos, cos], dim=-1).to(self.dtype), torch.cat([-sin, sin], dim=-1).to(self.dtype)
         x = F.embedding(tokens, self.embedding)
         for layer in self.layers:
-            x = layer(x, cos, sin, attend)
+            if recompute:
+                x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x = layer(x, cos, sin, attend)
         return self.norm(x)
 
 
-def policy_logits(hidden: Tensor, head: Tensor, mask: Tensor, temperature: float) -> Tensor:
-    """Float32 logits [tokens, vocab]. Sampler and trainer both call this, so they mean the same policy."""
-    return torch.add(mask, project(hidden, head), alpha=1 / temperature)
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return F.silu(gate) * up
 
 
 def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:

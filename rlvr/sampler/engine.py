@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +27,7 @@ class _Row:
 
 
 class Sampler:
-    """Reads the model's parameters in place, so it always samples from the latest update."""
+    """Keeps no copy of the weights between calls, so it always samples from the latest update."""
 
     def __init__(
         self,
@@ -38,6 +38,7 @@ class Sampler:
         capture: Capture | None = None,
         stepper: type[Stepper] = Stepper,
     ) -> None:
+        self._model = model
         self._stop_ids, self._group_size, self._capacity = sampling.stop_ids, group_size, capacity
         self._state = DecodeState(model.spec, capacity, group_size, model.device, model.dtype)
         self._stepper = stepper(model, self._state, sampling)
@@ -45,19 +46,29 @@ class Sampler:
             self._graphs = DecodeGraphs(self._stepper.decode, capacity, capture) if capture else None
 
     @torch.no_grad()
-    def sample(self, prompts: Sequence[Sequence[int]], stream: tuple[int | str, ...]) -> list[list[Completion]]:
-        """A group for each prompt. Its randomness depends only on `stream` and the prompt's index."""
+    def sample(
+        self,
+        prompts: Sequence[Sequence[int]],
+        stream: tuple[int | str, ...],
+        progress: Callable[[int], None] | None = None,
+    ) -> list[list[Completion]]:
+        """A group for each prompt. Its randomness depends only on `stream` and the prompt's index.
+
+        `progress` is told the number of finished rollouts whenever it grows.
+        """
         members = range(self._group_size)
         waiting = deque((group, member) for group in range(len(prompts)) for member in members)
         slots: dict[int, int] = {}  # group -> where its prompt is cached
         live: list[_Row] = []
         done: dict[tuple[int, int], Completion] = {}
-        while waiting or live:
-            if admitted := self._admit(waiting, slots, live, prompts):
-                self._start(admitted, live, prompts, stream)
-            else:
-                self._advance(live, prompts)
-            self._retire(live, done)
+        with self._model.packed():
+            while waiting or live:
+                if admitted := self._admit(waiting, slots, live, prompts):
+                    self._start(admitted, live, prompts, stream)
+                else:
+                    self._advance(live, prompts)
+                if self._retire(live, done) and progress:
+                    progress(len(done))
         return [[done[group, member] for member in members] for group in range(len(prompts))]
 
     def _admit(
@@ -120,8 +131,8 @@ class Sampler:
         )
         self._stepper.decode(extent)
 
-    def _retire(self, live: list[_Row], done: dict[tuple[int, int], Completion]) -> None:
-        """Collect finished rows and close the gaps they leave. The host waits for the device here."""
+    def _retire(self, live: list[_Row], done: dict[tuple[int, int], Completion]) -> bool:
+        """Collect finished rows, if any, and close the gaps they leave. The host waits for the device here."""
         state, count = self._state, len(live)
         for row, length in zip(live, state.length[:count].tolist(), strict=True):
             row.length = length
@@ -135,6 +146,7 @@ class Sampler:
                 live[index] = last
         if finished:
             self._seat(live)
+        return bool(finished)
 
     def _seat(self, live: list[_Row]) -> None:
         self._state.seat([row.slot * self._group_size + row.member for row in live])

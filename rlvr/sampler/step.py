@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rlvr.kernels.attention import Seating, decode_attention
+from rlvr.kernels.ragged import RaggedAttention
 from rlvr.kernels.random import uniform
 from rlvr.kernels.top_p import draw_top_p, rounds_for
-from rlvr.model.decoder import Decoder, policy_logits
+from rlvr.model.decoder import Decoder
 from rlvr.sampler.state import DecodeState, Extent
 
 
@@ -33,20 +34,18 @@ class Stepper:
         """Run prompts once each, in one pass, and keep their keys and values in the given slots."""
         state, device = self._state, self._model.device
         lengths = [len(ids) for ids in prompts.values()]
+        slots = [slot for slot, ids in prompts.items() for _ in ids]
+        tokens = [token for ids in prompts.values() for token in ids]
+        positions = [position for length in lengths for position in range(length)]
+        slot, token, position = torch.tensor([slots, tokens, positions], device=device)
+        attention = RaggedAttention(lengths, lengths, device)
 
-        def attend(layer: int, *qkv: Tensor) -> Tensor:
-            outputs = []
-            for slot, *own in zip(prompts, *(x.split(lengths) for x in qkv), strict=True):
-                query, key, value = (x.transpose(0, 1)[None] for x in own)
-                state.prompt_cache[layer, :, slot, :, : key.shape[2]] = torch.cat([key, value])
-                mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-                outputs.append(mixed[0].transpose(0, 1))
-            return torch.cat(outputs)
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            state.prompt_cache[layer][:, slot, :, position] = torch.stack([key, value], dim=1)
+            return attention(query, key, value)
 
-        tokens = torch.tensor([token for ids in prompts.values() for token in ids], device=device)
-        positions = torch.cat([torch.arange(length, device=device) for length in lengths])
-        for slot, hidden in zip(prompts, self._model(tokens, positions, attend).split(lengths), strict=True):
-            state.prompt_hidden[slot] = hidden[-1]
+        last = [end - 1 for end in accumulate(lengths)]
+        state.prompt_hidden[list(prompts)] = self._model(token, position, attend)[last]
 
     def decode(self, extent: Extent) -> None:
         """Feed each active row its newest token and draw the next. Other rows change nothing."""
@@ -72,7 +71,7 @@ class Stepper:
     def draw(self, rows: slice, hidden: Tensor) -> None:
         """Append a token to each active row. One whose draw top-p rejects stays put and draws again next time."""
         state, sampling, model = self._state, self._sampling, self._model
-        logits = policy_logits(hidden, model.head, model.logit_mask, sampling.logprob_temperature)
+        logits = model.logits(hidden, sampling.logprob_temperature)
         logprobs, probs = logits.log_softmax(dim=1), logits.softmax(dim=1)
         entropy = -(probs * logprobs).sum(dim=1)
 

@@ -42,7 +42,8 @@ class Learner:
         tokens = 0
         for part in micro_batches([each for each in segments if each.completions], self.micro_batch_tokens):
             batch = PackedBatch(part, self.model.device)
-            hidden = self.model(batch.tokens, batch.positions, batch.attend).index_select(0, batch.sources)
+            hidden = self.model(batch.tokens, batch.positions, batch.attend, self.recompute)
+            hidden = hidden.index_select(0, batch.sources)
             logprobs = token_logprobs(self.model, hidden, batch.targets, self.logprob_temperature, self.kernels)
             share = reinforce(logprobs, batch.advantages, rollouts)
             share.backward()

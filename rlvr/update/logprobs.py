@@ -1,15 +1,18 @@
 """Log-probabilities of chosen tokens, without ever holding all the logits."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlvr.kernels.linear import project
+from rlvr.kernels.linear import add_weight_gradient
 from rlvr.kernels.logprobs import LogprobKernels
 from rlvr.model.decoder import Decoder
 
 CHUNK_TOKENS = 256  # 148 MiB of float32 logits at Qwen3's vocabulary
+# Each chunk reads and writes the head's whole gradient. At this size, an H100 hides that behind the matmul.
+CHUNK_TOKENS_CUDA = 2048
 
 
 def token_logprobs(
@@ -34,25 +37,30 @@ class _ChunkedLogprobs(torch.autograd.Function):
         temperature: float,
         kernels: LogprobKernels,
     ) -> Tensor:
-        ctx.save_for_backward(hidden, head, mask, targets)
-        ctx.temperature, ctx.kernels = temperature, kernels
-        chunks = [
-            kernels.forward(project(states, head), mask, chosen, temperature)
-            for states, chosen in zip(hidden.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
-        ]
-        return torch.cat(chunks)
+        ctx.save_for_backward(hidden, mask, targets)
+        ctx.head, ctx.temperature, ctx.kernels = head, temperature, kernels
+        chunks = _logits(hidden, head)
+        return torch.cat([kernels.forward(logits, mask, targets[chunk], temperature) for chunk, logits in chunks])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, head, mask, targets = ctx.saved_tensors
-        hidden_grad, head_grad = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32)
-        for start in range(0, len(hidden), CHUNK_TOKENS):
-            chunk = slice(start, start + CHUNK_TOKENS)
-            logits = project(hidden[chunk], head)
+        hidden, mask, targets = ctx.saved_tensors
+        hidden_grad = torch.empty_like(hidden)
+        for chunk, logits in _logits(hidden, ctx.head):
             logit_grad = ctx.kernels.backward(logits, mask, targets[chunk], ctx.temperature, upstream[chunk])
-            hidden_grad[chunk] = logit_grad @ head
-            if head.dtype == torch.float32:
-                head_grad.addmm_(logit_grad.T, hidden[chunk])
-            else:
-                head_grad += logit_grad.T @ hidden[chunk]
-        return hidden_grad, head_grad, None, None, None, None
+            hidden_grad[chunk] = logit_grad @ ctx.head
+            add_weight_gradient(ctx.head, logit_grad, hidden[chunk])
+        return hidden_grad, None, None, None, None, None
+
+
+def chunk_tokens(device: torch.device) -> int:
+    return CHUNK_TOKENS if device.type == "cpu" else CHUNK_TOKENS_CUDA
+
+
+def _logits(hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's logits, in one buffer."""
+    size = min(chunk_tokens(hidden.device), len(hidden))
+    buffer = hidden.new_empty(size, len(head))
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        yield chunk, torch.mm(hidden[chunk], head.T, out=buffer[: len(hidden) - start])

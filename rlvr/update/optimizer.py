@@ -39,7 +39,7 @@ class Optimizer:
         total = torch.cat(row_norms).double().norm().float()
         norm = total.item()
         if math.isfinite(norm):
-            if norm > 0:
+            if norm > self._max_norm:
                 nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, total)
             self._adamw.step()
             for name, master in self.masters.items():

@@ -1,15 +1,17 @@
 """Lays rollouts out as micro-batches in which a group shares one copy of its prompt."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 
+from rlvr.kernels.ragged import RaggedAttention
 from rlvr.types import Completion
+
+# Attention keeps a copy of the prompt's keys and values for each completion. This many positions count as a token.
+COPIES_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,11 @@ class Segment:
     prompt_ids: tuple[int, ...]
     completions: tuple[Completion, ...]
     advantages: tuple[float, ...]
+
+
+def completion_cost(prompt_length: int, length: int) -> int:
+    """How many of a micro-batch's tokens a completion takes, beside its group's prompt."""
+    return length - 1 + math.ceil(prompt_length / COPIES_PER_TOKEN)
 
 
 def micro_batches(segments: Sequence[Segment], max_tokens: int) -> Iterator[list[Segment]]:
@@ -42,10 +49,11 @@ def _split(segment: Segment, max_tokens: int) -> Iterator[tuple[Segment, int]]:
 
     start, tokens = 0, len(segment.prompt_ids)
     for index, completion in enumerate(segment.completions):
-        if index > start and tokens + len(completion.ids) - 1 > max_tokens:
+        cost = completion_cost(len(segment.prompt_ids), len(completion.ids))
+        if index > start and tokens + cost > max_tokens:
             yield part(start, index), tokens
             start, tokens = index, len(segment.prompt_ids)
-        tokens += len(completion.ids) - 1
+        tokens += cost
     yield part(start, len(segment.completions)), tokens
 
 
@@ -56,16 +64,26 @@ class PackedBatch:
         tokens: list[int] = []
         positions: list[int] = []
         sources: list[int] = []
+        # Each prompt and each completion is a sequence to attention: how many queries and keys it has, and which keys.
+        queries: list[int] = []
+        keys: list[int] = []
+        visible: list[int] = []
+
+        def feed(ids: Sequence[int], after: range) -> range:
+            own = range(len(tokens), len(tokens) + len(ids))
+            if ids:
+                tokens.extend(ids)
+                positions.extend(range(len(after), len(after) + len(ids)))
+                queries.append(len(ids))
+                keys.append(len(after) + len(ids))
+                visible.extend([*after, *own])
+            return own
+
         for segment in segments:
-            prompt_length = len(segment.prompt_ids)
-            tokens += segment.prompt_ids
-            positions += range(prompt_length)
-            prompt_end = len(tokens) - 1  # predicts the first token of all its completions
+            prompt = feed(segment.prompt_ids, after=range(0))
             for completion in segment.completions:
-                fed = completion.ids[:-1]
-                sources += [prompt_end, *range(len(tokens), len(tokens) + len(fed))]
-                tokens += fed
-                positions += range(prompt_length, prompt_length + len(fed))
+                # The prompt's last position predicts the first token of all its completions.
+                sources += [prompt[-1], *feed(completion.ids[:-1], after=prompt)]
 
         def tensor(values: Sequence[float], dtype: torch.dtype = torch.long) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=device)
@@ -77,43 +95,7 @@ class PackedBatch:
         self.targets = tensor([token for completion, _ in pairs for token in completion.ids])
         self.advantages = tensor([value for completion, value in pairs for _ in completion.ids], torch.float32)
         self.sampler_logprobs = tensor([x for completion, _ in pairs for x in completion.logprobs], torch.float32)
-        self._attentions = [_SharedPromptAttention(segment, device) for segment in segments]
+        self._visible, self._attention = tensor(visible), RaggedAttention(queries, keys, device)
 
-    def attend(self, layer: int, *qkv: Tensor) -> Tensor:
-        sizes = [attention.tokens for attention in self._attentions]
-        parts = zip(self._attentions, *(x.split(sizes) for x in qkv), strict=True)
-        return torch.cat([output for attention, *own in parts for output in attention(*own)])
-
-
-class _SharedPromptAttention:
-    """Attention within one segment. Its completions are padded into a batch here, and nowhere else."""
-
-    def __init__(self, segment: Segment, device: torch.device) -> None:
-        lengths = [len(completion.ids) - 1 for completion in segment.completions if len(completion.ids) > 1]
-        self._sizes = [len(segment.prompt_ids), sum(lengths)]
-        self.tokens = sum(self._sizes)
-        self._shape = (len(lengths), max(lengths, default=0))
-        offsets = torch.arange(self._shape[1])
-        real = offsets < torch.tensor(lengths, dtype=torch.long)[:, None]
-        starts = torch.tensor([0, *accumulate(lengths)][:-1], dtype=torch.long)
-        # Padding follows the real tokens, so causality hides it from them; what it holds is irrelevant.
-        self._pad = ((starts[:, None] + offsets) * real).flatten().to(device)
-        self._unpad = real.flatten().nonzero()[:, 0].to(device)
-
-    def __call__(self, *qkv: Tensor) -> list[Tensor]:
-        """Outputs [tokens, heads, dim] of the prompt and, if any were fed, of the completions."""
-        prompts, completions = zip(*(x.split(self._sizes) for x in qkv), strict=True)
-        shared_query, shared_key, shared_value = (x.transpose(0, 1)[None] for x in prompts)
-        prompt = F.scaled_dot_product_attention(shared_query, shared_key, shared_value, is_causal=True, enable_gqa=True)
-        outputs = [prompt[0].transpose(0, 1)]
-        if self._sizes[1]:
-            query, key, value = (
-                x.index_select(0, self._pad).unflatten(0, self._shape).transpose(1, 2) for x in completions
-            )
-            key = torch.cat([shared_key.expand(len(key), -1, -1, -1), key], dim=2)
-            value = torch.cat([shared_value.expand(len(value), -1, -1, -1), value], dim=2)
-            # `is_causal` would align the first query with the first key, the start of the prompt.
-            mask = causal_lower_right(query.shape[2], key.shape[2])
-            mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, enable_gqa=True)
-            outputs.append(mixed.transpose(1, 2).flatten(0, 1).index_select(0, self._unpad))
-        return outputs
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._attention(query, key.index_select(0, self._visible), value.index_select(0, self._visible))

@@ -75,6 +75,14 @@ def test_a_prompt_is_run_once_and_finished_rows_cost_nothing(model):
     assert sum(fed) == 33 + sum(len(each) - 1 for group in ids(groups) for each in group)
 
 
+def test_progress_counts_finished_rollouts(model):
+    counts = []
+    tiny.make_sampler(model, stop_ids=STOPS, rows=5).sample(random_prompts([3, 4, 5]), (0,), counts.append)
+    assert counts == sorted(set(counts))
+    assert 0 < counts[0] <= 5
+    assert counts[-1] == 12
+
+
 def test_a_rollout_ends_at_its_first_stop_token_or_at_the_cap(model):
     groups = tiny.make_sampler(model, group_size=200, stop_ids=STOPS, suffix_span=4).sample([[5]], (0,))
     assert {(len(each.ids) == 4, each.truncated) for each in groups[0]} == {(False, False), (True, False), (True, True)}

@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,9 +15,9 @@ def advantages_of(groups):
     return group_advantages(torch.tensor([group.rewards for group in groups], dtype=torch.float64)).tolist()
 
 
-def gradient(model, groups, **options):
+def gradient(model, groups, recompute=False, **options):
     """The update, and the gradient as the optimiser received it, under transformers' names."""
-    learner, seen = tiny.make_learner(model, **options), {}
+    learner, seen = replace(tiny.make_learner(model, **options), recompute=recompute), {}
     step = learner.optimizer.step
 
     def spy():
@@ -42,15 +43,15 @@ def random_group(rng, lengths, rewards):
     return tiny.make_group(prompt, completions, rewards)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "recompute"), [(0, False), (1, False), (2, False), (1, True), (2, True)])
 @pytest.mark.parametrize("family", ["qwen3", "qwen2", "llama"])
-def test_the_gradient_equals_one_rollout_at_a_time_in_transformers(tmp_path, family, seed, monkeypatch):
+def test_the_gradient_equals_one_rollout_at_a_time_in_transformers(tmp_path, family, seed, recompute, monkeypatch):
     monkeypatch.setattr("rlvr.update.logprobs.CHUNK_TOKENS", 7)
     folder, rng = tiny.write_model(tmp_path, family, tie_word_embeddings=seed != 1), random.Random(seed)
     rewards = [[1, 0, 0, 0], [0, 0, 0, 0], [0.5, 1, 0, 0.5], [1, 1, 1, 1]]
     groups = [random_group(rng, [rng.randint(1, 12) for _ in range(4)], each) for each in rewards]
     groups.append(random_group(rng, [1, 1, 1, 1], [0, 1, 1, 0]))
-    update, ours = gradient(tiny.load(folder), groups)
+    update, ours = gradient(tiny.load(folder), groups, recompute)
     loss, theirs = reference_gradient(folder, groups)
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
     assert update.loss == pytest.approx(loss, abs=1e-5)
@@ -78,16 +79,35 @@ def test_micro_batch_size_does_not_change_the_gradient(model, micro_batch_tokens
     assert parts.loss == pytest.approx(whole.loss, abs=1e-5)
 
 
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_update_runs_with_deterministic_algorithms(model_folder, model, deterministic, recompute):
+    """This mode also fills uninitialised memory with NaN."""
+    groups = [random_group(random.Random(0), [5, 9, 1, 7], [1, 0, 0, 1])]
+    _, ours = gradient(model, groups, recompute)
+    torch.testing.assert_close(ours, reference_gradient(model_folder, groups)[1], atol=1e-5, rtol=1e-5)
+
+
 def test_micro_batches_keep_to_their_size_and_split_only_groups_that_exceed_it():
+    def size(batch):
+        copies = sum(len(each.completions) * math.ceil(len(each.prompt_ids) / 8) for each in batch)
+        return len(PackedBatch(batch, tiny.CPU).tokens) + copies
+
     rng = random.Random(0)
     for _ in range(50):
         groups = [random_group(rng, [rng.randint(1, 12) for _ in range(4)], [0] * 4) for _ in range(5)]
         segments = [Segment(g.prompt.ids, tuple(r.completion for r in g.rollouts), (1.0,) * 4) for g in groups]
-        limit = rng.randint(20, 80)
+        limit = rng.randint(22, 80)
         batches = list(micro_batches(segments, limit))
-        assert all(len(PackedBatch(batch, tiny.CPU).tokens) <= limit for batch in batches)
+        assert all(size(batch) <= limit for batch in batches)
         parts = [part for batch in batches for part in batch]
-        assert all(each in parts for each in segments if len(PackedBatch([each], tiny.CPU).tokens) <= limit)
+        assert all(each in parts for each in segments if size([each]) <= limit)
 
 
 def test_only_mixed_groups_are_run_and_their_prompt_only_once(model):

@@ -30,10 +30,6 @@ class LogitMeter(TorchDispatchMode):
 def test_logit_memory_stays_flat_as_length_doubles(model, monkeypatch):
     """Trap 14."""
     monkeypatch.setattr("rlvr.update.logprobs.CHUNK_TOKENS", 32)
-    # torch cannot build its attention bias under a dispatch mode; the dense mask means the same.
-    monkeypatch.setattr(
-        "rlvr.update.packing.causal_lower_right", lambda q, k: torch.ones(q, k, dtype=torch.bool).tril(k - q)
-    )
     wide = Decoder(replace(model.spec, vocab=VOCAB, hidden=8), tiny.CPU, torch.float32)
     for parameter in wide.parameters():
         parameter.data.normal_(0, 0.1)

@@ -11,10 +11,11 @@ import psutil
 import torch
 
 from rlvr.errors import UserError
-from rlvr.model.decoder import Decoder
-from rlvr.model.spec import DecoderSpec
 
-_REMEDY = "Lower train.micro_batch_tokens, rollout.cache_gib or rollout.max_new_tokens, or choose a smaller model.name."
+_REMEDY = (
+    "Lower train.micro_batch_tokens, rollout.cache_gib or rollout.max_new_tokens, set train.recompute=true, "
+    "or choose a smaller model.name."
+)
 
 
 def pick_device(name: str) -> torch.device:
@@ -40,22 +41,8 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
-def state_bytes(spec: DecoderSpec, dtype: torch.dtype, master_weights: bool) -> int:
-    """Weights, gradient and AdamW's two moments; with masters, those four in float32 beside the weights."""
-    parameters = sum(each.numel() for each in Decoder(spec, torch.device("meta"), dtype).parameters())
-    separate = master_weights and dtype != torch.float32
-    return parameters * (dtype.itemsize + 16 if separate else 4 * dtype.itemsize)
-
-
-def activation_bytes(spec: DecoderSpec, dtype: torch.dtype, tokens: int) -> int:
-    """What a forward pass keeps for backward, and the head's gradient."""
-    per_layer = 4 * spec.hidden + 2 * sum(spec.qkv_widths) + 2 * spec.qkv_widths[0] + 4 * spec.mlp
-    return tokens * spec.layers * per_layer * dtype.itemsize + 4 * spec.vocab * spec.hidden
-
-
-def check_memory(device: torch.device, needs: dict[str, int]) -> None:
+def check_memory(device: torch.device, needs: dict[str, int], free: int) -> None:
     """Refuse now: on the CPU, running out later ends in a kill with no message."""
-    free = free_bytes(device)
     if sum(needs.values()) > free:
         parts = ", ".join(f"{size / 2**30:.1f} for {purpose}" for purpose, size in needs.items())
         raise UserError(

@@ -1,17 +1,33 @@
-"""How a run divides its device's memory, settled before any weight is loaded."""
+"""How a run divides its device's memory, settled before any weight is loaded.
 
+Every choice is a power of two, so a little more or less free memory seldom changes it.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from rlvr.config import Config
 from rlvr.model.spec import DecoderSpec
+from rlvr.runs.terminal import warn
 from rlvr.sampler.state import Extent, plan_capacity, token_bytes
-from rlvr.workflows.hardware import activation_bytes, check_memory, state_bytes
+from rlvr.workflows.footprint import Footprint, batch_tokens
+from rlvr.workflows.hardware import check_memory, free_bytes
 
-# On CUDA, enough for a whole group of the reference run. The CPU gains nothing from larger matmuls.
-MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 6144}
+GIB = 2**30
+LIBRARIES_BYTES = GIB // 2  # workspaces, loaded kernels, and gaps in the allocator's heap
+SHARE = 0.8  # of what the weights and optimiser leave free, the most that a choice of ours takes
+SMALLEST_CACHE_GIB, SMALLEST_MICRO_BATCH = 1 / 16, 256
+# Below the first, matmuls or launches waste more than recomputation would cost. The second gains all there is.
+MICRO_BATCH_RANGE = {"cpu": (1024, 4096), "cuda": (4096, 16_384)}
+# A GPU takes as long to sample one row as this many. Beside that, recomputing them costs little and saves gigabytes.
+FEW_ROLLOUTS = 16
+
+Choice = TypeVar("Choice")
+Needs = dict[str, int]  # bytes by purpose; the first is the one that no choice changes
 
 
 @dataclass(frozen=True)
@@ -33,23 +49,30 @@ def choose_sizes(
     stored: dict[str, Any] | None,
 ) -> Sizes:
     """`training` and `evaluation` would hold all their rollouts at once. Refuses a run that cannot fit."""
-    sizes = Sizes(
-        config.rollout.cache_gib or 4.0,
-        config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[device.type],
-        bool(config.train.recompute),
-    )
+    footprint, free = Footprint(spec, device, dtype), free_bytes(device)
+    cache, tokens, recompute = config.rollout.cache_gib, config.train.micro_batch_tokens, config.train.recompute
 
-    def cache(wanted: Extent) -> int:
-        return capacity(wanted, spec, device, dtype, sizes.cache_gib).tokens * token_bytes(spec, dtype)
+    def needs(sizes: Sizes) -> Needs:
+        return training_needs(footprint, config.optim.master_weights, training, evaluation, sizes)
 
-    batch = max(min(sizes.micro_batch_tokens, training.tokens), training.prompt_span + training.suffix_span)
-    update, evaluating = activation_bytes(spec, dtype, batch), cache(evaluation) if evaluation else 0
-    needs = {
-        "weights and optimiser": state_bytes(spec, dtype, config.optim.master_weights),
-        "the cache": cache(training),
-        **({"the update": update} if update > evaluating else {"evaluation": evaluating}),  # never both
-    }
-    check_memory(device, needs)
+    before = None
+    if stored:
+        before = Sizes(
+            cache or stored["cache_gib"],
+            tokens or stored["micro_batch_tokens"],
+            stored["recompute"] if recompute is None else recompute,
+        )
+        if sum(needs(before).values()) <= free:
+            return before
+    caches = [cache] if cache else _caches(footprint, [training, *([evaluation] if evaluation else [])])
+    updates = [
+        (tokens or size, again)
+        for size, again in _updates(device, training, may_recompute=recompute is not False)
+        if recompute in (None, again)
+    ]
+    sizes = _first_that_fits([Sizes(gib, *update) for gib in caches for update in updates], needs, device, free)
+    if before:
+        warn("The run's cache and micro-batch no longer fit in memory. With smaller ones, sums will round differently.")
     return sizes
 
 
@@ -57,8 +80,78 @@ def evaluation_cache_gib(
     config: Config, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, wanted: Extent
 ) -> float:
     """The cache of `rlvr eval`, which holds the weights and no optimiser. Refuses what cannot fit."""
-    return config.rollout.cache_gib or 4.0
+    footprint = Footprint(spec, device, dtype)
+
+    def needs(cache_gib: float) -> Needs:
+        extent = capacity(wanted, spec, device, dtype, cache_gib)
+        sampling = footprint.sampler(extent) + footprint.sampling(extent)
+        return {"weights": footprint.weights, "sampling": sampling, "libraries": LIBRARIES_BYTES}
+
+    caches = [config.rollout.cache_gib] if config.rollout.cache_gib else _caches(footprint, [wanted])
+    return _first_that_fits(caches, needs, device, free_bytes(device))
 
 
 def capacity(wanted: Extent, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, cache_gib: float) -> Extent:
     return plan_capacity(wanted, token_bytes(spec, dtype), cache_gib, device)
+
+
+def training_needs(
+    footprint: Footprint, master_weights: bool, training: Extent, evaluation: Extent | None, sizes: Sizes
+) -> Needs:
+    """What a run holds at its peak."""
+
+    def held(wanted: Extent) -> Extent:
+        return capacity(wanted, footprint.spec, footprint.device, footprint.dtype, sizes.cache_gib)
+
+    in_turn = {
+        "sampling": footprint.sampling(held(training)),
+        "the update": footprint.update(training, sizes.micro_batch_tokens, sizes.recompute),
+        "evaluation": footprint.sampler(held(evaluation)) + footprint.sampling(held(evaluation)) if evaluation else 0,
+    }
+    phase, peak = max(in_turn.items(), key=lambda each: each[1])
+    return {
+        "weights and optimiser": footprint.state(master_weights),
+        "the cache": footprint.sampler(held(training)),
+        phase: peak,
+        "libraries": LIBRARIES_BYTES,
+    }
+
+
+def _first_that_fits(
+    choices: Sequence[Choice], needs: Callable[[Choice], Needs], device: torch.device, free: int
+) -> Choice:
+    """Failing that, the most frugal one, which may use all that is free."""
+    for choice in choices:
+        fixed, *others = needs(choice).values()
+        if sum(others) <= SHARE * (free - fixed):
+            return choice
+    frugal = min(choices, key=lambda choice: sum(needs(choice).values()))
+    check_memory(device, needs(frugal), free)
+    return frugal
+
+
+def _caches(footprint: Footprint, wanted: Sequence[Extent]) -> list[float]:
+    """From a budget that holds all the rows worth having, down to one that holds a single rollout."""
+    per_token = token_bytes(footprint.spec, footprint.dtype)
+    most = max(plan_capacity(each, per_token, math.inf, footprint.device).tokens for each in wanted)
+    least = max(each.prompt_span + each.suffix_span for each in wanted)
+    return _halving(*(max(tokens * per_token / GIB, SMALLEST_CACHE_GIB) for tokens in (most, least)))
+
+
+def _updates(device: torch.device, training: Extent, may_recompute: bool) -> Iterator[tuple[int, bool]]:
+    """Micro-batch sizes, and whether to recompute, best first."""
+    efficient, largest = MICRO_BATCH_RANGE[device.type]
+    if device.type == "cpu":  # past its first size, a batch only saves running a group's prompt twice
+        largest = min(largest, max(efficient, batch_tokens(training, training.rows // training.prompts)))
+    sizes = [int(size) for size in _halving(largest, SMALLEST_MICRO_BATCH)]
+    if not may_recompute:
+        yield from ((size, False) for size in sizes)
+        return
+    if device.type == "cpu" or training.rows > FEW_ROLLOUTS:
+        yield from ((size, False) for size in sizes if size >= efficient)
+    yield from ((size, True) for size in sizes)
+
+
+def _halving(most: float, least: float) -> list[float]:
+    """Powers of two, from the first that is at least `most` down to the last that is at least `least`."""
+    return [2.0**power for power in range(math.ceil(math.log2(most)), math.ceil(math.log2(least)) - 1, -1)]

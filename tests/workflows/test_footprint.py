@@ -1,0 +1,122 @@
+"""The estimates against the bytes that the real code allocates, traced operator by operator."""
+
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rlvr.model.decoder import Decoder
+from rlvr.sampler.state import DecodeState, Extent
+from rlvr.sampler.step import Sampling, Stepper
+from rlvr.types import Completion
+from rlvr.update.logprobs import token_logprobs
+from rlvr.update.packing import PackedBatch, Segment, micro_batches
+from rlvr.workflows.footprint import Footprint
+from tests import tiny
+from tests.workflows.shapes import QWEN3
+
+META, CUDA = torch.device("meta"), torch.device("cuda")
+SMALL = replace(
+    QWEN3, vocab=2048, hidden=64, mlp=160, layers=6, heads=4, kv_heads=2, head_dim=16, rope_frequencies=(1.0,) * 8
+)
+
+
+class Meter(TorchDispatchMode):
+    """The most bytes held at once by tensors that were made inside the block."""
+
+    def __init__(self):
+        super().__init__()
+        self.held, self.peak = 0, 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        for storage in storages(result) - storages((args, kwargs)):
+            self.held += storage.nbytes()
+            weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak = max(self.peak, self.held)
+        return result
+
+    def _release(self, size):
+        self.held -= size
+
+
+def storages(tree):
+    return {each.untyped_storage() for each in tree_leaves(tree) if isinstance(each, torch.Tensor)}
+
+
+def random_model(spec, device, dtype):
+    model = Decoder(spec, device, dtype)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.1)
+    return model
+
+
+def traced_update(model, prompt, lengths, groups, micro_batch_tokens, recompute):
+    tiny.make_learner(model)  # for its gradient buffers
+    completions = tuple(Completion((5,) * n, (0.0,) * n, (0.0,) * n, truncated=True) for n in lengths)
+    segments = [Segment((3,) * prompt, completions, (1.0,) * len(lengths))] * groups
+    with Meter() as meter:
+        batch = PackedBatch(next(micro_batches(segments, micro_batch_tokens)), model.device)
+        hidden = model(batch.tokens, batch.positions, batch.attend, recompute).index_select(0, batch.sources)
+        token_logprobs(model, hidden, batch.targets, 0.8).sum().backward()
+    return meter.peak
+
+
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    """The meta device takes the operators that a GPU would."""
+    monkeypatch.setattr("rlvr.kernels.ragged._suits_flash", lambda *_: True)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "lengths"),
+    [(20, [60] * 8), (20, [240] + [2] * 15), (200, [2] * 32), (3, [2] * 64)],
+    ids=["even", "one-long", "long-prompt", "tiny"],
+)
+@pytest.mark.parametrize(
+    ("changes", "dtype"),
+    [({}, torch.float32), ({}, torch.bfloat16), ({"qk_norm": False, "kv_heads": 4, "mlp": 64}, torch.float32)],
+)
+def test_micro_batch_tokens_bounds_the_update_whatever_the_rollouts_shapes(changes, dtype, prompt, lengths, recompute):
+    spec = replace(SMALL, **changes)
+    peak = traced_update(random_model(spec, tiny.CPU, dtype), prompt, lengths, 2, 512, recompute)
+    step = Extent(2 * len(lengths), 2, prompt, max(lengths))
+    estimate = Footprint(spec, tiny.CPU, dtype).update(step, 512, recompute)
+    assert peak <= estimate
+    if lengths == [60] * 8:
+        assert peak > 0.5 * estimate
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_reference_update_is_a_little_under_its_estimate_on_cuda(as_on_cuda, recompute):
+    peak = traced_update(Decoder(QWEN3, META, torch.bfloat16), 128, [512] * 8, 1, 8192, recompute)
+    estimate = Footprint(QWEN3, CUDA, torch.bfloat16).update(Extent(8, 1, 128, 512), 8192, recompute)
+    assert 0.8 * estimate < peak <= estimate
+
+
+@pytest.mark.parametrize("extent", [Extent(8, 1, 1500, 512), Extent(256, 32, 128, 384)])
+@torch.no_grad()
+def test_sampling_is_a_little_under_its_estimate_on_cuda(as_on_cuda, extent):
+    spec = replace(QWEN3, layers=2)
+    model, footprint = Decoder(spec, META, torch.bfloat16), Footprint(spec, CUDA, torch.bfloat16)
+    with Meter() as decoding:
+        stepper = Stepper(model, DecodeState(spec, extent, 8, META, torch.bfloat16), Sampling(0.8, 0.9, 1.0, (0,)))
+        stepper.decode(extent)
+    with Meter() as prefilling:
+        stepper.prefill({slot: [3] * extent.prompt_span for slot in range(extent.prompts)})
+    assert 0.5 < decoding.peak / footprint.sampler(extent) <= 1
+    assert 0.5 < prefilling.peak / footprint.sampling(extent) <= 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_state_is_what_the_optimiser_holds(dtype):
+    model = random_model(SMALL, tiny.CPU, dtype)
+    optimizer = tiny.make_learner(model).optimizer
+    optimizer.step()
+    held = storages([[(each, each.grad) for each in model.parameters()], optimizer.masters, optimizer.state_dict()])
+    assert sum(each.nbytes() for each in held) == pytest.approx(Footprint(SMALL, tiny.CPU, dtype).state(True), rel=1e-3)

@@ -1,0 +1,113 @@
+import json
+from dataclasses import asdict
+from functools import cache
+from itertools import pairwise
+
+import pytest
+import torch
+
+from rlvr.cli.compose import compose_jobs
+from rlvr.errors import UserError
+from rlvr.sampler.state import Extent
+from rlvr.workflows.footprint import Footprint
+from rlvr.workflows.memory import GIB, Sizes, capacity, choose_sizes, evaluation_cache_gib, training_needs
+from tests.workflows.shapes import QWEN3
+
+CUDA, BF16 = torch.device("cuda"), torch.bfloat16
+# The reference run, if the longest of its prompts has 1,700 tokens and the longest for development 900.
+REFERENCE, DEVELOPMENT = Extent(8, 1, 1700, 512), Extent(640, 640, 900, 512)
+LARGE = Extent(256, 32, 128, 384)
+CARD_16_GB, H100 = 14.5, 78  # GiB that are free beside the CUDA context
+
+
+@cache
+def config(*overrides):
+    return compose_jobs(overrides)[0]
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    def run(free_gib, *overrides, training=REFERENCE, evaluation=DEVELOPMENT, dtype=BF16, stored=None):
+        monkeypatch.setattr("rlvr.workflows.memory.free_bytes", lambda _: int(free_gib * GIB))
+        return choose_sizes(config(*overrides), QWEN3, CUDA, dtype, training, evaluation, stored and asdict(stored))
+
+    return run
+
+
+def peak(sizes, training=REFERENCE, evaluation=DEVELOPMENT, dtype=BF16):
+    return sum(training_needs(Footprint(QWEN3, CUDA, dtype), True, training, evaluation, sizes).values())
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_the_reference_run_fits_a_16_gb_card_with_its_whole_group_at_once(choose, dtype):
+    sizes = choose(CARD_16_GB, dtype=dtype)
+    assert peak(sizes, dtype=dtype) < (CARD_16_GB - 0.5) * GIB
+    assert capacity(REFERENCE, QWEN3, CUDA, dtype, sizes.cache_gib) == REFERENCE
+    assert sizes.micro_batch_tokens >= 128 + 8 * 512 or dtype != BF16
+
+
+def test_the_reference_steps_take_under_14_gb_however_much_is_free(choose):
+    sizes = choose(H100, evaluation=None)
+    assert sizes == choose(CARD_16_GB, evaluation=None)
+    assert peak(sizes, evaluation=None) < 14e9
+
+
+def test_a_large_step_on_a_large_card_keeps_every_row_and_recomputes_nothing(choose):
+    assert choose(H100, training=LARGE, evaluation=None) == Sizes(16, 16_384, recompute=False)
+
+
+@pytest.mark.parametrize("training", [REFERENCE, LARGE])
+def test_choices_always_fit_and_seldom_change_with_free_memory(choose, training):
+    amounts = [12.5 * 1.05**power for power in range(38)]
+    chosen = [choose(free, training=training) for free in amounts]
+    assert all(peak(sizes, training) <= free * GIB for sizes, free in zip(chosen, amounts, strict=True))
+    assert all(less.cache_gib <= more.cache_gib for less, more in pairwise(chosen))
+    assert 3 < sum(less != more for less, more in pairwise(chosen)) < 15
+
+
+def test_the_users_sizes_are_kept_and_the_others_make_room(choose):
+    given = ("rollout.cache_gib=0.7", "train.micro_batch_tokens=3000", "train.recompute=false")
+    assert choose(H100, *given) == Sizes(0.7, 3000, recompute=False)
+    assert choose(24, "train.micro_batch_tokens=16000", training=LARGE).recompute
+    assert choose(H100, "train.recompute=true", training=LARGE).recompute
+    assert choose(20, "train.recompute=false").micro_batch_tokens <= 4096
+
+
+@pytest.mark.parametrize(("free", "overrides"), [(11, ()), (CARD_16_GB, ("rollout.cache_gib=8",))])
+def test_a_run_that_cannot_fit_is_refused_with_its_parts(choose, free, overrides):
+    with pytest.raises(UserError, match=rf"10.0 for weights and optimiser.* has {free:.1f} GiB free"):
+        choose(free, *overrides)
+
+
+def test_a_resume_keeps_its_sizes_while_they_fit(choose, capsys):
+    stored = choose(24, training=LARGE)
+    for free in (H100, peak(stored, LARGE) / GIB + 0.01):
+        assert choose(free, training=LARGE) != stored
+        assert choose(free, training=LARGE, stored=stored) == stored
+    assert not capsys.readouterr().err
+    assert choose(CARD_16_GB, training=LARGE, stored=stored) == choose(CARD_16_GB, training=LARGE)
+    assert "round differently" in capsys.readouterr().err
+
+
+def test_on_a_resume_the_user_may_set_one_size_and_keep_the_others(choose):
+    stored = Sizes(1, 2048, recompute=True)
+    assert choose(H100, "train.recompute=false", stored=stored) == Sizes(1, 2048, recompute=False)
+
+
+def test_a_run_records_its_sizes_and_resumes_with_them(train, monkeypatch):
+    run = train("train.steps=1")
+    monkeypatch.setattr("rlvr.workflows.memory.MICRO_BATCH_RANGE", {"cpu": (512, 512)})
+    train("resume=auto", "train.steps=2")
+    manifest = json.loads((run / "manifest.json").read_text())
+    assert manifest["sizes"]["micro_batch_tokens"] == 1024
+    assert manifest["resumes"][0]["sizes"] == manifest["sizes"]
+
+
+def test_evaluation_alone_gives_the_optimisers_memory_to_the_cache(monkeypatch):
+    def cache_gib(free_gib):
+        monkeypatch.setattr("rlvr.workflows.memory.free_bytes", lambda _: int(free_gib * GIB))
+        return evaluation_cache_gib(config(), QWEN3, CUDA, BF16, DEVELOPMENT)
+
+    assert cache_gib(CARD_16_GB) == 8
+    with pytest.raises(UserError, match=r"1\.1 for weights"):
+        cache_gib(1.5)

@@ -44,8 +44,11 @@ rollout:
   kernels: auto
 
 reward:
+  name: null
   version: 1
   function: null
+  components: []
+  monitors: []
   allow_change: false
 
 train:
@@ -53,17 +56,46 @@ train:
   prompts_per_step: 1
   micro_batch_tokens: null
   recompute: null
+  updates_per_batch: 1
+  max_rounds: 1
+  curriculum: false
+  revisit: 0.1
 
 loss:
   name: ???
   tempered: true
   mask_truncated: false
+  truncation_penalty: 0.0
+  advantage_scale: group
+  ratio: none
+  clip: none
+  clip_low: 0.2
+  clip_high: 0.2
+  normaliser: rollouts
+  kl: 0.0
+  importance_cap: null
+  nucleus: false
 
 optim:
   lr: 3.0e-6
   weight_decay: 0.0
   max_grad_norm: 1.0
   master_weights: true
+  warmup_steps: 0
+  decay: none
+
+env:
+  name: null
+  max_turns: 8
+  max_tokens: 2048
+  advantages: episode
+  discount: 1.0
+  shaping: 0.0
+
+sft:
+  target: solution
+  solution_field: null
+  rollouts: null
 
 eval:
   every: 25
@@ -77,6 +109,10 @@ eval:
   k: []
   by: null
   baseline: null
+
+probe:
+  problems: 32
+  samples: 16
 
 run:
   dir: null

@@ -1,17 +1,19 @@
 """Reinforcement learning from verifiable rewards for small language models."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rlvr.rewards.environment import Environment
     from rlvr.rewards.standalone import boxed_reward, verify
+    from rlvr.types import Verdict
 
-__all__ = ["boxed_reward", "verify"]
+__all__ = ["Environment", "Verdict", "boxed_reward", "verify"]
+_HOMES = {"Environment": "rlvr.rewards.environment", "Verdict": "rlvr.types"}
 
 
 def __getattr__(name: str) -> object:
-    """Loads the verifier on first use, so that `rlvr --help` does not pay for it."""
+    """Loads each name on first use, so that `rlvr --help` does not pay for it."""
     if name not in __all__:
         raise AttributeError(f"module 'rlvr' has no attribute {name!r}")
-    from rlvr.rewards import standalone
-
-    return getattr(standalone, name)
+    return getattr(import_module(_HOMES.get(name, "rlvr.rewards.standalone")), name)

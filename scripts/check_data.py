@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 
-from rlvr.config import DataConfig, PromptConfig
+from rlvr.config.inputs import DataConfig, PromptConfig
 from rlvr.errors import UserError
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.tasks.dataset import content_hash, load_dataset
@@ -83,7 +83,7 @@ def check_formats(file: Path, data, scratch: Path) -> bool:
 def check_scale(pairs: list[tuple[str, str]], model: str, scratch: Path) -> bool:
     """The whole load: reading, references, both overlap checks, tokenising and the content hash."""
     from rlvr.model.folder import open_model
-    from rlvr.rollout import encode_dataset
+    from rlvr.rollout.prompts import encode_dataset
 
     folder, prompt, holds = open_model(model), PromptConfig("Problem: {problem}\nSolution:", False, ()), True
 

@@ -55,7 +55,7 @@ def largest_logprob_error(folder: Path) -> float:
     expected = logits.log_softmax(-1).gather(1, ids[16:, None])[:, 0]
     model = open_model(str(folder)).load(cpu, torch.float32)
     completion = Completion(tuple(ids[16:].tolist()), (0.0,) * 32, (0.0,) * 32, truncated=True)
-    batch = PackedBatch([Segment(tuple(ids[:16].tolist()), (completion,), (1.0,))], cpu)
+    batch = PackedBatch([Segment(tuple(ids[:16].tolist()), (completion,), ((1.0,),))], cpu)
     hidden = model(batch.tokens, batch.positions, batch.attend)[batch.sources]
     return (token_logprobs(model, hidden, batch.targets, 1.0) - expected).abs().max().item()
 

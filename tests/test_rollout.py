@@ -1,9 +1,9 @@
 import pytest
 
-from rlvr.config import Example, PromptConfig
+from rlvr.config.inputs import Example, PromptConfig
 from rlvr.errors import UserError
 from rlvr.model.folder import open_model
-from rlvr.rollout import encode_dataset
+from rlvr.rollout.prompts import encode_dataset
 from tests import tiny
 from tests.tasks.loading import evaluation, load, write
 

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rlvr.config import LossConfig, OptimConfig
+from rlvr.config.training import LossConfig, OptimConfig, RolloutConfig
 from rlvr.model.folder import open_model
 from rlvr.sampler.engine import Sampler
 from rlvr.sampler.state import Extent
@@ -99,7 +99,8 @@ def make_sampler(model, group_size=4, temperature=0.8, top_p=0.9, stop_ids=(EOS,
 
 def make_learner(model, lr=0.0, temperature=0.8, micro_batch_tokens=4096, mask_truncated=False):
     optimizer = Optimizer(model, OptimConfig(lr, 0.0, 1.0, master_weights=True))
-    return Learner(model, optimizer, LossConfig("reinforce", True, mask_truncated), temperature, micro_batch_tokens)
+    rollout = RolloutConfig(8, temperature, 0.9, 40, None, False, "torch")
+    return Learner(model, optimizer, LossConfig("reinforce", True, mask_truncated), rollout, micro_batch_tokens)
 
 
 def make_group(prompt, completions, rewards):

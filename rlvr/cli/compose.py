@@ -16,7 +16,8 @@ from omegaconf.errors import OmegaConfBaseException
 from rlvr.cli.overrides import expand_jobs, key_of, quoted
 from rlvr.cli.resolve import absolute, resolved, with_stored_run
 from rlvr.cli.schema import DEFAULTS_LIST, GROUPS, KEYS, build_config, unknown_key
-from rlvr.config import Config, RunConfig, flatten, nest
+from rlvr.config import Config, flatten, nest
+from rlvr.config.outputs import RunConfig
 from rlvr.errors import UserError, first_line
 from rlvr.runs.folder import RunFolder
 from rlvr.runs.settings import recorded_settings
@@ -35,10 +36,11 @@ def compose_jobs(
 ) -> list[Config]:
     """Every job's config, so that a mistake in the last is found before the first has run."""
     own = _own_configs(config_dir, config_name)
-    defaults = _compose([], None, None)
+    base = "sft" if command == "sft" else "train"
+    defaults = _compose([], None, None, base)
     jobs = []
     for job in expand_jobs(overrides, multirun):
-        given = _compose(job, own, config_name)
+        given = _compose(job, own, config_name, base)
         config = resolved(build_config(given), defaults)
         jobs.append(with_stored_run(config, command, flatten(given), defaults, {key_of(each) for each in job}))
     shared = Counter(config.run.dir for config in jobs)
@@ -74,13 +76,13 @@ def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None
     return own
 
 
-def _compose(overrides: Sequence[str], own: Path | None, name: str | None) -> dict[str, Any]:
+def _compose(overrides: Sequence[str], own: Path | None, name: str | None, base: str = "train") -> dict[str, Any]:
     # Hydra looks for the primary config in its first folder only.
     first, second = (own, CONFIGS) if own and name else (CONFIGS, own)
     search = [f"hydra.searchpath=[{quoted(f'file://{second}')}]"] if second else []
     try:
         with initialize_config_dir(str(first), version_base="1.3"):
-            composed = compose(name or "train", [*overrides, *search])
+            composed = compose(name or base, [*overrides, *search])
         return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except MissingConfigException as error:
         choices = f"Choose from {', '.join(sorted(error.options))}." if error.options else "Check its name."

@@ -3,7 +3,8 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from rlvr.cli.parsers import parse
 from rlvr.errors import Stopped, UserError
@@ -34,8 +35,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(command: str, options: Namespace) -> int:
     match command:
-        case "train" | "eval":
+        case "train" | "eval" | "probe" | "sft":
             _run_jobs(command, options)
+        case "verify":
+            from rlvr.workflows.verify import verify_file
+
+            return verify_file(options.file)
+        case "report":
+            from rlvr.workflows.report import write_report
+
+            write_report(options.runs, options.output)
+        case "rollouts":
+            from rlvr.workflows.browse import show_rollouts
+
+            filters = {key: getattr(options, key) for key in ("step", "reward", "reason", "limit")}
+            show_rollouts(options.run, **filters, as_json=options.json)
         case "audit":
             from rlvr.cli.compose import recorded_config
             from rlvr.runs.folder import open_run
@@ -56,11 +70,21 @@ def _run_jobs(command: str, options: Namespace) -> None:
     if options.cfg:
         print("---\n".join(map(as_yaml, jobs)), end="")
         return
+    from rlvr.ranks import launched_size
     from rlvr.workflows.evaluate import evaluate
+    from rlvr.workflows.probe import probe
     from rlvr.workflows.train import train
 
+    if command in ("eval", "probe") and launched_size() > 1:
+        raise UserError(f"rlvr {command} runs in one process. Start it without torchrun or accelerate launch.")
+    works: dict[str, Callable[[Any], None]] = {
+        "train": train,
+        "sft": lambda config: train(config, "sft"),
+        "eval": evaluate,
+        "probe": probe,
+    }
     for config in jobs:
-        (train if command == "train" else evaluate)(config)
+        works[command](config)
 
 
 def _fail(message: str) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 _COMMANDS = {
     "train": "sample, score and update a model",
     "eval": "score a model, or compare two, with intervals",
+    "probe": "forecast how many groups will carry signal, and the run's time",
+    "sft": "warm a model up on worked solutions",
     "verify": "score responses against references, with no model",
     "audit": "check a run folder against itself",
     "report": "write one HTML page for one run or several",
@@ -30,6 +32,18 @@ examples:
   rlvr eval model.name=OWNER/NAME data.path=problems.jsonl eval.samples=8 eval.by=level
   rlvr eval eval.run=checkpoints/RUN eval.baseline=OWNER/NAME
   rlvr eval model.name=checkpoints/RUN/step-000050 data=math500 eval.unseal=true
+""",
+    "probe": """\
+Give it the overrides of the run that you have in mind. The last line of standard output is one JSON object.
+
+examples:
+  rlvr probe experiment=quickstart
+  rlvr probe model.name=OWNER/NAME data.path=problems.jsonl probe.problems=64
+""",
+    "sft": """\
+examples:
+  rlvr sft model.name=OWNER/NAME data=gsm8k sft.target=steps run.dir=warm
+  rlvr sft model.name=OWNER/NAME data=gsm8k sft.target=rollouts sft.rollouts=checkpoints/RUN
 """,
 }
 
@@ -57,7 +71,7 @@ def _parser(command: str) -> ArgumentParser:
     )
     add = parser.add_argument
     match command:
-        case "train" | "eval":
+        case "train" | "eval" | "probe" | "sft":
             add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
             add("--multirun", "-m", action="store_true", help="run every combination of KEY=A,B in turn")
             add("--config-dir", "-cd", metavar="DIR", help="a folder of your own configs")

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rlvr.cli.schema import build_config
-from rlvr.config import PLACEHOLDER, Config, RunConfig, flatten, nest
+from rlvr.config import Config, flatten, nest
+from rlvr.config.inputs import PLACEHOLDER
+from rlvr.config.outputs import RunConfig
 from rlvr.errors import UserError, first_line
 from rlvr.runs.folder import RunFolder, open_run
 from rlvr.tasks.hub import names_hub
@@ -39,6 +41,7 @@ def resolved(config: Config, defaults: Mapping[str, Any]) -> Config:
         data=data,
         prompt=prompt,
         eval=replace(evaluation, baseline=evaluation.baseline and _if_local(evaluation.baseline)),
+        sft=replace(config.sft, rollouts=config.sft.rollouts and absolute(config.sft.rollouts)),
         run=RunConfig(config.run.dir and absolute(config.run.dir)),
     )
 
@@ -68,6 +71,8 @@ def with_stored_run(
         elif flatten(run.read_settings()).get("data.dev_path"):
             under["eval.split"] = "dev"
         return over(run, under)
+    if command == "probe" and config.resume:
+        raise UserError("A probe cannot be resumed. To probe a checkpoint, give it as model.name.")
     if config.eval.run:
         raise UserError("eval.run is for rlvr eval. To train a run further, use resume=RUN.")
     if config.resume == "auto" and config.run.dir is None:

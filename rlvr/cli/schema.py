@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterator
-from dataclasses import is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -65,12 +65,14 @@ def _build_section(section: Any, value: Any, key: str) -> Any:
         if name not in kinds:
             inner = f".{next(iter(content))}" if isinstance(content, dict) and content else ""
             raise unknown_key(f"{prefix}{name}{inner}")
-    if missing := [name for name in kinds if name not in value]:
+    # A section's defaults are in the YAML files; those of a list's items, such as a component's weight, cannot be.
+    optional = {each.name for each in fields(section) if each.default is not MISSING and key[-1:].isdigit()}
+    if missing := [name for name in kinds if name not in value and name not in optional]:
         raise UserError(
             f"{prefix}{missing[0]} is not set. Set it; a config of your own gets the defaults by starting with "
             f"{DEFAULTS_LIST}."
         )
-    return section(**{name: _build(kind, value[name], prefix + name) for name, kind in kinds.items()})
+    return section(**{name: _build(kind, value[name], prefix + name) for name, kind in kinds.items() if name in value})
 
 
 def _fits(kind: type, value: Any) -> bool:

@@ -1,10 +1,13 @@
 """Text to ids and back, the same way in training and evaluation."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from rlvr.config import PLACEHOLDER, PromptConfig
+from rlvr.config.inputs import PLACEHOLDER, PromptConfig
 from rlvr.errors import UserError, excerpt, first_line
+
+_REPLY, _OBSERVATION = "\ue000", "\ue001"  # of private use, so no chat template has them
 
 
 class Tokenizer:
@@ -20,7 +23,7 @@ class Tokenizer:
     def encode(self, problem: str, prompt: PromptConfig, messages: Sequence[tuple[str, str]] = ()) -> tuple[int, ...]:
         """With `messages`, the problem is their last turn, and the model's chat template applies if it has one."""
         turns = _turns(messages or [("user", problem)], prompt)
-        chat = prompt.chat or bool(messages and self.backend.chat_template)
+        chat = self.is_chat(prompt, messages)
         text = self._as_chat(turns) if chat else "\n\n".join(content for _, content in turns)
         # A chat template writes its own special tokens, and so does a text that opens with BOS.
         bos = self.backend.bos_token
@@ -31,10 +34,43 @@ class Tokenizer:
             ids.pop()
         return tuple(ids)
 
+    def is_chat(self, prompt: PromptConfig, messages: Sequence[tuple[str, str]]) -> bool:
+        return prompt.chat or bool(messages and self.backend.chat_template)
+
+    def encode_response(self, text: str, chat: bool) -> tuple[int, ...]:
+        """As the model would have to write it, with the stop token that ends its turn."""
+        closing = self._between_turns[0][:1] if chat else []
+        stop = next(each for each in (*closing, self.backend.eos_token_id, *self.stop_ids) if each in self.stop_ids)
+        return (*self._as_text(text), stop)
+
+    def encode_observation(self, text: str, action: Sequence[int], chat: bool) -> list[int]:
+        """What follows `action` in an episode. In a chat it is a user's turn, and the opening of the model's next."""
+        if not chat:
+            return self._as_text(text)
+        before, after = self._between_turns
+        closed = action[-1] in self.stop_ids and before[:1] and before[0] in self.stop_ids
+        return [*before[bool(closed) :], *self._as_text(text), *after]
+
     def decode(self, ids: Sequence[int]) -> str:
         """The response that a completion spells, without its stop token."""
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         return self.backend.decode(list(body), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _as_text(self, text: str) -> list[int]:
+        """A special token that the text spells stays text."""
+        text = text.encode(errors="replace").decode()  # a lone surrogate would crash the tokenizer
+        return self.backend.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    @cached_property
+    def _between_turns(self) -> tuple[list[int], list[int]]:
+        """What the chat template writes between a reply and the user's next text, and after that text."""
+        written = self._as_chat([("user", "?"), ("assistant", _REPLY), ("user", _OBSERVATION)])
+        before, found, after = written.partition(_REPLY)[2].partition(_OBSERVATION)
+        if not found:
+            raise UserError("The model's chat template leaves out turns. Set prompt.chat=false, or change the model.")
+        return self.backend.encode(before, add_special_tokens=False), self.backend.encode(
+            after, add_special_tokens=False
+        )
 
     def _as_chat(self, turns: Sequence[tuple[str, str]]) -> str:
         if not self.backend.chat_template:

@@ -1,11 +1,66 @@
-"""Policy-gradient losses over one micro-batch of tokens."""
+"""The parts that a loss is composed of, over one micro-batch. Rollouts lie end to end, so tensors are [tokens].
 
+loss = sum of weight * (kl * kl_estimate - importance_weight * policy_objective)
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
 from torch import Tensor
 
+from rlvr.config.training import LossConfig
 
-def reinforce(logprobs: Tensor, advantages: Tensor, rollouts: int) -> Tensor:
-    """Minus the mean over rollouts of advantage times summed log-probability; inputs are [tokens].
+# Log-ratios are cut off here. A ratio of 5e8 is an outlier whatever its exact size, and infinity would void the step.
+_MAX_LOG_RATIO = 20.0
 
-    `rollouts` counts the whole step, dropped ones included, so micro-batch losses simply add up.
-    """
-    return -(advantages * logprobs).sum() / rollouts
+
+@dataclass(frozen=True)
+class Totals:
+    """Of the whole step, counted before any rollout is dropped, so that micro-batches and ranks simply add up."""
+
+    rollouts: int
+    tokens: int
+    cap: int  # rollout.max_new_tokens
+
+
+def token_weights(lengths: Sequence[int], totals: Totals, config: LossConfig) -> Tensor:
+    """The normaliser: what each token of rollouts of these lengths counts for."""
+
+    def weight(length: int) -> float:
+        if config.normaliser == "tokens":
+            return 1 / totals.tokens
+        return 1 / (totals.rollouts * {"rollouts": 1, "length": length, "cap": totals.cap}[config.normaliser])
+
+    return torch.tensor([weight(length) for length in lengths]).repeat_interleave(torch.tensor(lengths))
+
+
+def policy_objective(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, lengths: Sequence[int], config: LossConfig
+) -> tuple[Tensor, Tensor]:
+    """What each token is to maximise, and whether clipping bound it."""
+    unclipped = torch.zeros_like(logprobs, dtype=torch.bool)
+    if config.ratio == "none":
+        return advantages * logprobs, unclipped
+    log_ratio = logprobs - old_logprobs
+    if config.ratio == "sequence":
+        log_ratio = torch.cat([each.mean().expand_as(each) for each in log_ratio.split(list(lengths))])
+    ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+    if config.clip == "none":
+        return advantages * ratio, unclipped
+    bounded = ratio.detach().clamp(1 - config.clip_low, 1 + config.clip_high)
+    if config.clip == "weight":  # the token keeps its gradient, at a bounded weight
+        return advantages * bounded * logprobs, bounded != ratio
+    clipped = advantages * bounded < advantages * ratio
+    return advantages * bounded.where(clipped, ratio), clipped
+
+
+def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """r - log r - 1 for r = reference / policy. It is never negative, and its mean is KL(policy, reference)."""
+    log_ratio = (reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO)
+    return log_ratio.expm1() - log_ratio
+
+
+def importance_weights(trainer_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """Corrects for the rounding by which the sampler's policy differs from the trainer's, up to `cap`."""
+    return (trainer_logprobs.detach() - sampler_logprobs).exp().clamp(max=cap)

@@ -15,6 +15,8 @@ VERSIONS = (1,)
 
 
 class BoxedReward:
+    needs_reference = True
+
     def __init__(self, version: int = 1) -> None:
         if version not in VERSIONS:
             raise UserError(
@@ -39,6 +41,9 @@ class BoxedReward:
             sorted((answer, wanted, verdict(rf"\boxed{{{answer}}}", wanted).reason) for answer, wanted, _ in RULINGS),
         ]
         return hashlib.sha256(json.dumps(rules).encode()).hexdigest()[:16]
+
+    def fault(self, problem: Problem) -> str | None:
+        return self.objection(problem.reference)
 
     def objection(self, reference: str | None) -> str | None:
         if reference is None or not reference.strip():

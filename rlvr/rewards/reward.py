@@ -1,16 +1,23 @@
 """What the loop asks of a reward."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from rlvr.types import Problem, Verdict
 
 
 class Reward(Protocol):
+    """It may also have `workers`, how many threads may score, and `reads_transcripts`, to see whole episodes."""
+
     @property
-    def contract(self) -> dict[str, str]:
+    def contract(self) -> dict[str, Any]:
         """Identifies the rules. A run stores it, and resumes only under the same one."""
 
-    def objection(self, reference: str | None) -> str | None:
-        """Why a problem with this reference cannot be scored, or None if it can."""
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the data must have a column of answers."""
 
-    def score(self, response: str, problem: Problem) -> Verdict: ...
+    def fault(self, problem: Problem) -> str | None:
+        """Why the problem cannot be scored, or None if it can. It is asked when the data loads."""
+
+    def score(self, response: str, problem: Problem) -> Verdict:
+        """Raises `RewardError` where it has measured nothing: a 0 would train on our ignorance."""

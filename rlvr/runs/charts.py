@@ -10,11 +10,12 @@ from rlvr.config import flatten
 Record = Mapping[str, Any]
 
 _GROUPS = {
-    "reward": ("reward_mean", "boxed_rate", "unevaluated_share"),
-    "signal": ("groups", "mixed_groups", "zero_advantage_groups", "all_wrong_groups", "all_right_groups"),
-    "responses": ("length_mean", "truncated_share", "entropy"),
-    "update": ("policy_loss", "gradient_norm", "update_skipped", "trained_tokens", "logprob_gap", "logprob_gap_alarm"),
-    "speed": ("tokens_per_second", "sampled_tokens", "peak_memory_gib"),
+    "reward": "reward_mean success_rate boxed_rate unevaluated_share exploit_share hacking_alarm",
+    "signal": "groups mixed_groups zero_advantage_groups all_wrong_groups all_right_groups rounds short_batch",
+    "responses": "length_mean truncated_share entropy turns_mean",
+    "update": "policy_loss gradient_norm update_skipped trained_tokens learning_rate clip_share kl logprob_gap "
+    "logprob_gap_alarm",
+    "speed": "tokens_per_second sampled_tokens peak_memory_gib",
 }
 TABLE = "samples/rollouts"
 COLUMNS = ("step", "reward", "reason", "problem", "response", "extracted", "reference")
@@ -34,7 +35,7 @@ def chart_name(key: str) -> str:
     if key == "step" or "/" in key:
         return key
     usual = "speed" if key.endswith("_seconds") else "other"
-    return f"{next((group for group, keys in _GROUPS.items() if key in keys), usual)}/{key}"
+    return f"{next((group for group, keys in _GROUPS.items() if key in keys.split()), usual)}/{key}"
 
 
 def is_sampled(step: int, steps: int) -> bool:

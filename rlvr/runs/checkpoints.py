@@ -1,4 +1,4 @@
-"""A checkpoint is a Hugging Face folder of the master weights, the optimiser's state, and a record of both."""
+"""A checkpoint is a Hugging Face folder of the master weights, the rest of the run's state, and a record of both."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from rlvr.model.folder import ModelFolder
 from rlvr.runs.folder import RunFolder, flush_to_disk
 from rlvr.update.optimizer import Optimizer
 
-_OPTIMIZER, _RECORD, _PARTIAL = "optimizer.pt", "checkpoint.json", ".saving"
+_OPTIMIZER, _ORDER, _RECORD, _PARTIAL = "optimizer.pt", "order.json", "checkpoint.json", ".saving"
 
 
 def provenance(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +64,9 @@ class Checkpoints:
         found = _checksums(self.path(step), record["files"])
         return next((f"{name} is cut or altered" for name in found if found[name] != record["files"][name]), None)
 
-    def save(self, step: int, folder: ModelFolder, optimizer: Optimizer, origin: Mapping[str, Any]) -> None:
+    def save(
+        self, step: int, folder: ModelFolder, optimizer: Optimizer, order: Mapping[str, Any], origin: Mapping[str, Any]
+    ) -> None:
         """The folder gets its name only when it, and the logs up to its step, are safely on the disk."""
         partial = self.run.path / _PARTIAL
         shutil.rmtree(partial, ignore_errors=True)
@@ -72,6 +74,7 @@ class Checkpoints:
             partial.mkdir()
             folder.export(partial, optimizer.masters)
             torch.save(optimizer.state_dict(), partial / _OPTIMIZER)
+            (partial / _ORDER).write_text(json.dumps(order) + "\n", encoding="utf-8")
             names = sorted(each.relative_to(partial).as_posix() for each in partial.rglob("*") if each.is_file())
             record = {"step": step, **origin, "files": _checksums(partial, names)}
             (partial / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
@@ -100,6 +103,9 @@ class Checkpoints:
             if step != best:
                 # The record goes last, so that pruning which a kill cuts short is finished by the next.
                 _delete_within(self.run.path.resolve() / self.path(step).name, [*records[step]["files"], _RECORD])
+
+    def read_order(self, step: int) -> dict[str, Any]:
+        return json.loads((self.path(step) / _ORDER).read_bytes())
 
     def read_optimizer(self, step: int) -> dict[str, Any]:
         file = self.path(step) / _OPTIMIZER

@@ -21,6 +21,7 @@ _STEP_LOGS = (METRICS, ROLLOUTS, EVALS)
 _SETUP = {"reward": dict, "device": str, "device_name": str, "sizes": dict}
 _MANIFEST_SHAPE = {
     "run_id": str,
+    "command": str,
     "config": dict,
     "model": dict,
     "data": dict,

@@ -1,31 +1,42 @@
 """Sends each record to the run folder, the terminal and W&B."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from rlvr.runs.folder import EVALS, METRICS, ROLLOUTS, RunFolder
+from rlvr.runs.hacking import hacking_signs
 from rlvr.runs.summary import alarms, describe_eval, describe_step
 from rlvr.runs.terminal import StepProgress, say, warn
 from rlvr.runs.tracker import Tracker
 
+_WATCHED = ("step", "reward_mean", "success_rate", "monitors")
 
-@dataclass(frozen=True)
+
 class Logger:
-    folder: RunFolder
-    progress: StepProgress
-    tracker: Tracker
+    def __init__(self, folder: RunFolder, progress: StepProgress, tracker: Tracker) -> None:
+        self._folder, self._progress, self._tracker = folder, progress, tracker
+        self._steps, self._evals = list(map(_watched, folder.stream(METRICS))), folder.records(EVALS)
+        self._warned: set[str] = set()
 
     def step(self, metrics: Mapping[str, Any], rollouts: Iterable[Mapping[str, Any]]) -> None:
         rollouts = list(rollouts)
-        self.folder.append(ROLLOUTS, rollouts)
-        self.folder.append(METRICS, [metrics])
-        self.tracker.step(metrics, rollouts)
-        self.progress.show(metrics["step"], describe_step(metrics))
-        for alarm in alarms(metrics):
+        self._steps.append(_watched(metrics))
+        signs = hacking_signs(self._steps, self._evals)
+        metrics = {**metrics, "hacking_alarm": bool(signs)}
+        self._folder.append(ROLLOUTS, rollouts)
+        self._folder.append(METRICS, [metrics])
+        self._tracker.step(metrics, rollouts)
+        self._progress.show(metrics["step"], describe_step(metrics))
+        for alarm in (*alarms(metrics), *(sign for name, sign in signs.items() if name not in self._warned)):
             warn(alarm)
+        self._warned.update(signs)
 
-    def evaluation(self, record: Mapping[str, Any]) -> None:
-        self.folder.append(EVALS, [record])
-        self.tracker.evaluation(record)
+    def evaluation(self, record: dict[str, Any]) -> None:
+        self._evals.append(record)
+        self._folder.append(EVALS, [record])
+        self._tracker.evaluation(record)
         say(describe_eval(record))
+
+
+def _watched(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: metrics[key] for key in _WATCHED if key in metrics}

@@ -27,7 +27,7 @@ def majority_vote(group: Group, same: Callable[[str, str], bool]) -> float:
             first = answer if answer in camps else next((each for each in camps if same(each, answer)), answer)
             camps.setdefault(first, []).append(verdict)
     most = max(map(len, camps.values()), default=0)
-    shares = [fmean(each.reward >= 1 for each in camp) for camp in camps.values() if len(camp) == most]
+    shares = [fmean(each.right for each in camp) for camp in camps.values() if len(camp) == most]
     return fmean(shares) if shares else 0.0
 
 

@@ -21,6 +21,7 @@ _RESUMABLE = (
     "eval.by",
     "eval.every",
     "eval.k",
+    "probe.",
     "resume",
     "reward.allow_change",
     "rollout.cache_gib",

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from rlvr.objectives.estimates import paired_interval
+from rlvr.runs.hacking import hacking_signs
+
 Record = Mapping[str, Any]
 
 LOW_SIGNAL_SHARE = 0.25
@@ -14,14 +17,20 @@ def describe_step(metrics: Record) -> str:
     def show(key: str, spec: str) -> str:
         return "-" if metrics[key] is None else format(metrics[key], spec)
 
-    reasons = " ".join(f"{reason}={count}" for reason, count in metrics["reasons"].items())
+    def optional(label: str, key: str, spec: str) -> str:
+        return f" {label} {metrics[key]:{spec}}" if metrics.get(key) else ""
+
+    update = f"loss {show('policy_loss', '.3g')} grad {show('gradient_norm', '.3g')}"
+    if "groups" not in metrics:  # a supervised step
+        return f"{update} | {metrics['trained_tokens']} tokens {show('step_seconds', '.1f')}s"
+    short = " (the batch is short)" if metrics.get("short_batch") else ""
     parts = [
-        f"reward {show('reward_mean', '.3f')}",
-        f"mixed {metrics['mixed_groups']}/{metrics['groups']} ({_silent_groups([metrics])})",
-        f"loss {show('policy_loss', '.3g')} grad {show('gradient_norm', '.3g')}{_why_no_gradient(metrics)}",
-        reasons,
-        f"boxed {show('boxed_rate', '.0%')} length {show('length_mean', '.0f')} "
-        f"truncated {show('truncated_share', '.0%')}",
+        f"reward {show('reward_mean', '.3f')}{_parts(metrics)}",
+        f"mixed {metrics['mixed_groups']}/{metrics['groups']} ({_silent_groups([metrics])})"
+        f"{optional('rounds', 'rounds', 'd')}{short}",
+        f"{update}{optional('clipped', 'clip_share', '.1%')}{optional('kl', 'kl', '.2g')}{_why_no_gradient(metrics)}",
+        " ".join(f"{reason}={count}" for reason, count in metrics["reasons"].items()),
+        f"{_form(metrics)} length {show('length_mean', '.0f')} truncated {show('truncated_share', '.0%')}",
         f"entropy {show('entropy', '.2f')} gap {show('logprob_gap', '.0e')}",
         f"{show('tokens_per_second', '.0f')} tok/s {show('step_seconds', '.1f')}s (sample "
         f"{show('sample_seconds', '.1f')} reward {show('reward_seconds', '.1f')} "
@@ -33,7 +42,7 @@ def describe_step(metrics: Record) -> str:
 def describe_eval(record: Record) -> str:
     return (
         f"eval at step {record['step']}: accuracy {describe_accuracy(record)} on {record['problems']} held-out "
-        f"problems, boxed {record['boxed_rate']:.0%}, truncated {record['truncated_share']:.0%}"
+        f"problems, {_form(record)}, truncated {record['truncated_share']:.0%}"
     )
 
 
@@ -63,49 +72,91 @@ def alarms(metrics: Record) -> list[str]:
 
 
 def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
+    supervised = "groups" not in steps[0]
+    lines = [*([] if supervised else _signal(steps)), *_incidents(steps), *hacking_signs(steps, evals).values()]
+    if len(evals) > 1:
+        first, last = evals[0], evals[-1]
+        boxed = f"; the share of boxed answers went from {first['boxed_rate']:.0%} to {last['boxed_rate']:.0%}"
+        lines.append(
+            f"Held-out accuracy went from {first['accuracy']:.1%} at step {first['step']} to {last['accuracy']:.1%} "
+            f"at step {last['step']} on {last['problems']} problems{'' if 'turns_mean' in last else boxed}."
+        )
+        lines.append(against_start(first, last))
+    elif supervised:
+        lines.append("Nothing was evaluated, so the model may have got worse unseen. Compare with rlvr eval.")
+    return lines
+
+
+def against_start(first: Record, last: Record) -> str:
+    pairs = zip(first["right_by_problem"], last["right_by_problem"], strict=True)
+    gains = [(new - old) / last["samples"] for old, new in pairs]
+    gain, (low, high) = fmean(gains), paired_interval(gains)
+    start = f"it was at step {first['step']}" if first["step"] else "the starting model"
+    figures = f"{100 * gain:+.1f} points, paired 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+    if high < 0:
+        return f"The model got WORSE than {start} ({figures})."
+    if low > 0:
+        return f"The model got better than {start} ({figures})."
+    outcome = "worse than" if gain < 0 else "better than" if gain > 0 else "the same as"
+    return f"The model scored {outcome} {start} ({figures}), which chance can explain."
+
+
+def _signal(steps: Sequence[Record]) -> list[str]:
     groups, mixed = _total(steps, "groups"), _total(steps, "mixed_groups")
     moved = [each["step"] for each in steps if each["gradient_norm"]]
     gradient = f"non-zero at {_list_steps(moved, len(steps))}" if moved else "non-zero at no step"
     lines = [f"{mixed} of {groups} groups carried signal ({_silent_groups(steps)}); the gradient was {gradient}."]
     if mixed < LOW_SIGNAL_SHARE * groups:
-        lines.append(f"That is little signal. {_advice(steps)}")
+        lines.append(f"That is little signal. {advice(steps)}")
+    return lines
+
+
+def _incidents(steps: Sequence[Record]) -> list[str]:
+    lines = []
     for key, event in (
         ("update_skipped", "A non-finite gradient was discarded"),
         ("logprob_gap_alarm", "The sampler-trainer gap raised its alarm"),
+        ("short_batch", "Dynamic sampling reached train.max_rounds with a short batch"),
+        ("hacking_alarm", "The reward-hacking alarm was raised"),
     ):
-        if hit := [each["step"] for each in steps if each[key]]:
+        if hit := [each["step"] for each in steps if each.get(key)]:
             lines.append(f"{event} at {_list_steps(hit, len(steps))}.")
-    rewarded = sum(each["reward_mean"] for each in steps)
+    rewarded = sum(each.get("reward_mean", 0) for each in steps)
     if rewarded > 0 and (share := sum(each.get("unevaluated_share", 0) for each in steps) / rewarded) > 0.1:
         lines.append(
             f"{share:.0%} of the reward went to unevaluated expressions, such as 2+2 for 4. "
             "The model may be echoing the problem: read its rollouts."
         )
-    if len(evals) > 1:
-        first, last = evals[0], evals[-1]
-        lines.append(
-            f"Held-out accuracy went from {first['accuracy']:.1%} at step {first['step']} to "
-            f"{last['accuracy']:.1%} at step {last['step']} on {last['problems']} problems; the share of boxed "
-            f"answers went from {first['boxed_rate']:.0%} to {last['boxed_rate']:.0%}."
-        )
     return lines
 
 
-def _advice(steps: Sequence[Record]) -> str:
+def advice(steps: Sequence[Record]) -> str:
+    """The remedy that fits the way in which groups lack signal."""
     wrong, right = _total(steps, "all_wrong_groups"), _total(steps, "all_right_groups")
     tied = _total(steps, "zero_advantage_groups") - wrong - right
+    select = "train.curriculum=true spends fewer rollouts on such problems, and train.max_rounds=4 refills the batch."
     if tied > max(wrong, right):
         return "The reward rarely tells rollouts apart: make it finer, or raise rollout.temperature."
     if right > wrong:
-        return "The problems are too easy for this model: use harder ones."
-    advice = []
+        return f"The problems are too easy for this model: use harder ones. {select}"
+    remedies = []
     if (truncated := fmean(each["truncated_share"] for each in steps)) > 0.25:
-        advice.append(f"{truncated:.0%} of rollouts were cut off: raise rollout.max_new_tokens.")
+        remedies.append(f"{truncated:.0%} of rollouts were cut off: raise rollout.max_new_tokens.")
     unboxed = sum(each["reasons"].get("no_answer", 0) for each in steps)
     if (share := unboxed / sum(sum(each["reasons"].values()) for each in steps)) > 0.5:
-        advice.append(f"{share:.0%} of rollouts had no boxed answer: show one in prompt.template.")
-    advice.append("Try easier problems, a stronger model, or a larger rollout.group_size or train.prompts_per_step.")
-    return " ".join(advice)
+        remedies.append(f"{share:.0%} of rollouts had no boxed answer: show one in the prompt, or start with rlvr sft.")
+    remedies.append("Try easier problems, a stronger model, or a larger rollout.group_size.")
+    return " ".join([*remedies, select] if _total(steps, "mixed_groups") else remedies)
+
+
+def _parts(metrics: Record) -> str:
+    named = {**metrics.get("components", {}), **metrics.get("monitors", {})}
+    shown = {"success": metrics["success_rate"], **named} if named else {}
+    return "".join(f" {name} {value:.2f}" for name, value in shown.items())
+
+
+def _form(record: Record) -> str:
+    return f"turns {record['turns_mean']:.1f}" if "turns_mean" in record else f"boxed {record['boxed_rate']:.0%}"
 
 
 def _silent_groups(steps: Sequence[Record]) -> str:
@@ -126,5 +177,5 @@ def _list_steps(numbers: Sequence[int], total: int) -> str:
     return f"step{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
 
 
-def _total(steps: Sequence[Record], key: str) -> int:
+def _total(steps: Sequence[Record], key: str) -> float:
     return sum(each[key] for each in steps)

@@ -51,12 +51,14 @@ class Sampler:
         prompts: Sequence[Sequence[int]],
         stream: tuple[int | str, ...],
         progress: Callable[[int], None] | None = None,
+        numbers: Sequence[int] | None = None,
     ) -> list[list[Completion]]:
-        """A group for each prompt. Its randomness depends only on `stream` and the prompt's index.
+        """A group for each prompt. Its randomness depends only on `stream` and its number, by default its index.
 
         `progress` is told the number of finished rollouts whenever it grows.
         """
         members = range(self._group_size)
+        streams = [(*stream, number) for number in numbers or range(len(prompts))]
         waiting = deque((group, member) for group in range(len(prompts)) for member in members)
         slots: dict[int, int] = {}  # group -> where its prompt is cached
         live: list[_Row] = []
@@ -64,7 +66,7 @@ class Sampler:
         with self._model.packed():
             while waiting or live:
                 if admitted := self._admit(waiting, slots, live, prompts):
-                    self._start(admitted, live, prompts, stream)
+                    self._start(admitted, live, prompts, streams)
                 else:
                     self._advance(live, prompts)
                 if self._retire(live, done) and progress:
@@ -104,11 +106,11 @@ class Sampler:
         admitted: list[_Row],
         live: list[_Row],
         prompts: Sequence[Sequence[int]],
-        stream: tuple[int | str, ...],
+        streams: Sequence[tuple[int | str, ...]],
     ) -> None:
         """Draw the first token of each new row from its prompt's last position."""
         state, rows = self._state, slice(len(live), len(live) + len(admitted))
-        keys = [stream_key(*stream, row.group, row.member) for row in admitted]
+        keys = [stream_key(*streams[row.group], row.member) for row in admitted]
         state.start(rows.start, [len(prompts[row.group]) for row in admitted], keys)
         hidden = state.prompt_hidden[[row.slot for row in admitted]]
         while (unstarted := state.length[rows] == 0).any():  # repeats only after a top-p rejection

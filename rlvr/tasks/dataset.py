@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar, cast
 
-from rlvr.config import DataConfig
+from rlvr.config.inputs import DataConfig
 from rlvr.errors import UserError
 from rlvr.rewards.reward import Reward
 from rlvr.tasks.presets import HUB_PRESETS, Splits
@@ -53,7 +53,7 @@ def load_dataset(config: DataConfig, reward: Reward) -> Dataset[Problem]:
             "data=math500 is sealed, so nothing may train on it. Train on data=math, and score MATH-500 with "
             "`rlvr eval data=math500 eval.unseal=true`."
         )
-    splits = read_splits(config, _needs_answer(reward), ("train", "dev"))
+    splits = read_splits(config, reward.needs_reference, ("train", "dev"))
     train, dev, overlaps = _kept_apart(splits)
     if overlaps and not _drops_overlap(config):
         raise _refusal(overlaps, "Remove these rows, or set data.on_overlap=drop to leave them out.")
@@ -72,7 +72,7 @@ def load_evaluation(
     if part == "sealed" and not unseal:
         raise UserError(f"The problems asked for are sealed. {_UNSEAL}")
     drops = part in ("train", "dev") and _drops_overlap(config)
-    splits = read_splits(config, _needs_answer(reward), (part, "dev") if drops else (part,))
+    splits = read_splits(config, reward.needs_reference, (part, "dev") if drops else (part,))
     # What training would have left out is no part of its splits.
     train, dev, overlaps = _kept_apart(splits) if drops else (splits.train, splits.dev, [])
     chosen = {"whole": train, "train": train, "dev": dev, "sealed": splits.sealed}[part]
@@ -92,10 +92,6 @@ def load_evaluation(
 
 def _own(config: DataConfig) -> bool:
     return bool(config.path or config.hub)
-
-
-def _needs_answer(reward: Reward) -> bool:
-    return reward.objection(None) is not None
 
 
 def _drops_overlap(config: DataConfig) -> bool:
@@ -132,7 +128,7 @@ def _scorable(
     config: DataConfig, reward: Reward, splits: Splits, train: _Items, dev: _Items, dropped: Sequence[BadRow]
 ) -> Dataset[Problem]:
     def scorable(each: Problem | BadRow) -> Problem | BadRow:
-        cause = None if isinstance(each, BadRow) else reward.objection(each.reference)
+        cause = None if isinstance(each, BadRow) else reward.fault(each)
         return BadRow(each.origin, cause) if cause else each
 
     drops = not _own(config) or config.on_bad_row == "drop"  # a preset's faults are not the user's to fix

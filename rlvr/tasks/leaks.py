@@ -2,7 +2,7 @@
 
 import re
 
-from rlvr.config import PromptConfig
+from rlvr.config.inputs import PromptConfig
 from rlvr.errors import UserError, excerpt
 from rlvr.tasks.dataset import Dataset
 from rlvr.tasks.problems import ANSWER_COLUMNS, identity

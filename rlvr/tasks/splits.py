@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from rlvr.config import DataConfig
+from rlvr.config.inputs import DataConfig
 from rlvr.tasks.files import read_rows
 from rlvr.tasks.hub import download, names_hub, parse_hub
 from rlvr.tasks.presets import Splits, preset_splits

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlvr.config import OptimConfig
+from rlvr.config.training import OptimConfig
 
 
 class Optimizer:
@@ -29,6 +29,9 @@ class Optimizer:
     @property
     def has_masters(self) -> bool:
         return any(master is not self._parameters[name] for name, master in self.masters.items())
+
+    def set_rate(self, rate: float) -> None:
+        self._adamw.param_groups[0]["lr"] = rate
 
     @torch.no_grad()
     def step(self) -> float | None:

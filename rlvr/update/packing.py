@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlvr.kernels.ragged import RaggedAttention
+from rlvr.objectives.advantages import Advantage
 from rlvr.types import Completion
 
 # Attention keeps a copy of the prompt's keys and values for each completion. This many positions count as a token.
@@ -20,7 +21,7 @@ class Segment:
 
     prompt_ids: tuple[int, ...]
     completions: tuple[Completion, ...]
-    advantages: tuple[float, ...]
+    advantages: tuple[Advantage, ...]
 
 
 def completion_cost(prompt_length: int, length: int) -> int:
@@ -64,6 +65,8 @@ class PackedBatch:
         tokens: list[int] = []
         positions: list[int] = []
         sources: list[int] = []
+        targets: list[int] = []
+        advantages: list[float] = []
         # Each prompt and each completion is a sequence to attention: how many queries and keys it has, and which keys.
         queries: list[int] = []
         keys: list[int] = []
@@ -81,20 +84,24 @@ class PackedBatch:
 
         for segment in segments:
             prompt = feed(segment.prompt_ids, after=range(0))
-            for completion in segment.completions:
+            for completion, advantage in zip(segment.completions, segment.advantages, strict=True):
                 # The prompt's last position predicts the first token of all its completions.
-                sources += [prompt[-1], *feed(completion.ids[:-1], after=prompt)]
+                predicting = [prompt[-1], *feed(completion.ids[:-1], after=prompt)]
+                for turn, (start, end) in enumerate(completion.actions):
+                    sources += predicting[start:end]
+                    targets += completion.ids[start:end]
+                    advantages += [advantage[min(turn, len(advantage) - 1)]] * (end - start)
 
         def tensor(values: Sequence[float], dtype: torch.dtype = torch.long) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=device)
 
-        pairs = [pair for each in segments for pair in zip(each.completions, each.advantages, strict=True)]
+        completions = [completion for each in segments for completion in each.completions]
         self.tokens, self.positions = tensor(tokens), tensor(positions)
+        self.lengths = [each.sampled for each in completions]
         # One entry for each sampled token: where it is predicted, and what is known of it.
-        self.sources = tensor(sources)
-        self.targets = tensor([token for completion, _ in pairs for token in completion.ids])
-        self.advantages = tensor([value for completion, value in pairs for _ in completion.ids], torch.float32)
-        self.sampler_logprobs = tensor([x for completion, _ in pairs for x in completion.logprobs], torch.float32)
+        self.sources, self.targets = tensor(sources), tensor(targets)
+        self.advantages = tensor(advantages, torch.float32)
+        self.sampler_logprobs = tensor([value for each in completions for value in each.logprobs], torch.float32)
         self._visible, self._attention = tensor(visible), RaggedAttention(queries, keys, device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

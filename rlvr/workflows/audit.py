@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from rlvr.config import Config, flatten
 from rlvr.errors import UserError, first_line
 from rlvr.model.folder import ModelFolder, open_model
-from rlvr.rewards.reward import Reward
+from rlvr.rewards.composite import Composite
 from rlvr.runs.checkpoints import Checkpoints, provenance
 from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, SEALED, UNSEALINGS, RunFolder
 from rlvr.runs.settings import differences, recorded_settings
@@ -20,7 +20,8 @@ from rlvr.tasks.dataset import Dataset, load_dataset
 from rlvr.tasks.problems import identity
 from rlvr.types import Prompt
 from rlvr.workflows import audit_logs
-from rlvr.workflows.plan import data_record, open_reward, sealed_record, training_prompts
+from rlvr.workflows.plan import data_record, sealed_record, training_prompts
+from rlvr.workflows.scoring import open_reward
 
 _FAULTS_SHOWN = 3
 
@@ -31,7 +32,9 @@ class _NotCheckable(Exception):
 
 def audit(run: RunFolder, config: Config) -> int:
     """`config` is the one that the manifest records. Returns the exit status."""
-    stored = _Audit(run, config, run.read_manifest())
+    manifest = run.read_manifest()
+    logs = audit_logs.Logs(run, config, supervised=manifest["command"] == "sft")
+    stored = _Audit(run, config, manifest, logs)
     checks: dict[str, Callable[[], Iterator[str]]] = {
         "config.yaml is the frozen config": stored.frozen_config,
         "The manifest is the one that the checkpoints were written under": stored.manifest_unchanged,
@@ -40,8 +43,8 @@ def audit(run: RunFolder, config: Config) -> int:
         "Prompts and responses are what their token ids spell": stored.texts,
         "Problems and references are the data's, in the seed's order": stored.problems,
         "Every rollout scores as recorded": stored.rewards,
-        "Advantages follow from the rewards": lambda: audit_logs.advantages(run),
-        "Step metrics follow from the rollouts": lambda: audit_logs.metrics(run),
+        "Advantages follow from the rewards": lambda: audit_logs.advantages(logs),
+        "Step metrics follow from the rollouts": lambda: audit_logs.metrics(logs),
         "Every step ran on the recorded device": stored.device,
         "No sealed problem was sampled": stored.sealed,
         "Checkpoints are whole, and the last one reloads": stored.checkpoints_whole,
@@ -77,6 +80,7 @@ class _Audit:
     run: RunFolder
     config: Config
     manifest: dict[str, Any]
+    logs: audit_logs.Logs
 
     def frozen_config(self) -> Iterator[str]:
         if not (self.run.path / CONFIG).is_file():
@@ -97,25 +101,25 @@ class _Audit:
         return iter(differences(self._setup_at(self._last_step + 1)["reward"], self._reward.contract))
 
     def counts(self) -> Iterator[str]:
-        yield from audit_logs.counts(self.run, self.config, reached=max(self._checkpoints.steps(), default=0))
+        yield from audit_logs.counts(self.logs, reached=max(self._checkpoints.steps(), default=0))
         for record in self.run.stream(EVALS):
             if record["step"] > self._last_step or record["problems"] != self.manifest["data"]["dev"]["problems"]:
                 yield f"the evaluation at step {record['step']} is not of this run's steps and development set"
 
     def texts(self) -> Iterator[str]:
-        return audit_logs.texts(self.run, self.config, self._folder)
+        return audit_logs.texts(self.logs, self._folder)
 
     def problems(self) -> Iterator[str]:
         if isinstance(self._data, str):
             raise _NotCheckable(self._data)
-        return audit_logs.problems(self.run, self.config, self._data.train)
+        return audit_logs.problems(self.logs, self._data.train)
 
     def rewards(self) -> Iterator[str]:
-        if self.config.reward.function is None:
-            return audit_logs.rewards(self.run, self.config, self._reward, None)
+        if not self.config.reads_rows:
+            return audit_logs.rewards(self.logs, self._reward, None)
         if isinstance(self._data, str):
-            raise UserError(f"the reward function reads the data's rows. {self._data}")
-        return audit_logs.rewards(self.run, self.config, self._reward, self._data.train)
+            raise UserError(f"the reward reads the data's rows. {self._data}")
+        return audit_logs.rewards(self.logs, self._reward, self._data.train)
 
     def device(self) -> Iterator[str]:
         for record in self.run.stream(METRICS):
@@ -176,8 +180,8 @@ class _Audit:
         return open_model(str(self._checkpoints.path(self._last_checkpoint)))
 
     @cached_property
-    def _reward(self) -> Reward:
-        return open_reward(self.config.reward)
+    def _reward(self) -> Composite:
+        return open_reward(self.config)
 
     @cached_property
     def _data(self) -> Dataset[Prompt] | str:

@@ -2,125 +2,177 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
 from statistics import mean, stdev
-from typing import Any
 
-from rlvr.config import Config
+from rlvr.config import Config, flatten
 from rlvr.errors import excerpt
 from rlvr.model.folder import ModelFolder
-from rlvr.rewards.reward import Reward
-from rlvr.rollout import encode_prompt
+from rlvr.objectives.returns import group_returns, is_mixed
+from rlvr.rewards.composite import Case, Composite
+from rlvr.rewards.environment import Play
+from rlvr.rollout.prompts import encode_prompt
 from rlvr.runs.folder import METRICS, ROLLOUTS, RunFolder
 from rlvr.runs.metrics import batch_metrics
-from rlvr.tasks.dataset import batch_at
-from rlvr.types import Completion, Group, Problem, Prompt, Rollout, Verdict
+from rlvr.runs.records import Record, stored_group, stored_problem, stored_rollout, verdict_record
+from rlvr.tasks.dealer import Dealer
+from rlvr.types import Problem, Prompt
 
-Record = Mapping[str, Any]
+
+@dataclass(frozen=True)
+class Logs:
+    run: RunFolder
+    config: Config
+    supervised: bool  # the rollouts are the targets of rlvr sft
+
+    def steps(self) -> Iterator[list[list[Record]]]:
+        """Each step's groups, if it has its metrics; a kill may have left part of one more."""
+        logged = {record["step"] for record in self.run.stream(METRICS)}
+        for step, records in groupby(self.run.stream(ROLLOUTS), lambda record: record["step"]):
+            if step in logged:
+                yield [list(group) for _, group in groupby(records, lambda record: record["group"])]
 
 
 def place(record: Record) -> str:
     return f"step {record['step']}, group {record['group']}"
 
 
-def counts(run: RunFolder, config: Config, reached: int) -> Iterator[str]:
+def counts(logs: Logs, reached: int) -> Iterator[str]:
     """`reached` is the newest checkpoint's step."""
-    steps = [record["step"] for record in run.stream(METRICS)]
+    train, size = logs.config.train, 1 if logs.supervised else logs.config.rollout.group_size
+    rounds = [(record["step"], record.get("rounds", 1)) for record in logs.run.stream(METRICS)]
+    steps = [step for step, _ in rounds]
     last = max([reached, *steps])
-    if steps != list(range(1, len(steps) + 1)) or len(steps) != last or last > config.train.steps:
-        yield f"{METRICS} does not hold steps 1 to {min(last, config.train.steps)}, once each and in order"
-    found = Counter((record["step"], record["group"]) for record in run.stream(ROLLOUTS))
-    for step in steps:
-        for group in range(config.train.prompts_per_step):
-            if (count := found.pop((step, group), 0)) != config.rollout.group_size:
-                yield f"step {step}, group {group} has {count} rollouts, not {config.rollout.group_size}"
+    if steps != list(range(1, len(steps) + 1)) or len(steps) != last or last > train.steps:
+        yield f"{METRICS} does not hold steps 1 to {min(last, train.steps)}, once each and in order"
+    found = Counter((record["step"], record["group"]) for record in logs.run.stream(ROLLOUTS))
+    for step, taken in rounds:
+        for group in range(min(taken, train.max_rounds) * train.prompts_per_step):
+            if (count := found.pop((step, group), 0)) != size:
+                yield f"step {step}, group {group} has {count} rollouts, not {size}"
     for step, group in found:
-        if not step == last + 1 <= config.train.steps:  # a step's rollouts are written before its metrics
+        if not step == last + 1 <= train.steps:  # a step's rollouts are written before its metrics
             yield f"step {step}, group {group} is not part of this run"
 
 
-def texts(run: RunFolder, config: Config, folder: ModelFolder) -> Iterator[str]:
-    limit, tokenizer = config.rollout.max_new_tokens, folder.tokenizer
-    for records in _groups(run):
-        prompt = encode_prompt(_problem(records[0]), config.prompt, folder, limit)
+def texts(logs: Logs, folder: ModelFolder) -> Iterator[str]:
+    config = logs.config
+    for records in chain.from_iterable(logs.steps()):
+        problem = stored_problem(records[0])
+        prompt = encode_prompt(problem, config.prompt, folder, config.rollout.max_new_tokens)
         for record in records:
-            ids = record["completion_ids"]
-            if _problem(record) != _problem(records[0]):
+            if stored_problem(record) != problem:
                 yield f"{place(record)}: its rollouts are not of one problem"
             if isinstance(prompt, str) or prompt.ids != tuple(record["prompt_ids"]):
                 yield f"{place(record)}: prompt_ids do not spell the problem's prompt"
-            if tokenizer.decode(ids) != record["response"]:
-                yield f"{place(record)}: completion_ids do not spell {excerpt(record['response'])}"
-            stops = [token in tokenizer.stop_ids for token in ids]
-            ended = len(ids) == limit if record["truncated"] else len(ids) <= limit
-            if any(stops[:-1]) or stops[-1] == record["truncated"] or not ended:
-                yield f"{place(record)}: a completion does not end at its first stop token or at the cap"
+            yield from (f"{place(record)}: {fault}" for fault in _completion_faults(record, logs, folder))
 
 
-def problems(run: RunFolder, config: Config, train: Sequence[Prompt]) -> Iterator[str]:
-    for record, due in _with_problems(run, config, train):
+def problems(logs: Logs, train: Sequence[Prompt]) -> Iterator[str]:
+    for record, due in _with_problems(logs, train):
         if (record["problem"], record["reference"]) != (due.text, due.reference):
             yield f"{place(record)}: the problem or its reference is not that of {due.origin}"
 
 
-def rewards(run: RunFolder, config: Config, reward: Reward, train: Sequence[Prompt] | None) -> Iterator[str]:
+def rewards(logs: Logs, reward: Composite, train: Sequence[Prompt] | None) -> Iterator[str]:
     """Without `train`, the problems are taken from the log, which has their references but not their rows."""
-    for record, problem in _with_problems(run, config, train):
-        objection = reward.objection(problem.reference)
-        if objection or (verdict := reward.score(record["response"], problem)) != _verdict(record):
-            now = objection or f"it scores {verdict.reward:g} ({verdict.reason})"
-            yield f"{place(record)}: {excerpt(record['response'])} has {record['reward']} ({record['reason']}); {now}"
+    for record, problem in _with_problems(logs, train):
+        rollout, episode, outcome = stored_rollout(record), None, None
+        if reward.environments:
+            play = Play(reward.environments, problem, record["seed"])
+            for turn in record["turns"]:
+                play.step(turn["action"])
+            episode, outcome = play.finish()
+        if episode != rollout.episode:
+            yield f"{place(record)}: played again, the episode goes another way"
+        elif fault := reward.fault(problem):
+            yield f"{place(record)}: {fault}"
+        else:
+            (verdict,) = reward.score_all([Case(rollout.response, problem, episode, outcome)])
+            if not _same(verdict_record(verdict), verdict_record(rollout.verdict)):
+                was, now = f"{record['reward']} ({record['reason']})", f"{verdict.reward:g} ({verdict.reason})"
+                yield f"{place(record)}: {excerpt(record['response'])} has {was}; it scores {now}"
 
 
-def advantages(run: RunFolder) -> Iterator[str]:
-    for records in _groups(run):
-        values = [record["reward"] for record in records]
-        centre, spread = mean(values), stdev(values) if len(values) > 1 else 0.0
-        for record in records:
-            expected = (record["reward"] - centre) / (spread + 1e-4) if spread else 0.0
-            if not math.isclose(record["advantage"], expected, abs_tol=1e-9 if spread else 0):
-                yield f"{place(record)}: an advantage is {record['advantage']:.6g}, not {expected:.6g}"
+def advantages(logs: Logs) -> Iterator[str]:
+    """By the plain formula, not by the trainer's code."""
+    config, scale = logs.config, logs.config.loss.advantage_scale
+    for groups in logs.steps():
+        returns = [group_returns(stored_group(records), config) for records in groups]
+        batch = [x for rows in returns if is_mixed(rows) or config.train.max_rounds == 1 for row in rows for x in row]
+        batch_spread = stdev(batch) if len(batch) > 1 else 0.0
+        for records, rows in zip(groups, returns, strict=True):
+            for member, record in enumerate(records):
+                logged = [(0, record["advantage"]), *enumerate(each["advantage"] for each in record.get("turns", ()))]
+                for turn, found in logged:
+                    row, expected = rows[min(turn, len(rows) - 1)], float(logs.supervised)
+                    if max(row) > min(row):
+                        divisor = {"group": stdev(row) + 1e-4, "batch": batch_spread + 1e-4, "none": 1}[scale]
+                        expected = (row[member] - mean(row)) / divisor
+                    if not math.isclose(found, expected, abs_tol=1e-9 * (max(row) > min(row))):
+                        yield f"{place(record)}: an advantage is {found:.6g}, not {expected:.6g}"
 
 
-def metrics(run: RunFolder) -> Iterator[str]:
-    logged = {record["step"]: record for record in run.stream(METRICS)}
-    for step, of_step in groupby(_groups(run), lambda records: records[0]["step"]):
-        record, expected = logged[step], batch_metrics([_group(records) for records in of_step])
+def metrics(logs: Logs) -> Iterator[str]:
+    config, logged = logs.config, {record["step"]: record for record in logs.run.stream(METRICS)}
+    for of_step in logs.steps():
+        step, groups = of_step[0][0]["step"], list(map(stored_group, of_step))
+        record, mixed = logged[step], [is_mixed(group_returns(group, config)) for group in groups]
+        if logs.supervised:
+            expected = {"trained_tokens": sum(group.rollouts[0].completion.sampled for group in groups)}
+        else:
+            expected = batch_metrics(groups, mixed, config.train)
+            if not (any(mixed) or config.loss.kl) and (record["gradient_norm"], record["policy_loss"]) != (0, 0):
+                yield f"step {step} has a loss or a gradient, but no mixed group"
         for key, value in expected.items():
-            if record[key] != value and not (isinstance(value, float) and math.isclose(record[key], value)):
+            if not _same({key: record[key]}, {key: value}):
                 yield f"step {step}: {key} is {record[key]}, and the rollouts give {value}"
-        if not expected["mixed_groups"] and (record["gradient_norm"], record["policy_loss"]) != (0, 0):
-            yield f"step {step} has a loss or a gradient, but no mixed group"
 
 
-def _groups(run: RunFolder) -> Iterator[list[Record]]:
-    """Of the steps that have their metrics; a kill may have left part of one more."""
-    steps = {record["step"] for record in run.stream(METRICS)}
-    for (step, _), records in groupby(run.stream(ROLLOUTS), lambda record: (record["step"], record["group"])):
-        if step in steps:
-            yield list(records)
+def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Iterator[str]:
+    rollout, tokenizer, limit = stored_rollout(record), folder.tokenizer, logs.config.rollout.max_new_tokens
+    completion, episode = rollout.completion, rollout.episode
+    actions = [completion.ids[start:end] for start, end in completion.actions]
+    said = [turn.action for turn in episode.turns] if episode else [rollout.response]
+    rebuilt = list(actions[0])
+    if episode:
+        chat = tokenizer.is_chat(logs.config.prompt, stored_problem(record).messages)
+        for turn, before, action in zip(episode.turns, actions, actions[1:], strict=False):
+            rebuilt += [*tokenizer.encode_observation(turn.observation or "", before, chat), *action]
+    whole = tuple(rebuilt) == completion.ids and (not episode or episode.transcript == rollout.response)
+    if not whole or list(map(tokenizer.decode, actions)) != said:
+        yield f"completion_ids do not spell {excerpt(rollout.response)}"
+    stops = [[token in tokenizer.stop_ids for token in ids] for ids in actions]
+    ended = all(not any(own[:-1]) and (len(own) <= limit if own[-1] else len(own) == limit) for own in stops)
+    cut = not all(own[-1] for own in stops)
+    # An episode is truncated too if it runs out of tokens, and a target may be longer than a rollout.
+    if not ((ended or logs.supervised) and (cut == completion.truncated or (episode and not cut))):
+        yield "a completion does not end at its first stop token or at the cap"
 
 
-def _with_problems(run: RunFolder, config: Config, train: Sequence[Prompt] | None) -> Iterator[tuple[Record, Problem]]:
-    for step, of_step in groupby(_groups(run), lambda records: records[0]["step"]):
-        due = batch_at(train, step, config.train.prompts_per_step, config.shuffle_seed) if train else None
-        for record in (record for records in of_step for record in records):
-            yield record, due[record["group"]].problem if due else _problem(record)
-
-
-def _problem(record: Record) -> Problem:
-    messages = tuple((role, content) for role, content in record.get("messages", ()))
-    return Problem(record["problem"], record["reference"], {}, record["origin"], messages)
-
-
-def _verdict(record: Record) -> Verdict:
-    return Verdict(record["reward"], record["reason"], record["extracted"], record["unevaluated"])
-
-
-def _group(records: Sequence[Record]) -> Group:
-    rollouts = (
-        Rollout(Completion(tuple(each["completion_ids"]), (), (), each["truncated"]), each["response"], _verdict(each))
-        for each in records
+def _same(found: Record, expected: Record) -> bool:
+    """Numbers to six digits, as a judge model's arithmetic may round another way on another machine."""
+    found, expected = flatten(found), flatten(expected)
+    return found.keys() == expected.keys() and all(
+        math.isclose(found[key], value, rel_tol=1e-6) if isinstance(value, float) else found[key] == value
+        for key, value in expected.items()
     )
-    return Group(Prompt(_problem(records[0]), tuple(records[0]["prompt_ids"])), tuple(rollouts))
+
+
+def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple[Record, Problem]]:
+    """Deals the run's problems again. A supervised run deals targets, so there each is looked up by its text."""
+    dealer, by_text = Dealer(logs.config, len(train or ())), {}
+    if train and logs.supervised:
+        by_text = {(each.problem.text, each.problem.reference): each.problem for each in train}
+    for groups in logs.steps():
+        due = [stored_problem(records[0]) for records in groups]
+        if by_text:
+            unknown = Problem("", None, {}, "any training problem")
+            due = [by_text.get((each.text, each.reference), unknown) for each in due]
+        elif train:
+            indices = list(islice(chain.from_iterable(dealer.rounds()), len(groups)))
+            due = [train[index].problem for index in indices]
+            dealer = dealer.after(indices, [group_returns(stored_group(each), logs.config)[0] for each in groups])
+        yield from ((record, problem) for records, problem in zip(groups, due, strict=True) for record in records)

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from rlvr.config import RolloutConfig
+from rlvr.config.training import RolloutConfig
 from rlvr.errors import first_line
 from rlvr.kernels.logprobs import LogprobKernels
 from rlvr.model.decoder import Decoder

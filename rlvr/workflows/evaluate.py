@@ -13,12 +13,14 @@ from rlvr.config import Config
 from rlvr.errors import UserError, excerpt
 from rlvr.model.folder import ModelFolder, open_model
 from rlvr.rewards.boxed import BoxedReward
-from rlvr.rewards.reward import Reward
-from rlvr.rollout import encode_dataset, score_groups
+from rlvr.rewards.composite import Composite
+from rlvr.rollout.player import Player, extent
+from rlvr.rollout.prompts import encode_dataset
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.claim import claim
 from rlvr.runs.folder import CONFIG, ROLLOUTS, UNSEALINGS, RunFolder
 from rlvr.runs.metrics import eval_metrics
+from rlvr.runs.records import verdict_record
 from rlvr.runs.scorecard import describe_scores
 from rlvr.runs.scores import breakdown, comparison, majority_vote, pass_rates
 from rlvr.runs.settings import as_yaml, settings
@@ -30,7 +32,8 @@ from rlvr.types import Group, Prompt
 from rlvr.workflows.backend import Backend
 from rlvr.workflows.hardware import memory_errors_explained, pick_device, pick_dtype
 from rlvr.workflows.memory import capacity, evaluation_cache_gib
-from rlvr.workflows.plan import describe_machine, evaluation_extent, open_reward, sampling
+from rlvr.workflows.plan import describe_machine, sampling
+from rlvr.workflows.scoring import open_reward
 
 _PROBLEMS, _SUMMARY = "problems.jsonl", "summary.json"
 
@@ -46,7 +49,7 @@ def evaluate(config: Config) -> None:
     with claim(config.run.dir, resume=False) as output, memory_errors_explained():
         device = pick_device(config.device)
         dtype = pick_dtype(config.model.dtype, device)
-        reward = open_reward(config.reward)
+        reward = open_reward(config)
         data = load_evaluation(config.data, reward, config.eval.split, config.eval.unseal)
         data = replace(data, dev=data.dev[: config.eval.limit])
         models = [_open(config.model.name, config.model.revision)]
@@ -70,7 +73,7 @@ def evaluate(config: Config) -> None:
         scores = [_scores(config, *each, reward, labels) for each in zip(subjects, results, strict=True)]
         summary = {**scores[0], "unsealed": unsealed, "trained_on": trained_on, "dropped": len(dropped)}
         if config.eval.baseline:
-            boxed = isinstance(reward, BoxedReward)
+            boxed = isinstance(reward.sole, BoxedReward)
             summary |= {"baseline": scores[1], "comparison": comparison(results[1], results[0], boxed)}
         summary |= {"reward": reward.contract, "folder": str(output.path)}
         details = {"data_sources": data.sources, "dropped_rows": [asdict(row) for row in dropped]}
@@ -140,24 +143,25 @@ def _trained_on(config: Config, subject: _Subject) -> int | None:
 
 
 def _roll_out(
-    config: Config, subject: _Subject, reward: Reward, device: torch.device, dtype: torch.dtype
+    config: Config, subject: _Subject, reward: Composite, device: torch.device, dtype: torch.dtype
 ) -> list[Group]:
     folder, samples = subject.folder, config.eval.samples
-    wanted = evaluation_extent(config, subject.prompts)
+    wanted = extent(config, subject.prompts, len(subject.prompts), samples)
     cache_gib = evaluation_cache_gib(config, folder.spec, device, dtype, wanted)
     room = capacity(wanted, folder.spec, device, dtype, cache_gib)
     say(f"Scoring {folder.name} on {len(subject.prompts)} problems")
     backend = Backend(folder.load(device, dtype), config.rollout)
-    sampler = backend.sampler("eval", sampling(config, folder, config.eval_temperature), samples, room)
-    prompts = [each.ids for each in subject.prompts]
-    completions = sampler.sample(prompts, (config.seed, "eval"), RolloutProgress(wanted.rows).show)
-    return score_groups(subject.prompts, completions, folder.tokenizer, reward)
+    drawing = sampling(config, folder, config.eval_temperature)
+    sampler = backend.sampler("eval", drawing, 1 if config.env.name else samples, room)
+    player = Player(sampler, samples, folder, reward, config)
+    return player.play(subject.prompts, (config.seed, "eval"), progress=RolloutProgress(wanted.rows).show)[0]
 
 
 def _scores(
-    config: Config, subject: _Subject, groups: Sequence[Group], reward: Reward, labels: Sequence[str] | None
+    config: Config, subject: _Subject, groups: Sequence[Group], reward: Composite, labels: Sequence[str] | None
 ) -> dict[str, Any]:
-    votes = [majority_vote(group, reward.same_answer) for group in groups] if isinstance(reward, BoxedReward) else []
+    sole = reward.sole
+    votes = [majority_vote(group, sole.same_answer) for group in groups] if isinstance(sole, BoxedReward) else []
     return {
         "model": subject.folder.name,
         "commit": subject.folder.commit,
@@ -172,7 +176,7 @@ def _scores(
 def _problem_records(results: Sequence[Sequence[Group]]) -> Iterator[dict[str, Any]]:
     def answers(group: Group) -> dict[str, Any]:
         samples = [
-            {"response": each.response, **asdict(each.verdict), "truncated": each.completion.truncated}
+            {"response": each.response, **verdict_record(each.verdict), "truncated": each.completion.truncated}
             for each in group.rollouts
         ]
         return {"right": group.right, "samples": samples}

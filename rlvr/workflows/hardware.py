@@ -1,6 +1,5 @@
 """The device, its number format, and whether a run fits its memory."""
 
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -19,8 +18,6 @@ _REMEDY = (
 
 
 def pick_device(name: str) -> torch.device:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UserError("rlvr trains in one process. Start it without torchrun or accelerate launch.")
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":

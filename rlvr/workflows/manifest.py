@@ -25,6 +25,7 @@ def build_manifest(plan: Plan, config: Config, backend: Mapping[str, object]) ->
     folder = plan.folder
     return {
         "run_id": uuid.uuid4().hex[:12],
+        "command": plan.command,
         **setup,
         "model": {
             "name": folder.name,

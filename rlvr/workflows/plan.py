@@ -6,38 +6,46 @@ from dataclasses import asdict, dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from platform import python_version
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from rlvr.config import Config, RewardConfig
+from rlvr.config import Config
 from rlvr.errors import UserError
 from rlvr.model.folder import ModelFolder, content_sha256, open_model
-from rlvr.rewards.boxed import BoxedReward
-from rlvr.rewards.function import FunctionReward
-from rlvr.rewards.reward import Reward
-from rlvr.rollout import encode_dataset
+from rlvr.ranks import Ranks
+from rlvr.rewards.composite import Composite
+from rlvr.rollout.player import extent
+from rlvr.rollout.prompts import encode_dataset
 from rlvr.runs.folder import RunFolder
 from rlvr.sampler.state import Extent
 from rlvr.sampler.step import Sampling
 from rlvr.tasks.dataset import Dataset, content_hash, load_dataset
-from rlvr.types import Problem, Prompt
+from rlvr.types import Group, Problem, Prompt
 from rlvr.workflows.hardware import pick_device, pick_dtype
 from rlvr.workflows.memory import Sizes, capacity, choose_sizes
 from rlvr.workflows.resume import Resume, find_resume
+from rlvr.workflows.scoring import open_reward
+from rlvr.workflows.targets import build_targets
+
+Command = Literal["train", "sft", "probe"]
 
 _PACKAGES = ("rlvr", "torch", "transformers", "tokenizers")
 
 
 @dataclass(frozen=True)
 class Plan:
+    command: Command
     config: Config
     resume: Resume | None
+    ranks: Ranks
     device: torch.device
     dtype: torch.dtype
     folder: ModelFolder  # the checkpoint, when a run resumes from one
-    reward: Reward
+    reference: ModelFolder | None  # the starting model, under a KL term
+    reward: Composite
     data: Dataset[Prompt]
+    targets: Sequence[Group]  # of rlvr sft
     sizes: Sizes
 
     @property
@@ -48,50 +56,54 @@ class Plan:
     def evaluates(self) -> bool:
         return bool(self.config.eval.every and self.data.dev)
 
-    @property
-    def train_capacity(self) -> Extent:
-        return self._capacity(_training_extent(self.config, self.data))
-
-    @property
-    def eval_capacity(self) -> Extent:
-        return self._capacity(evaluation_extent(self.config, self.data.dev))
-
     def setup(self) -> dict[str, Any]:
         """What the run is running on. Results are the same bit for bit only while this is."""
         return {
             **describe_machine(self.device, self.dtype),
+            "ranks": self.ranks.size,
             "deterministic": self.config.deterministic,
             "sizes": asdict(self.sizes),
         }
 
-    def _capacity(self, wanted: Extent) -> Extent:
+    def capacity(self, prompts: Sequence[Prompt], count: int, group_size: int) -> Extent:
+        """Of a sampler for this rank's share of `count` of these prompts."""
+        wanted = extent(self.config, prompts, self.ranks.most(count), group_size)
         return capacity(wanted, self.folder.spec, self.device, self.dtype, self.sizes.cache_gib)
 
 
-def plan_run(config: Config, run: RunFolder) -> Plan:
+def plan_run(command: Command, config: Config, run: RunFolder, ranks: Ranks) -> Plan:
     if config.eval.unseal or config.eval.split not in ("auto", "dev"):
         raise UserError(
             "Training evaluates on the development set only. Leave eval.split and eval.unseal to rlvr eval."
         )
-    resume = find_resume(run, config) if run.started else None
-    device = pick_device(config.device)
+    resume = find_resume(run, command, config) if run.started else None
+    device = pick_device(ranks.device or config.device)
     dtype = pick_dtype(config.model.dtype, device)
-    reward = open_reward(config.reward)
+    reward = open_reward(config)
     # Quickest refusal first: the user's own files, then the model, then a data set to download.
     problems = load_dataset(config.data, reward) if config.data.path else None
-    folder = _model_folder(config, resume)
+    folder = _current_model(config, resume)
+    reference = _starting_model(config, resume) if config.loss.kl and command != "sft" else None
     data = training_prompts(config, problems or load_dataset(config.data, reward), folder)
     if resume:
         resume.check_same(data_record(config, data))
         resume.check_reward(reward.contract, config.reward.allow_change)
-    evaluation = evaluation_extent(config, data.dev) if config.eval.every and data.dev else None
+
+    count = ranks.most(config.train.prompts_per_step)
+    targets: Sequence[Group] = ()
+    training = extent(config, data.train, count, config.rollout.group_size)
+    if command == "sft":
+        targets, dropped = build_targets(config, data, folder, reward)
+        data, longest = replace(data, dropped=dropped), max(each.rollouts[0].completion.sampled for each in targets)
+        training = replace(training, rows=count, suffix_span=longest)
+    evaluation = None
+    if command == "probe":
+        evaluation = extent(config, data.train, config.probe.problems, config.probe_samples)
+    elif config.eval.every and data.dev:
+        evaluation = extent(config, data.dev, ranks.most(len(data.dev)), config.eval.samples)
     before = resume.latest["sizes"] if resume else None
-    sizes = choose_sizes(config, folder.spec, device, dtype, _training_extent(config, data), evaluation, before)
-    return Plan(config, resume, device, dtype, folder, reward, data, sizes)
-
-
-def open_reward(config: RewardConfig) -> Reward:
-    return FunctionReward(config.function) if config.function else BoxedReward(config.version)
+    sizes = choose_sizes(config, folder.spec, device, dtype, training, evaluation, before)
+    return Plan(command, config, resume, ranks, device, dtype, folder, reference, reward, data, targets, sizes)
 
 
 def training_prompts(config: Config, problems: Dataset[Problem], folder: ModelFolder) -> Dataset[Prompt]:
@@ -101,7 +113,7 @@ def training_prompts(config: Config, problems: Dataset[Problem], folder: ModelFo
 
 def data_record(config: Config, data: Dataset[Prompt]) -> dict[str, Any]:
     """The manifest's entries that identify the problems."""
-    whole_rows = config.reward.function is not None
+    whole_rows = config.reads_rows
     hashes = {
         name: {"problems": len(prompts), "sha256": content_hash([each.problem for each in prompts], whole_rows)}
         for name, prompts in (("train", data.train), ("dev", data.dev))
@@ -128,11 +140,6 @@ def sampling(config: Config, folder: ModelFolder, temperature: float) -> Samplin
     return Sampling(temperature, config.rollout.top_p, config.logprob_temperature, folder.tokenizer.stop_ids)
 
 
-def evaluation_extent(config: Config, prompts: Sequence[Prompt]) -> Extent:
-    longest = max(len(each.ids) for each in prompts)
-    return Extent(len(prompts) * config.eval.samples, len(prompts), longest, config.rollout.max_new_tokens)
-
-
 def _version(package: str) -> str | None:
     try:
         return version(package)
@@ -140,17 +147,15 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _training_extent(config: Config, data: Dataset[Prompt]) -> Extent:
-    prompts, longest = config.train.prompts_per_step, max(len(each.ids) for each in data.train)
-    return Extent(prompts * config.rollout.group_size, prompts, longest, config.rollout.max_new_tokens)
+def _starting_model(config: Config, resume: Resume | None) -> ModelFolder:
+    return open_model(config.model.name, resume.manifest["model"]["commit"] if resume else config.model.revision)
 
 
-def _model_folder(config: Config, resume: Resume | None) -> ModelFolder:
-    if resume is None:
-        return open_model(config.model.name, config.model.revision)
-    first = resume.manifest["model"]
-    if first["sha256"] and Path(first["name"]).is_dir():  # a checkpoint can do without it, but not contradict it
-        resume.check_same({"model": {**first, "sha256": content_sha256(Path(first["name"]))}})
-    if resume.step:
-        return open_model(str(resume.checkpoints.path(resume.step)))
-    return open_model(config.model.name, first["commit"])
+def _current_model(config: Config, resume: Resume | None) -> ModelFolder:
+    if resume:
+        first = resume.manifest["model"]
+        if first["sha256"] and Path(first["name"]).is_dir():  # a checkpoint can do without it, but not contradict it
+            resume.check_same({"model": {**first, "sha256": content_sha256(Path(first["name"]))}})
+        if resume.step:
+            return open_model(str(resume.checkpoints.path(resume.step)))
+    return _starting_model(config, resume)

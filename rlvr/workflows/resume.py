@@ -31,10 +31,16 @@ class Resume:
             raise _refusal(self.checkpoints.run, changes)
 
     def check_reward(self, contract: Mapping[str, Any], allow_change: bool) -> None:
-        repairable = contract["name"] == "function"
         changes = differences({"reward": self.latest["reward"]}, {"reward": contract})
+        before, now = (
+            {key: value for key, value in flatten(each).items() if not key.endswith("source_hash")}
+            for each in (self.latest["reward"], contract)
+        )
+        if "components" in contract:  # its fingerprint covers the source hashes too
+            before["fingerprint"] = now["fingerprint"]
+        repairable = before == now  # only the user's own code has changed
         if changes and not (repairable and allow_change):
-            hint = " If you have only repaired the function, add reward.allow_change=true." if repairable else ""
+            hint = " If you have only repaired your code, add reward.allow_change=true." if repairable else ""
             raise _refusal(self.checkpoints.run, changes, hint)
 
     def go_back(self) -> None:
@@ -48,9 +54,14 @@ class Resume:
             say(f"Steps {self.step + 1} to {self.logged} have no checkpoint. Their log lines are now in {REWOUND}/.")
 
 
-def find_resume(run: RunFolder, config: Config) -> Resume:
+def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
     """Changes nothing on the disk, since the resume may yet be refused."""
     manifest = run.read_manifest()
+    if manifest["command"] != command:
+        raise UserError(
+            f"{run.path} is a run of rlvr {manifest['command']}, and only that resumes it. To start a new run from "
+            "its weights, give a checkpoint as model.name."
+        )
     if changes := differences(frozen(recorded_settings(manifest)), flatten(settings(config))):
         raise _refusal(run, changes)
     checkpoints = Checkpoints(run, manifest["run_id"])

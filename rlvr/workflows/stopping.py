@@ -8,10 +8,12 @@ from types import FrameType
 from typing import Any, Self
 
 from rlvr.errors import Stopped
+from rlvr.ranks import Ranks
 
 
 class StopSignals:
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._received: int | None = None
         self._safe = False
         self._previous: dict[signal.Signals, Any] = {}
@@ -28,7 +30,7 @@ class StopSignals:
     @contextmanager
     def safe(self) -> Iterator[None]:
         """Around work that changes neither the weights nor the logs, and so can be abandoned."""
-        self._safe = True
+        self._safe = self._ranks.size == 1  # several must all stop at the same point
         try:
             self.check()
             yield
@@ -36,8 +38,8 @@ class StopSignals:
             self._safe = False
 
     def check(self) -> None:
-        if self._received:
-            raise Stopped(self._received)
+        if received := max(self._ranks.gather(lambda: self._received or 0)):
+            raise Stopped(received)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # Only a second Ctrl-C insists. Schedulers repeat their SIGTERM, and have SIGKILL for that.

@@ -1,13 +1,15 @@
-"""`rlvr train`: start or resume a run, take its steps, and say how it went."""
+"""`rlvr train` and `rlvr sft`: start or resume a run, take its steps, and say how it went."""
 
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-from rlvr.config import Config, RunConfig
+from rlvr.config import Config
+from rlvr.config.outputs import RunConfig
 from rlvr.errors import ResumableError, RewardError, Stopped
+from rlvr.ranks import join_ranks
 from rlvr.runs.checkpoints import Checkpoints, provenance
 from rlvr.runs.claim import claim
 from rlvr.runs.folder import EVALS, METRICS, RunFolder
@@ -19,46 +21,43 @@ from rlvr.runs.tracker import Tracker
 from rlvr.workflows.hardware import memory_errors_explained
 from rlvr.workflows.manifest import build_manifest
 from rlvr.workflows.plan import Plan, plan_run
+from rlvr.workflows.policy import Policy, Record
 from rlvr.workflows.stopping import StopSignals
+from rlvr.workflows.teacher import Teacher
 from rlvr.workflows.trainer import Trainer
 
 
-def train(config: Config) -> None:
-    with claim(config.run.dir, resume=config.resume is not None) as run, memory_errors_explained():
-        plan = plan_run(config, run)
-        _announce(plan)
-        trainer = Trainer(plan)
+def train(config: Config, command: Literal["train", "sft"] = "train") -> None:
+    """Every rank runs this. The main one alone writes and speaks."""
+    ranks = join_ranks(config.device)
+    with ExitStack() as stack, memory_errors_explained():
+        run = ranks.lead(lambda: stack.enter_context(claim(config.run.dir, resume=config.resume is not None)))
+        plan = ranks.together(lambda: plan_run(command, config, run, ranks))
+        ranks.lead(lambda: announce(plan))
+        policy = ranks.together(lambda: Teacher(plan) if command == "sft" else Trainer(plan))
+        signals = stack.enter_context(StopSignals(ranks))
         # The folder is written only now, so a run that cannot start leaves nothing behind.
-        reward = replace(config.reward, allow_change=False)
-        config = replace(config, resume=None, run=RunConfig(str(run.path)), reward=reward)
-        manifest = build_manifest(plan, config, trainer.backend.record)
-        run.write(config, manifest, plan.data.sealed)
-        if plan.resume:
-            plan.resume.go_back()
+        stored, manifest = ranks.lead(lambda: _write_folder(plan, policy, run))
         checkpoints = Checkpoints(run, manifest["run_id"])
-        with StopSignals() as signals, _logging(plan, run, manifest["run_id"], settings(config)) as logger:
-            _Loop(plan, trainer, logger, checkpoints, provenance(manifest), signals).run()
-        evals = run.records(EVALS)
-        for line in summarise(run.records(METRICS), evals):
-            say(line)
-        say(f"The model is in {checkpoints.path(config.train.steps)}")
-        if (best := best_step(evals)) and best != config.train.steps and best in checkpoints.steps():
-            say(f"The best on the development set is {checkpoints.path(best)}")
+        with _logging(plan, checkpoints, stored) as logger:
+            _Loop(plan, policy, logger, checkpoints, provenance(manifest), signals).run()
+        if ranks.main:
+            _conclude(checkpoints, config.train.steps)
 
 
 class _Loop:
     def __init__(
         self,
         plan: Plan,
-        trainer: Trainer,
-        logger: Logger,
+        policy: Policy,
+        logger: Logger | None,
         checkpoints: Checkpoints,
         origin: dict[str, Any],
         signals: StopSignals,
     ) -> None:
-        self._plan, self._trainer, self._logger, self._signals = plan, trainer, logger, signals
-        self._checkpoints, self._origin = checkpoints, origin
-        self._evals = logger.folder.records(EVALS)
+        self._plan, self._policy, self._logger, self._signals = plan, policy, logger, signals
+        self._checkpoints, self._origin, self._lead = checkpoints, origin, plan.ranks.lead
+        self._evals = self._lead(lambda: checkpoints.run.records(EVALS))
         self._done = self._saved = plan.done
 
     def run(self) -> None:
@@ -66,16 +65,19 @@ class _Loop:
             self._close_step()  # a kill may have cut this short
             for step in range(self._done + 1, self._plan.config.train.steps + 1):
                 with self._signals.safe():
-                    batch = self._trainer.roll_out(step)
-                self._logger.step(*self._trainer.update(batch))
-                self._done = step
+                    batch = self._policy.roll_out(step)
+                self._record(*self._policy.update(batch))
                 self._close_step()
             self._signals.check()  # or a sweep would go on to its next run
         except (Stopped, RewardError):
             self._save()
-            if self._saved:
+            if self._saved and self._logger:
                 say(f"Saved after step {self._saved}.")
             raise
+
+    def _record(self, metrics: Record, rollouts: list[Record]) -> None:
+        self._lead(lambda: self._logger.step(metrics, rollouts) if self._logger else None)
+        self._done = metrics["step"]
 
     def _close_step(self) -> None:
         """Save, evaluate and prune, as far as each is due."""
@@ -88,8 +90,8 @@ class _Loop:
             self._save()
         if self._plan.evaluates and due(config.eval.every) and all(each["step"] != step for each in self._evals):
             with self._signals.safe():
-                record = self._trainer.evaluate(step)
-            self._logger.evaluation(record)
+                record = self._policy.evaluate(step)
+            self._lead(lambda: self._logger.evaluation(record) if self._logger else None)
             self._evals.append(record)
             if best_step(self._evals) == step:
                 self._save()
@@ -98,35 +100,63 @@ class _Loop:
 
     def _save(self) -> None:
         if self._saved != self._done:
-            self._checkpoints.save(self._done, self._plan.folder, self._trainer.optimizer, self._origin)
+            state = self._plan.folder, self._policy.optimizer, self._policy.dealer.state(), self._origin
+            self._lead(lambda: self._checkpoints.save(self._done, *state))
             self._saved = self._done
             self._prune()
 
     def _prune(self) -> None:
-        self._checkpoints.prune(self._plan.config.checkpoint.keep, best_step(self._evals))
+        self._lead(lambda: self._checkpoints.prune(self._plan.config.checkpoint.keep, best_step(self._evals)))
+
+
+def _write_folder(plan: Plan, policy: Policy, run: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the settings as stored, and the manifest."""
+    reward = replace(plan.config.reward, allow_change=False)
+    config = replace(plan.config, resume=None, run=RunConfig(str(run.path)), reward=reward)
+    manifest = build_manifest(plan, config, policy.backend.record)
+    run.write(config, manifest, plan.data.sealed)
+    if plan.resume:
+        plan.resume.go_back()
+    return settings(config), manifest
 
 
 @contextmanager
-def _logging(plan: Plan, run: RunFolder, run_id: str, stored: dict[str, Any]) -> Iterator[Logger]:
+def _logging(plan: Plan, checkpoints: Checkpoints, stored: dict[str, Any]) -> Iterator[Logger | None]:
+    if not plan.ranks.main:
+        yield None
+        return
+    run = checkpoints.run
     say(f"Run folder: {run.path}")
-    tracker = Tracker(plan.config.wandb, run_id, run, stored)
+    tracker = Tracker(plan.config.wandb, checkpoints.run_id, run, stored)
     try:
         with StepProgress(plan.done, plan.config.train.steps) as progress:
             yield Logger(run, progress, tracker)
     except BaseException as error:
         tracker.close(failed=True)
         if isinstance(error, KeyboardInterrupt | ResumableError | OSError):
-            warn(f"The run stopped early. To continue it: rlvr train resume={shlex.quote(str(run.path))}")
+            warn(f"The run stopped early. To continue it: rlvr {plan.command} resume={shlex.quote(str(run.path))}")
         raise
     tracker.close(failed=False)
 
 
-def _announce(plan: Plan) -> None:
+def _conclude(checkpoints: Checkpoints, last: int) -> None:
+    evals = checkpoints.run.records(EVALS)
+    for line in summarise(checkpoints.run.records(METRICS), evals):
+        say(line)
+    say(f"The model is in {checkpoints.path(last)}")
+    if (best := best_step(evals)) and best != last and best in checkpoints.steps():
+        say(f"The best on the development set is {checkpoints.path(best)}")
+
+
+def announce(plan: Plan) -> None:
     data, setup = plan.data, plan.setup()
-    say(f"Model: {plan.folder.name}, in {setup['dtype']} on {setup['device_name']}")
+    processes = f", in {plan.ranks.size} processes" if plan.ranks.size > 1 else ""
+    say(f"Model: {plan.folder.name}, in {setup['dtype']} on {setup['device_name']}{processes}")
     say(f"Problems: {len(data.train)} for training, {len(data.dev)} for development, {len(data.sealed)} sealed")
     if data.dropped:
-        warn(f"Rows left out: {len(data.dropped)}, listed in manifest.json. The first is {data.dropped[0]}.")
+        warn(f"Rows left out: {len(data.dropped)}, listed in a run's manifest.json. The first is {data.dropped[0]}.")
+    if plan.config.train.prompts_per_step < plan.ranks.size:
+        warn(f"Some processes have no problem to sample. Raise train.prompts_per_step to {plan.ranks.size} or more.")
     if not plan.folder.tokenizer.stop_ids:
         warn("The model names no end-of-text token, so every rollout will run to rollout.max_new_tokens.")
     if "\\n" in plan.config.prompt.template.replace("\\ne", "") and "\n" not in plan.config.prompt.template:

@@ -5,7 +5,8 @@ import pytest
 
 from rlvr.cli.compose import CONFIGS, compose_jobs
 from rlvr.cli.schema import KEYS
-from rlvr.config import ModelConfig, OptimConfig
+from rlvr.config.inputs import ModelConfig
+from rlvr.config.training import OptimConfig
 from rlvr.errors import UserError
 
 
@@ -33,7 +34,7 @@ def test_the_book_experiment_is_the_published_recipe():
 @pytest.mark.parametrize("file", sorted(CONFIGS.glob("*/*.yaml")), ids=lambda file: file.stem)
 def test_every_shipped_config_composes(file):
     chosen = config(f"{file.parent.name}={file.stem}")
-    assert (chosen == config()) == (file.stem in ("math", "boxed", "reinforce"))
+    assert (chosen == config()) == (file.stem in ("math", "boxed", "reinforce") and file.parent.name != "experiment")
 
 
 def test_every_key_is_documented():

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from rlvr.config import Example, PromptConfig
+from rlvr.config.inputs import Example, PromptConfig
 from rlvr.errors import UserError
 from rlvr.model.tokenizer import Tokenizer
 from tests import tiny

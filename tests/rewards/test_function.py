@@ -42,5 +42,5 @@ def test_a_module_in_the_working_directory_is_found(path, monkeypatch):
 
 @pytest.mark.parametrize("path", ["nowhere.score", "math.nothing", "math.pi", "a b"])
 def test_a_path_to_no_function_is_refused(path):
-    with pytest.raises(UserError, match=r"module\.function"):
+    with pytest.raises(UserError, match=r"module.name"):
         FunctionReward(path)

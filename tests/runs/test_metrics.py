@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from rlvr.runs.metrics import GAP_ALARM, step_metrics
+from rlvr.config.training import TrainConfig
+from rlvr.runs.metrics import GAP_ALARM, batch_metrics, policy_metrics, update_metrics
 from rlvr.runs.summary import alarms, describe_step, summarise
 from rlvr.update.learner import Update
 from tests import tiny
@@ -11,7 +12,13 @@ SILENT, MOVED = Update(0.0, 0.0, None, 0), Update(0.1, 2.0, 1e-7, 4)
 
 def metrics(groups, update=SILENT, step=1):
     seconds = {"sample": 3.0, "reward": 0.5, "update": 1.0}
-    return step_metrics(step, groups, update, seconds, GAP_ALARM[torch.float32]) | {"peak_memory_gib": 1.0}
+    return {
+        "step": step,
+        "peak_memory_gib": 1.0,
+        **batch_metrics(groups, [len(set(each.rewards)) > 1 for each in groups], TrainConfig(1, 1, None, None)),
+        **policy_metrics(groups, update, seconds["sample"], GAP_ALARM[torch.float32]),
+        **update_metrics(update, 1e-3, seconds),
+    }
 
 
 def group(*rewards, completion=(5, 0)):
@@ -76,7 +83,7 @@ def test_a_stale_copy_of_the_weights_trips_the_gap_alarm(model_folder, model):
 
     def alarms_after_sampling_with(sampler):
         groups = [tiny.make_group([5], sampler.sample([[5]], (0,))[0], [1, 0, 0, 0])]
-        return alarms(metrics(groups, learner.step(groups, [[1.0, -1, -1, -1]])))
+        return alarms(metrics(groups, learner.step(groups, [[(1.0,), *[(-1.0,)] * 3]])))
 
     assert alarms_after_sampling_with(live) == alarms_after_sampling_with(live) == []
     assert "sampler and trainer disagree" in alarms_after_sampling_with(stale)[0]

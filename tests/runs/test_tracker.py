@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlvr.config import WandbConfig
+from rlvr.config.outputs import WandbConfig
 from rlvr.runs import tracker
 from rlvr.runs.folder import EVALS, METRICS, ROLLOUTS, RunFolder
 from tests import tiny
@@ -35,7 +35,7 @@ main(sys.argv[1:])
 """
 TRACK_THEN_WAIT = """
 from pathlib import Path
-from rlvr.config import WandbConfig
+from rlvr.config.outputs import WandbConfig
 from rlvr.runs.folder import RunFolder
 from rlvr.runs.tracker import Tracker
 

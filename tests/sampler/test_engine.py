@@ -122,7 +122,7 @@ def test_sampler_and_trainer_both_apply_the_temperature(tmp_path):
     assert zero.logprobs[0] == pytest.approx(-0.3138, abs=1e-4)
     probs = torch.tensor([2.5, 1.25, 0]).softmax(0)
     assert zero.entropies[0] == pytest.approx(-(probs * probs.log()).sum().item(), abs=1e-5)
-    assert tiny.make_learner(model).step([tiny.make_group([2], [zero], [1])], [[1.0]]).loss == pytest.approx(
+    assert tiny.make_learner(model).step([tiny.make_group([2], [zero], [1])], [[(1.0,)]]).loss == pytest.approx(
         0.3138, abs=1e-4
     )
 
@@ -134,7 +134,7 @@ def test_top_p_cuts_the_tail_and_leaves_the_ratio_at_one(tmp_path):
     tokens = [token for each in group for token in each.ids]
     assert set(tokens) == {0, 1, 2}
     assert math.log(tokens.count(0) / len(tokens)) == pytest.approx(-0.6419, abs=0.02)
-    update = tiny.make_learner(model, temperature=1.0).step([tiny.make_group([2], group[:8], [1] * 8)], [[1.0] * 8])
+    update = tiny.make_learner(model, temperature=1.0).step([tiny.make_group([2], group[:8], [1] * 8)], [[(1.0,)] * 8])
     assert update.logprob_gap < 1e-6
 
 
@@ -154,7 +154,7 @@ def test_ids_with_no_token_are_masked_in_sampler_and_trainer(tmp_path):
     (group,) = tiny.make_sampler(model, 64, top_p=1.0, stop_ids=()).sample([[2]], (0,))
     assert {token for each in group for token in each.ids} == set(range(32))
     assert group[0].logprobs == pytest.approx([-math.log(32)] * 12)
-    update = tiny.make_learner(model).step([tiny.make_group([2], group[:1], [1])], [[1.0]])
+    update = tiny.make_learner(model).step([tiny.make_group([2], group[:1], [1])], [[(1.0,)]])
     assert update.loss == pytest.approx(12 * math.log(32))
     assert update.gradient_norm > 0
 
@@ -163,7 +163,9 @@ def test_the_sampler_sees_an_update_at_once(model_folder, model, tmp_path):
     """Trap 15."""
     sampler, prompts = tiny.make_sampler(model), random_prompts([6])
     (before,) = sampler.sample(prompts, (0,))
-    tiny.make_learner(model, lr=0.05).step([tiny.make_group(prompts[0], before, [1, 0, 0, 0])], [[1.0, -1, -1, -1]])
+    tiny.make_learner(model, lr=0.05).step(
+        [tiny.make_group(prompts[0], before, [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]]
+    )
     open_model(str(model_folder)).export(tmp_path, dict(model.named_parameters()))
     after = sampler.sample(prompts, (0,))
     assert_match_uncached(tmp_path, prompts, after)

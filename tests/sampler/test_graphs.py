@@ -26,7 +26,7 @@ def compare_across_an_update(model, capture, **options):
     for step, prompts in enumerate([PROMPTS, PROMPTS[::-1], PROMPTS[:1]]):
         groups = eager.sample(prompts, (step,))
         assert_same(graphed.sample(prompts, (step,)), groups)
-        update = learner.step([tiny.make_group(prompts[0], groups[0], [1, 0, 0, 0])], [[1.0, -1, -1, -1]])
+        update = learner.step([tiny.make_group(prompts[0], groups[0], [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]])
         assert update.gradient_norm > 0
 
 
@@ -45,7 +45,7 @@ def test_a_recorded_step_follows_bfloat16_weights_cast_back_from_their_masters(m
     graphed, learner = tiny.make_sampler(model, capture=Recording, **OPTIONS), tiny.make_learner(model, lr=0.05)
     for step in range(2):
         (group,) = graphed.sample(PROMPTS[:1], (step,))
-        update = learner.step([tiny.make_group(PROMPTS[0], group, [1, 0, 0, 0])], [[1.0, -1, -1, -1]])
+        update = learner.step([tiny.make_group(PROMPTS[0], group, [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]])
         assert update.logprob_gap < 0.03
 
 

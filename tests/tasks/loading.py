@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from rlvr.config import DataConfig
+from rlvr.config.inputs import DataConfig
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.tasks.dataset import load_dataset, load_evaluation
 

@@ -126,7 +126,7 @@ def test_a_faulty_file_is_refused_with_its_row_and_cause(name, content, message)
 
 
 def test_bad_rows_can_be_dropped_and_are_then_listed():
-    dataset = load("a.jsonl", '{"problem": "p", "answer": "x+1"}\n' + LINES, on_bad_row="drop")
+    dataset = load("a.jsonl", '{"problem": "p", "answer": "x+"}\n' + LINES, on_bad_row="drop")
     assert pairs(dataset) == EXPECTED
     assert [row.origin for row in dataset.dropped] == ["a.jsonl, row 1"]
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from rlvr.model.weights import unfused
-from rlvr.objectives.advantages import group_advantages
+from rlvr.objectives.advantages import step_advantages
 from rlvr.update.packing import PackedBatch, Segment, micro_batches
 from tests import tiny
 
 
 def advantages_of(groups):
-    return group_advantages(torch.tensor([group.rewards for group in groups], dtype=torch.float64)).tolist()
+    return step_advantages([[tuple(group.rewards)] for group in groups], "group")
 
 
 def gradient(model, groups, recompute=False, **options):
@@ -31,7 +31,7 @@ def gradient(model, groups, recompute=False, **options):
 def reference_gradient(folder, groups, counts=lambda rollout: True):
     reference, loss = tiny.load_reference(folder), 0
     for group, own in zip(groups, advantages_of(groups), strict=True):
-        for rollout, advantage in zip(group.rollouts, own, strict=True):
+        for rollout, (advantage,) in zip(group.rollouts, own, strict=True):
             logprobs = tiny.reference_logprobs(reference, group.prompt.ids, rollout.completion.ids, 0.8)
             loss -= counts(rollout) * advantage * logprobs.sum() / (len(groups) * len(own))
     loss.backward()
@@ -102,7 +102,7 @@ def test_micro_batches_keep_to_their_size_and_split_only_groups_that_exceed_it()
     rng = random.Random(0)
     for _ in range(50):
         groups = [random_group(rng, [rng.randint(1, 12) for _ in range(4)], [0] * 4) for _ in range(5)]
-        segments = [Segment(g.prompt.ids, tuple(r.completion for r in g.rollouts), (1.0,) * 4) for g in groups]
+        segments = [Segment(g.prompt.ids, tuple(r.completion for r in g.rollouts), ((1.0,),) * 4) for g in groups]
         limit = rng.randint(22, 80)
         batches = list(micro_batches(segments, limit))
         assert all(size(batch) <= limit for batch in batches)

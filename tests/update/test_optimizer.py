@@ -3,7 +3,7 @@ import io
 import pytest
 import torch
 
-from rlvr.config import OptimConfig
+from rlvr.config.training import OptimConfig
 from rlvr.update.optimizer import Optimizer
 
 

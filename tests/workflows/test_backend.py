@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from rlvr.config import RolloutConfig
+from rlvr.config.training import RolloutConfig
 from rlvr.kernels.fused import attention
 from rlvr.kernels.logprobs import LogprobKernels
 from rlvr.sampler import fused, parity

@@ -57,7 +57,7 @@ def random_model(spec, device, dtype):
 def traced_update(model, prompt, lengths, groups, micro_batch_tokens, recompute):
     tiny.make_learner(model)  # for its gradient buffers
     completions = tuple(Completion((5,) * n, (0.0,) * n, (0.0,) * n, truncated=True) for n in lengths)
-    segments = [Segment((3,) * prompt, completions, (1.0,) * len(lengths))] * groups
+    segments = [Segment((3,) * prompt, completions, ((1.0,),) * len(lengths))] * groups
     with Meter() as meter:
         batch = PackedBatch(next(micro_batches(segments, micro_batch_tokens)), model.device)
         hidden = model(batch.tokens, batch.positions, batch.attend, recompute).index_select(0, batch.sources)

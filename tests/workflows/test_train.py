@@ -92,7 +92,7 @@ def test_training_and_evaluation_read_and_score_alike(train, tmp_path, monkeypat
         (tmp_path / f"{name}.csv").write_text(f"problem,answer\n{name},7\n")
     seen, sample = [], Sampler.sample
     monkeypatch.setattr(
-        Sampler, "sample", lambda self, prompts, stream: seen.append(prompts) or sample(self, prompts, stream)
+        Sampler, "sample", lambda self, prompts, *rest: seen.append(prompts) or sample(self, prompts, *rest)
     )
 
     run = train(

@@ -1,17 +1,14 @@
-"""From problems to scored groups. Training and evaluation both go through here."""
+"""Problems as the model reads them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from rlvr.config import PromptConfig
+from rlvr.config.inputs import PromptConfig
 from rlvr.errors import UserError
 from rlvr.model.folder import ModelFolder
-from rlvr.model.tokenizer import Tokenizer
-from rlvr.rewards.reward import Reward
 from rlvr.tasks.dataset import Dataset
 from rlvr.tasks.leaks import check_prompt
 from rlvr.tasks.problems import BadRow, identity
-from rlvr.types import Completion, Group, Problem, Prompt, Rollout
+from rlvr.types import Problem, Prompt
 
 
 def encode_dataset(
@@ -52,19 +49,3 @@ def encode_prompt(problem: Problem, config: PromptConfig, folder: ModelFolder, m
             f"exceed the model's context of {folder.spec.context}"
         )
     return Prompt(problem, ids)
-
-
-def score_groups(
-    prompts: Sequence[Prompt],
-    completions: Sequence[Sequence[Completion]],
-    tokenizer: Tokenizer,
-    reward: Reward,
-) -> list[Group]:
-    def score(prompt: Prompt, completion: Completion) -> Rollout:
-        response = tokenizer.decode(completion.ids)
-        return Rollout(completion, response, reward.score(response, prompt.problem))
-
-    return [
-        Group(prompt, tuple(score(prompt, completion) for completion in group))
-        for prompt, group in zip(prompts, completions, strict=True)
-    ]

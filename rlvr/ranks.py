@@ -1,0 +1,117 @@
+"""The processes of one job. Each holds the whole model and all of a step's groups, and does a share of the work."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlvr.errors import ResumableError, UserError, first_line
+
+T = TypeVar("T")
+TIMEOUT = timedelta(minutes=30)  # the longest that a rank waits for the others: an evaluation or a save must fit
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The default is one process by itself, for which nothing here communicates."""
+
+    rank: int = 0
+    size: int = 1
+    device: str | None = None  # this rank's own
+
+    @property
+    def main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int) -> range:
+        """This rank's part of `count` items. It may be empty."""
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def most(self, count: int) -> int:
+        """The largest part that a rank gets."""
+        return -(-count // self.size)
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one rank meets a fault that the user must put right, all of them raise it."""
+        if self.size == 1:
+            return [work()]
+        outcomes: list[Any] = [None] * self.size
+        try:
+            own = work(), None
+        except (UserError, OSError) as error:
+            own = None, error  # type: ignore[assignment]
+        with _peers_alive():
+            dist.all_gather_object(outcomes, own)
+        for _, fault in outcomes:
+            if fault:
+                raise fault
+        return [result for result, _ in outcomes]
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Like `gather`, but each rank keeps its result to itself."""
+        results: list[T] = []
+        self.gather(lambda: results.append(work()))
+        return results[0]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """The main rank alone does the work, and all get its result or its fault."""
+        return cast(T, self.gather(lambda: work() if self.main else None)[0])
+
+    def sum_(self, tensors: Sequence[Tensor]) -> None:
+        """Sum each over the ranks, in place and in at least float32."""
+        if self.size == 1:
+            return
+        with _peers_alive():
+            for tensor in tensors:
+                wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+                dist.all_reduce(wide)
+                if wide is not tensor:
+                    tensor.copy_(wide)
+
+
+def launched_size() -> int:
+    """How many processes torchrun or accelerate has started."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def join_ranks(device: str) -> Ranks:
+    if (size := launched_size()) == 1:
+        return Ranks()
+    if device not in ("auto", "cpu", "cuda"):
+        raise UserError(f"device={device} would put all {size} processes on one device. Set device=auto.")
+    on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.is_available())
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if not on_cpu and local > torch.cuda.device_count():
+        raise UserError(f"{local} processes were started on {torch.cuda.device_count()} GPUs. Start one for each.")
+    from accelerate import PartialState
+
+    fresh = not dist.is_initialized()
+    try:
+        state = PartialState(cpu=on_cpu, timeout=TIMEOUT)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"The {size} processes cannot meet: {first_line(error)}. Start them with torchrun.") from error
+    if state.num_processes != size:  # each would take itself for the only one, and write the same run
+        raise UserError(f"WORLD_SIZE is {size}, but accelerate finds {state.num_processes}. Start them with torchrun.")
+    if fresh:
+        atexit.register(dist.destroy_process_group)
+    return Ranks(state.process_index, size, "cpu" if on_cpu else str(state.device))
+
+
+@contextmanager
+def _peers_alive() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ResumableError(
+            f"Another process of this job has died or stopped answering ({first_line(error)}). "
+            "Find its message, then resume."
+        ) from error

@@ -1,0 +1,121 @@
+"""Everything that scores a run's rollouts: weighted components that are trained on, and monitors that are not."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from rlvr.errors import RewardError
+from rlvr.rewards.environment import Environments
+from rlvr.rewards.reward import Reward
+from rlvr.types import Episode, Problem, Verdict
+
+VERSION = 1  # of the rules in `_combined`
+
+
+@dataclass(frozen=True)
+class Case:
+    response: str
+    problem: Problem
+    episode: Episode | None = None
+    outcome: Verdict | None = None  # of the episode, as its environment scored it
+
+
+@dataclass(frozen=True)
+class Composite:
+    """A reward of None stands for the environment's own."""
+
+    components: Mapping[str, tuple[float, Reward | None]]
+    monitors: Mapping[str, Reward | None]
+    environments: Environments | None = None
+
+    @property
+    def sole(self) -> Reward | None:
+        """The one reward that is trained on, if it is that simple."""
+        return next(iter(self.components.values()))[1] if self._single else None
+
+    @cached_property
+    def contract(self) -> dict[str, Any]:
+        if self.sole and not self.monitors and not self.environments:
+            return self.sole.contract
+
+        def of(reward: Reward | None) -> dict[str, Any]:
+            return reward.contract if reward else {"name": "environment"}
+
+        rules = {
+            "version": str(VERSION),
+            "components": {name: {"weight": weight, **of(each)} for name, (weight, each) in self.components.items()},
+            "monitors": {name: of(each) for name, each in self.monitors.items()},
+            "environment": self.environments and self.environments.contract,
+        }
+        fingerprint = hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()[:16]
+        return {"name": "+".join(self.components), "fingerprint": fingerprint, **rules}
+
+    @property
+    def needs_reference(self) -> bool:
+        return any(each.needs_reference for each in self._rewards)
+
+    def fault(self, problem: Problem) -> str | None:
+        return next(filter(None, (each.fault(problem) for each in self._rewards)), None)
+
+    def score(self, response: str, problem: Problem) -> Verdict:
+        return self.score_all([Case(response, problem)])[0]
+
+    def score_all(self, cases: Sequence[Case]) -> list[Verdict]:
+        components = {name: _verdicts(reward, cases) for name, (_, reward) in self.components.items()}
+        monitors = {name: _verdicts(reward, cases) for name, reward in self.monitors.items()}
+        verdicts = []
+        for index, case in enumerate(cases):
+            parts = {name: own[index] for name, own in components.items()}
+            # An environment's monitors are logged even if its reward is not used.
+            sources = [*parts.values(), *filter(None, [case.outcome])]
+            watched = {name: value for each in sources for name, value in each.monitors.items()}
+            watched |= {name: own[index] for name, own in monitors.items()}
+            verdicts.append(replace(self._combined(parts, case), monitors=watched))
+        return verdicts
+
+    def _combined(self, parts: Mapping[str, Verdict], case: Case) -> Verdict:
+        """Success takes every component that is paid for, and no penalty. The first that fails gives the reason."""
+        if self._single:
+            return next(iter(parts.values()))
+        weights = {name: weight for name, (weight, _) in self.components.items()}
+        failed = [name for name, each in parts.items() if (not each.right if weights[name] > 0 else each.reward > 0)]
+        terms = [weights[name] * each.reward for name, each in parts.items()]
+        if not math.isfinite(sum(terms)):
+            raise RewardError(f"The weighted reward on {case.problem.origin} is not finite. Lower the weights.")
+        return Verdict(
+            round(math.fsum(terms), 12),  # 0.1 + 0.2 must tie with 0.3, or the difference would be standardised
+            f"{failed[0]}:{parts[failed[0]].reason}" if failed else "correct",
+            next((each.extracted for each in parts.values() if each.extracted is not None), None),
+            any(each.unevaluated for each in parts.values()),
+            success=not failed,
+            components=parts,
+        )
+
+    @property
+    def _single(self) -> bool:
+        return [weight for weight, _ in self.components.values()] == [1]
+
+    @property
+    def _rewards(self) -> list[Reward]:
+        return [each for each in (*(own for _, own in self.components.values()), *self.monitors.values()) if each]
+
+
+def _verdicts(reward: Reward | None, cases: Sequence[Case]) -> list[Verdict]:
+    if reward is None:
+        return [case.outcome for case in cases if case.outcome]
+
+    def score(case: Case) -> Verdict:
+        # A verifier reads the last action alone, since a box that an observation shows is not the model's answer.
+        if case.episode and not getattr(reward, "reads_transcripts", False):
+            return reward.score(case.episode.turns[-1].action, case.problem)
+        return reward.score(case.response, case.problem)
+
+    if (workers := getattr(reward, "workers", 1)) > 1:
+        with ThreadPoolExecutor(workers) as pool:
+            return list(pool.map(score, cases))
+    return list(map(score, cases))

@@ -1,0 +1,1 @@
+"""From problems to scored groups. Training, evaluation and the probe all go through here."""

@@ -1,0 +1,79 @@
+"""A rollout as a line of rollouts.jsonl, and back."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rlvr.objectives.advantages import Advantage
+from rlvr.types import Completion, Episode, Group, Problem, Prompt, Rollout, Turn, Verdict
+
+Record = Mapping[str, Any]
+
+
+def rollout_records(
+    step: int, groups: Sequence[Group], advantages: Sequence[Sequence[Advantage]]
+) -> Iterator[dict[str, Any]]:
+    for index, (group, own) in enumerate(zip(groups, advantages, strict=True)):
+        problem = group.prompt.problem
+        for rollout, advantage in zip(group.rollouts, own, strict=True):
+            yield {
+                "step": step,
+                "group": index,
+                "origin": problem.origin,
+                "problem": problem.text,
+                **({"messages": problem.messages} if problem.messages else {}),
+                "response": rollout.response,
+                "reference": problem.reference,
+                **verdict_record(rollout.verdict),
+                "advantage": advantage[0],
+                "truncated": rollout.completion.truncated,
+                **_episode_record(rollout, advantage),
+                "prompt_ids": group.prompt.ids,
+                "completion_ids": rollout.completion.ids,
+            }
+
+
+def verdict_record(verdict: Verdict) -> dict[str, Any]:
+    parts = {
+        kind: {name: {"reward": each.reward, "reason": each.reason} for name, each in named.items()}
+        for kind, named in (("components", verdict.components), ("monitors", verdict.monitors))
+        if named
+    }
+    own = {key: getattr(verdict, key) for key in ("extracted", "reward", "reason", "unevaluated")}
+    return {**own, "success": verdict.right, **parts}
+
+
+def stored_problem(record: Record) -> Problem:
+    """Without its data row, which the log does not have."""
+    messages = tuple((role, content) for role, content in record.get("messages", ()))
+    return Problem(record["problem"], record["reference"], {}, record["origin"], messages)
+
+
+def stored_rollout(record: Record) -> Rollout:
+    """Without the sampler's log-probabilities, likewise."""
+    components, monitors = (
+        {name: Verdict(each["reward"], each["reason"]) for name, each in record.get(kind, {}).items()}
+        for kind in ("components", "monitors")
+    )
+    own = (record[key] for key in ("reward", "reason", "extracted", "unevaluated", "success"))
+    verdict = Verdict(*own, components=components, monitors=monitors)  # type: ignore[misc]
+    turns = record.get("turns", ())
+    spans = tuple((each["start"], each["end"]) for each in turns)
+    played = tuple(Turn(each["action"], each["observation"], each["reward"], each["potential"]) for each in turns)
+    completion = Completion(tuple(record["completion_ids"]), (), (), record["truncated"], spans)
+    return Rollout(completion, record["response"], verdict, Episode(record["seed"], played) if played else None)
+
+
+def stored_group(records: Sequence[Record]) -> Group:
+    prompt = Prompt(stored_problem(records[0]), tuple(records[0]["prompt_ids"]))
+    return Group(prompt, tuple(map(stored_rollout, records)))
+
+
+def _episode_record(rollout: Rollout, advantage: Advantage) -> dict[str, Any]:
+    if rollout.episode is None:
+        return {}
+    turns = [
+        {**asdict(turn), "advantage": advantage[min(index, len(advantage) - 1)], "start": start, "end": end}
+        for index, (turn, (start, end)) in enumerate(zip(rollout.episode.turns, rollout.completion.spans, strict=True))
+    ]
+    return {"seed": rollout.episode.seed, "turns": turns}

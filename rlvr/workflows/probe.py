@@ -1,0 +1,61 @@
+"""`rlvr probe`: sample a few training problems, and forecast a run's signal and time. Nothing is kept."""
+
+import json
+import math
+import time
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rlvr.config import Config
+from rlvr.ranks import Ranks
+from rlvr.runs.folder import RunFolder
+from rlvr.runs.forecast import describe_forecast, forecast, remedy
+from rlvr.runs.terminal import RolloutProgress, say
+from rlvr.tasks.dataset import batch_at
+from rlvr.workflows.hardware import memory_errors_explained
+from rlvr.workflows.plan import Plan, plan_run
+from rlvr.workflows.train import announce
+from rlvr.workflows.trainer import Trainer
+
+
+def probe(config: Config) -> None:
+    # At a rate of 0, an update can be timed without moving a weight.
+    still = replace(config, optim=replace(config.optim, lr=0.0), train=replace(config.train, max_rounds=1))
+    with TemporaryDirectory() as scratch, memory_errors_explained():
+        plan = plan_run("probe", still, RunFolder(Path(scratch)), Ranks())
+        announce(plan)
+        trainer, size = Trainer(plan), config.probe_samples
+        # Shuffled even if the run is not, since a file may be sorted by difficulty.
+        prompts = batch_at(plan.data.train, 1, min(config.probe.problems, len(plan.data.train)), config.seed)
+        player = trainer.player("eval", prompts, len(prompts), size, config.rollout.temperature)
+        began = time.perf_counter()
+        groups, _ = player.play(prompts, (config.seed, "probe"), progress=RolloutProgress(len(prompts) * size).show)
+        per_rollout = (time.perf_counter() - began) / (len(prompts) * size)
+        del player  # the update may need its cache's memory
+        found = forecast(groups, config)
+        step = _step_seconds(trainer, config, found["group_sizes"][str(config.rollout.group_size)]["mixed"])
+    total = config.train.steps * step + _evaluated_rollouts(plan) * per_rollout
+    found |= {"step_seconds": step, "run_seconds": total, "remedy": remedy(found)}
+    for line in describe_forecast(found):
+        say(line)
+    print(json.dumps(found))
+
+
+def _step_seconds(trainer: Trainer, config: Config, mixed: float) -> float:
+    """From one round of the run's own sampling, and updates in which no group and every group has signal."""
+    batch = trainer.roll_out(1)
+
+    def update_seconds(advantage: float) -> float:
+        advantages = [[(advantage,)] * config.rollout.group_size] * len(batch.groups)
+        return trainer.learn(batch, batch.groups, advantages)[1]["update_seconds"]
+
+    _, silent, full = map(update_seconds, (0.0, 0.0, 1.0))  # the first allocates the optimiser's state
+    rounds = min(config.train.max_rounds, 1 / mixed if mixed else math.inf)
+    return rounds * sum(batch.seconds.values()) + silent + rounds * mixed * max(0.0, full - silent)
+
+
+def _evaluated_rollouts(plan: Plan) -> int:
+    config = plan.config
+    evaluations = 1 + math.ceil(config.train.steps / config.eval.every) if plan.evaluates else 0
+    return evaluations * len(plan.data.dev) * config.eval.samples

@@ -1,0 +1,52 @@
+"""From the names in a config to the rewards and the environment that they stand for."""
+
+import difflib
+from collections.abc import Callable
+from functools import cache
+
+from rlvr.config import Config
+from rlvr.config.rewards import Component, label_of
+from rlvr.errors import UserError
+from rlvr.rewards.boxed import BoxedReward
+from rlvr.rewards.composite import Composite
+from rlvr.rewards.environment import Environments, user_environments
+from rlvr.rewards.function import FunctionReward
+from rlvr.rewards.reward import Reward
+
+
+def open_reward(config: Config) -> Composite:
+    settings, environments = config.reward, _environments(config)
+
+    @cache
+    def find(key: str, name: str) -> Reward | None:
+        if name == "environment":
+            if environments is None:
+                raise UserError(f"{key} names the environment's reward, but there is none. Set env.name.")
+            return None
+        if key == "reward.function" or label_of(name) != name:
+            return FunctionReward(name, key)
+        if name not in (built_in := _built_in(config)):
+            close = difflib.get_close_matches(name.lower(), built_in, 1)
+            raise UserError(
+                f"{key} names {name}, which is no built-in reward.{f' Did you mean {close[0]}?' if close else ''} "
+                f"Choose from {', '.join(built_in)}, or give a function as module.name."
+            )
+        return built_in[name]()
+
+    key = "reward.components" if settings.components else "reward.function" if settings.function else "reward.name"
+    only = Component(settings.function or settings.name or ("environment" if environments else "boxed"))
+    components = {each.label: (each.weight, find(key, each.reward)) for each in settings.components or [only]}
+    monitors = {label_of(name): find("reward.monitors", name) for name in settings.monitors}
+    return Composite(components, monitors, environments)
+
+
+def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:
+    return {
+        "boxed": lambda: BoxedReward(config.reward.version),
+    }
+
+
+def _environments(config: Config) -> Environments | None:
+    if config.env.name is None:
+        return None
+    return user_environments(config.env.name, shaped=config.env.shaping > 0)

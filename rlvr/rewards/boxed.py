@@ -31,13 +31,12 @@ class BoxedReward:
 
     @cached_property
     def _fingerprint(self) -> str:
-        """A hash of the limits, the fixed lists and the verdicts on the rulings. The code's form plays no part."""
+        """A hash of the limits, the list of units and the verdicts on the rulings. The code's form plays no part."""
         rules = [
             self._version,
             [MAX_ENCLOSING_GROUPS, limits.MAX_CHARACTERS, limits.MAX_DEPTH, limits.MAX_WORDS],
             [limits.MAX_EXACT_BITS, limits.MAX_PRECISION_BITS, limits.MAX_WORK],
-            [sorted(table.items()) for table in (vocabulary.SYMBOLS, vocabulary.PLAIN_NAMES, vocabulary.UNITS)],
-            [sorted(names) for names in (vocabulary.GREEK, vocabulary.SHORT_WORDS, vocabulary.BARE_UNITS)],
+            sorted(vocabulary.UNITS),
             sorted((answer, wanted, verdict(rf"\boxed{{{answer}}}", wanted).reason) for answer, wanted, _ in RULINGS),
         ]
         return hashlib.sha256(json.dumps(rules).encode()).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """`rlvr verify FILE`: scores JSON Lines of responses and references, and prints one verdict a row."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -79,4 +80,6 @@ def _fields(line: str) -> tuple[str, object]:
         raise _BadRow("the response is not text")
     if "\boxed" in response:  # JSON reads \b as a backspace
         raise _BadRow(r"the response has \boxed with one backslash, which JSON reads as a backspace; double it")
+    if isinstance(reference, str) and re.search(r"[\b\f]|\t(?:ext|imes|heta|an|frac)|\right", reference):
+        raise _BadRow("the reference has a command with one backslash, which JSON reads as an escape; double it")
     return response, reference

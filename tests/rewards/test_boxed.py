@@ -1,17 +1,22 @@
 import json
+import os
 import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
-from rlvr.errors import RewardError
+from rlvr.errors import RewardError, UserError
 from rlvr.rewards.boxed import BoxedReward
+from rlvr.rewards.rulings import RULINGS
 from rlvr.types import Problem, Verdict
+from tests.rewards.golden import GOLDEN
 
-# Model-labelled cases. They span more of mathematics than the verifier reads.
+# Model-labelled cases.
 CASES = [json.loads(line) for line in (Path(__file__).parent / "boxed-cases.jsonl").read_bytes().splitlines()]
-NUMBER_KINDS = {"thousands", "integer", "decimal_vs_fraction", "fraction_forms", "mixed_number", "box_extraction"}
 
 
 def score(response, reference):
@@ -43,6 +48,71 @@ def test_only_the_last_box_counts(response, verdict):
 
 def test_every_labelled_case_gets_its_label():
     assert [case for case in CASES if score(case["response"], case["reference"]).reward != case["accept"]] == []
+
+
+def test_every_ruling_holds():
+    assert [ruling for ruling in RULINGS if score(rf"\boxed{{{ruling[0]}}}", ruling[1]).reward != ruling[2]] == []
+
+
+def test_version_1_keeps_its_fingerprint():
+    """Stored runs resume only under this one."""
+    assert BoxedReward(1).contract == {"name": "boxed", "version": "1", "fingerprint": "0aff92159b0d5228"}
+
+
+@pytest.mark.parametrize(
+    ("rule", "value"),
+    [
+        ("rlvr.rewards.maths.limits.MAX_DEPTH", 33),
+        ("rlvr.rewards.maths.equivalence._compatible", lambda ours, theirs: True),
+        ("rlvr.rewards.maths.identity.Comparer.same", lambda self, a, b: a == b),
+    ],
+)
+def test_a_changed_rule_changes_the_fingerprint(rule, value, monkeypatch):
+    before = BoxedReward().contract
+    monkeypatch.setattr(rule, value)
+    assert BoxedReward().contract != before
+
+
+def test_an_unknown_version_is_refused():
+    with pytest.raises(UserError, match=r"reward\.version=2 .* Use 1"):
+        BoxedReward(2)
+
+
+def test_threads_give_the_same_verdicts():
+    """Trap 18."""
+    cases = [(r"\boxed{2}", "2", "correct"), *GOLDEN["Trigonometry and logarithms"]]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda case: score(*case[:2]).reason, cases)) == [case[2] for case in cases]
+
+
+@pytest.mark.parametrize("seed", ["1", "2"])
+def test_a_subprocess_gives_the_same_verdicts_under_any_hash_seed_with_no_clock_and_little_stack(seed):
+    """Trap 18. Other libraries may change the last two settings for the whole process."""
+    deepest = r"\boxed{" + r"\frac{1}{1-" * 32 + "x" + "}" * 32 + "}"
+    cases = [(r"\boxed{2}", "2", "correct"), (deepest, "x", "wrong"), *GOLDEN["Formulas"], *GOLDEN["Counting"]]
+    program = """if True:
+        import decimal, json, sys, rlvr.rewards.standalone as rewards, time
+        time.time = time.monotonic = time.perf_counter = time.process_time = None
+        sys.setrecursionlimit(600)
+        sys.set_int_max_str_digits(640)
+        decimal.getcontext().prec = 3
+        print(json.dumps([rewards.verify(*case[:2]).reason for case in json.load(sys.stdin)]))
+    """
+    output = subprocess.check_output(
+        [sys.executable, "-c", program],
+        input=json.dumps(cases).encode(),
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": seed},
+    )
+    assert json.loads(output) == [case[2] for case in cases]
+
+
+def test_a_tower_among_right_answers_costs_them_nothing():
+    """Trap 19, with eight threads as the load. benchmarks/verifier.py times it."""
+    responses = [r"\boxed{\sqrt4}"] * 31 + [r"\boxed{5^{5^{5^{5^5}}}}"] + [r"\boxed{2}"] * 32
+    with ThreadPoolExecutor(8) as pool:
+        rewards = list(pool.map(lambda response: score(response, "2").reward, responses))
+    assert rewards == [1] * 31 + [0] + [1] * 32
 
 
 def test_a_random_number_matches_its_respellings_and_never_its_neighbour():

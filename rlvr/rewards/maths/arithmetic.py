@@ -35,6 +35,7 @@ class Arithmetic:
     def __init__(self, bits: int, budget: Budget) -> None:
         self.bits = bits
         self.budget = budget
+        self._series: dict[tuple[str, int, int], tuple[int, int]] = {}  # an answer repeats most of its reference
         self.restart()
 
     def restart(self) -> None:
@@ -189,10 +190,12 @@ class Arithmetic:
             raise Unsupported("a power in it is too large")
         self._sizes += growth  # a tiny result would pass for zero, and go unnoted
         turns = (abs(im) >> self.bits).bit_length()
-        self.budget.spend_on_products(
-            (3 * math.isqrt(self.bits) + turns) * (2 if im else 1), self.bits + growth + turns
-        )
-        re, im = series.exp(re, im, self.bits)
+        if ("exp", re, im) not in self._series:
+            steps = 3 * math.isqrt(self.bits) + turns
+            self.budget.spend_on_products(steps * (2 if im else 1), self.bits + growth + turns)
+            self._series["exp", re, im] = series.exp(re, im, self.bits)
+        self.budget.spend_on_products(4, self.bits + growth)
+        re, im = self._series["exp", re, im]
         return self._checked(re, im, (2 * (abs(re) + abs(im) + 4) * error >> self.bits) + 4)
 
     def log(self, value: Value) -> Ball:
@@ -201,8 +204,11 @@ class Arithmetic:
         im = 0 if self.is_real(ball) else ball.im  # noise must not choose a side of the branch cut
         work = self.bits + 2 * abs(_magnitude(ball).bit_length() - self.bits)
         steps = math.isqrt(work) * (7 if work < 2 * self.bits else 24)
-        self.budget.spend_on_products(steps * (2 if im or ball.re < 0 else 1), work)
-        return self._checked(*series.log(ball.re, im, self.bits), 2 * error)
+        if ("log", ball.re, im) not in self._series:
+            self.budget.spend_on_products(steps * (2 if im or ball.re < 0 else 1), work)
+            self._series["log", ball.re, im] = series.log(ball.re, im, self.bits)
+        self.budget.spend_on_products(4, work)
+        return self._checked(*self._series["log", ball.re, im], 2 * error)
 
 
 def _length(value: Fraction) -> int:

@@ -1,5 +1,6 @@
 """A position in the tokens, shared by the parts of the parser."""
 
+from bisect import bisect_left
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
@@ -16,16 +17,17 @@ class Cursor:
     def __init__(self, tokens: list[Token], budget: Budget) -> None:
         self.tokens = tokens
         self.at = 0
-        self._budget = budget
+        self.budget = budget
         self._depth = 0
         self._partners = _pair_brackets(tokens)
+        self._matrices = [at for at, token in enumerate(tokens) if token.text == r"\begin"]
 
     def peek(self, ahead: int = 0) -> Token:
         at = self.at + ahead
         return self.tokens[at] if 0 <= at < len(self.tokens) else _END
 
     def advance(self) -> Token:
-        self._budget.spend(8)
+        self.budget.spend(8)
         token = self.peek()
         self.at += 1
         return token
@@ -47,17 +49,22 @@ class Cursor:
         at = self.at + ahead
         return self._partners.get(at, at) - at + 1
 
+    def matrix_at(self, ahead: int) -> bool:
+        """Whether a matrix starts at this place, or a bracket that holds one."""
+        at = self.at + ahead
+        return bisect_left(self._matrices, at) < bisect_left(self._matrices, at + self.group_length(ahead))
+
     def until(self, stops: Container[str], ahead: int = 0) -> list[Token]:
         """The tokens up to a stop or the end of the enclosing brackets. Stops inside other brackets do not count."""
         end = ahead
         while (text := self.peek(end).text) and text not in stops and text not in _CLOSERS:
             end += self.group_length(end)
-        self._budget.spend(4 + end - ahead)
+        self.budget.spend(4 + end - ahead)
         return self.tokens[self.at + ahead : self.at + end]
 
     @contextmanager
     def nested(self) -> Iterator[None]:
-        self._budget.spend(4)
+        self.budget.spend(4)
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise Unsupported(f"it is nested over {MAX_DEPTH} deep")

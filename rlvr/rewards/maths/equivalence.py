@@ -25,12 +25,13 @@ from rlvr.rewards.maths.tree import (
     Scalar,
     Tuple,
     Word,
+    apply,
     difference,
     number,
     variable,
 )
 
-_AXES = ["x", "y", "z"]
+_ORDERS = (["x", "y", "z"], ["a", "b", "c", "d"])
 
 
 class Equivalence:
@@ -61,7 +62,9 @@ class Equivalence:
             case Clock(), Clock():
                 return answer.parts == reference.parts and _compatible(answer.half, reference.half)
             case Ratio(), Ratio():
-                return self._same_entries(answer.parts, reference.parts)
+                return self._proportional(answer.parts, reference.parts)
+            case Clock(half=""), Ratio() if not any(part.startswith("0") for part in answer.parts):
+                return self._proportional([number(int(part)) for part in answer.parts], reference.parts)
             case Matrix(), Matrix():
                 rows = zip(answer.rows, reference.rows, strict=False)
                 return len(answer.rows) == len(reference.rows) and all(self._same_entries(*pair) for pair in rows)
@@ -70,8 +73,8 @@ class Equivalence:
                 return same_side and answer.strict == reference.strict
             case Collection() | Tuple(), Collection() | Tuple():
                 return self._same_members(answer, reference)
-            case Interval(closed=(False, False), bracketed=True), Tuple((_, _), round=True):  # x \in (1, 4)
-                return self._same(Tuple((answer.low, answer.high)), reference)
+            case Interval(closed=(False, False), bracketed=True), Tuple(round=True):  # x \in (1, 4)
+                return not _names(reference) and self._same(Tuple((answer.low, answer.high)), reference)
             case Interval() | Combination(), Interval() | Combination() | Collection(braced=True):
                 return same_region(answer, as_region(reference), self._comparer)
             case Tuple((_, _), round=True) | Collection(braced=True), Interval() | Combination():
@@ -115,6 +118,13 @@ class Equivalence:
 
     def _same_entries(self, ours: Sequence[Expr], theirs: Sequence[Expr]) -> bool:
         return len(ours) == len(theirs) and all(map(self._comparer.same, ours, theirs))
+
+    def _proportional(self, ours: Sequence[Expr], theirs: Sequence[Expr]) -> bool:
+        if any(self._comparer.same(parts[0], number(0)) for parts in (ours, theirs)):
+            return self._same_entries(ours, theirs)
+        return self._same_entries(
+            [apply("product", part, theirs[0]) for part in ours], [apply("product", part, ours[0]) for part in theirs]
+        )
 
     def _same_members(self, answer: Collection | Tuple, reference: Collection | Tuple) -> bool:
         if len(answer.items) != len(reference.items):
@@ -169,11 +179,12 @@ def _names(members: Collection | Tuple) -> list[str]:
 
 
 def _coordinates(members: Collection | Tuple) -> Sequence[Answer]:
-    """The values in a point's order; none if it has no order. x, y and z have theirs however they are listed."""
+    """The values in a point's order; none if that is in doubt, as in (y, x) = (1, 2) or m = 1, b = 2."""
     names = _names(members)
-    if len(names) == len(members.items) > 1 and sorted(names) == _AXES[: len(names)]:
-        return [members.items[names.index(name)] for name in sorted(names)]
-    return members.items if isinstance(members, Tuple) else ()
+    usual = len(names) == len(members.items) > 1 and any(sorted(names) == order[: len(names)] for order in _ORDERS)
+    if isinstance(members, Tuple):
+        return () if usual and names != sorted(names) else members.items
+    return [members.items[names.index(name)] for name in sorted(names)] if usual else ()
 
 
 def _is_equation(statement: Labelled | Chain) -> bool:

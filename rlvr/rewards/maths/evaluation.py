@@ -46,8 +46,13 @@ class Evaluator(Arithmetic):
                 return self.divide(*args)
             case "power":
                 return self._power(args[0], args[1], constant=not expr.variables)
+            case "factorial" if expr.variables:
+                return self._any_factorial(*args)
+            case "binomial" if expr.args[1].variables:
+                n, k, rest = map(self._any_factorial, (*args, self.subtract(*args)))
+                return self.divide(n, self.multiply(k, rest))
             case "binomial":
-                return self._binomial(args[0], self._natural(args[1]), polynomial=not expr.args[1].variables)
+                return self._binomial(args[0], self._natural(args[1]))
             case "pi":
                 return self._pi
             case "e":
@@ -84,6 +89,8 @@ class Evaluator(Arithmetic):
                 if self.is_zero(x):
                     raise Undefined
                 return self.log(x)
+            case "coth" | "sech" | "csch":
+                return self.divide(_ONE, self._function({"coth": "tanh", "sech": "cosh", "csch": "sinh"}[name], x))
             case "sinh" | "cosh" | "tanh":
                 rising, falling = self.exp(x), self.exp(self.negative(x))
                 odd, even = self.subtract(rising, falling), self.add(rising, falling)
@@ -142,13 +149,24 @@ class Evaluator(Arithmetic):
             raise Undefined
         return n
 
-    def _binomial(self, n: Value, k: int, polynomial: bool) -> Value:
+    def _any_factorial(self, x: Value) -> Value:
+        """Between the integers, a stand-in for the gamma function that obeys x! = x (x - 1)! and nothing else."""
+        if not isinstance(x, Fraction) or x.denominator == 1:
+            return self._function("factorial", x)
+        whole, step = self.floor(x), x.denominator
+        part = x.numerator % step
+        self._spend_on_factors(abs(whole), abs(x.numerator).bit_length() + step.bit_length())
+        start = Fraction(2**31 + part * 2654435761 % (2**31 - 1), 2**31)
+        numerators = range(part + step, x.numerator + 1, step) if whole >= 0 else range(part, x.numerator, -step)
+        product = self.divide(Fraction(math.prod(numerators)), Fraction(step ** abs(whole)))
+        return self.multiply(start, product) if whole >= 0 else self.divide(start, product)
+
+    def _binomial(self, n: Value, k: int) -> Value:
         if isinstance(n, Fraction) and n.denominator == 1 and n >= k:
             self._spend_on_factors(min(k, n.numerator - k), n.numerator.bit_length())
             return Fraction(math.comb(n.numerator, k))
-        if not polynomial:  # any two formulas that are 0 wherever k > n would look alike there
-            raise Undefined
         result: Value = _ONE
+        self.budget.spend(16 * k)
         for taken in range(k):
             result = self.multiply(result, self.divide(self.subtract(n, Fraction(taken)), Fraction(taken + 1)))
             self.note(result)

@@ -16,7 +16,7 @@ from rlvr.rewards.maths.tree import LOG_FACTOR, Expr, apply, negative, number, v
 from rlvr.rewards.maths.units import unit_name
 from rlvr.rewards.maths.vocabulary import FUNCTIONS, LOGARITHMS, TRIGONOMETRY
 
-_SIGNS = ("+", "-", r"\pm", r"\mp")
+SIGNS = ("+", "-", r"\pm", r"\mp")
 _ENCLOSURES = {
     "(": (")", None),
     "[": ("]", None),
@@ -40,15 +40,15 @@ class ExpressionParser:
         self.plus_minuses: list[str] = []
 
     def sum(self) -> Expr:
-        terms = [self._signed(self._sign(), self._product())]
-        while self._cursor.peek().text in _SIGNS:
-            minus = self._sign() != bool(self._cursor.take("-"))
-            terms.append(self._signed(minus, self._product()))
+        terms = [self._signed(self.sign(), self.product())]
+        while self._cursor.peek().text in SIGNS:
+            minus = self.sign() != bool(self._cursor.take("-"))
+            terms.append(self._signed(minus, self.product()))
         return _joined("sum", terms)
 
-    def _sign(self) -> bool:
+    def sign(self) -> bool:
         """Takes a sign if there is one, and says whether it is a minus."""
-        sign = self._cursor.take(*_SIGNS)
+        sign = self._cursor.take(*SIGNS)
         if sign in (r"\pm", r"\mp"):
             self.plus_minuses.append(sign)
             return (sign == r"\mp") == self.upper_sign
@@ -58,10 +58,10 @@ class ExpressionParser:
     def _signed(minus: bool, expr: Expr) -> Expr:
         return negative(expr) if minus else expr
 
-    def _product(self) -> Expr:
+    def product(self) -> Expr:
         factors, divided = self._term(), False
-        while op := self._cursor.take("*", "/"):
-            minus, term = self._sign(), self._term()
+        while not self._cursor.matrix_at(1) and (op := self._cursor.take("*", "/")):
+            minus, term = self.sign(), self._term()
             if op == "*":
                 factors.append(self._signed(minus, _joined("product", term)))
             elif divided or len(term) > 1:
@@ -73,21 +73,21 @@ class ExpressionParser:
     def _term(self) -> list[Expr]:
         cursor = self._cursor
         starts, factors = [cursor.peek().text], [self._factor()]
-        while self._factor_follows():
+        while self.factor_follows():
             if cursor.peek().text == "|" and "|" in starts and starts[-1] != "|":
                 raise Unsupported("it is unclear which bars pair")
             starts.append(cursor.peek().text)
             factors.append(self._factor())
         return factors
 
-    def _factor_follows(self) -> bool:
+    def factor_follows(self) -> bool:
         before, token, after = (self._cursor.peek(ahead) for ahead in (-1, 0, 1))
         if token.kind == "number":  # n 2^n and 3! 4!, but not x2 or 4 7
             after_exponent = self._cursor.peek(-2).text == "^"
             return after.text in ("^", "!") and (before.kind != "number" or after_exponent)
         if token.text == "{":  # 2{3} is printed as 23
             return after.kind == "letter" or after.text in (r"\sqrt", r"\pi")
-        if token.text in ("(", "[") and after.text == r"\begin":
+        if self._cursor.matrix_at(0):
             return False
         return _is_letter(token) or (token.text in _STARTS_FACTOR and not (token.text == "|" and self._in_bars))
 
@@ -105,6 +105,8 @@ class ExpressionParser:
         if cursor.peek().text == "{":
             return self._argument()
         minus = bool(cursor.take("-"))
+        if cursor.peek().kind == "number" and "e" in cursor.peek().text.lower():
+            raise Unsupported("it is unclear where the exponent ends")
         return self._signed(minus, _literal(cursor.advance().text) if cursor.peek().kind == "number" else self._atom())
 
     def _argument(self) -> Expr:
@@ -139,7 +141,7 @@ class ExpressionParser:
             return self._name()
         if token.text not in _STARTS_FACTOR:
             raise cursor.unexpected()
-        if token.text == "{" and len(cursor.until(_SIGNS, 1)) < cursor.group_length() - 2:
+        if token.text == "{" and len(cursor.until(SIGNS, 1)) < cursor.group_length() - 2:
             before_bar = cursor.until((r"\over", r"\choose"), 1)
             if len(before_bar) == cursor.group_length() - 2:  # 2{x+1} is printed as 2x+1
                 raise Unsupported("braces around a sum are invisible")
@@ -175,6 +177,8 @@ class ExpressionParser:
         text = cursor.advance().text
         ahead = [cursor.peek(each) for each in range(7)]
         shape = "".join("0" if token.text.isdigit() and token.kind == "number" else token.text + " " for token in ahead)
+        if "e" in text.lower() and cursor.peek().text in ("^", "!"):
+            raise Unsupported("it is unclear where the exponent ends")
         if "." in text and shape.startswith("( 0)"):
             raise Unsupported("digits in parentheses may be a period or a factor")
         for mixed in ("0/ 0", r"\frac { 0} { 0} ", r"\frac { 0} 0", r"\frac 0{ 0} "):
@@ -233,7 +237,7 @@ class ExpressionParser:
                 raise Unsupported(f"it is unclear where the argument of {name} ends")
             return apply("product", argument, _DEGREE) if self._in_angle and cursor.take("°") else argument
         minus, factors = bool(cursor.take("-")), [self._factor()]
-        while self._factor_follows() and cursor.peek().text not in FUNCTIONS:
+        while self.factor_follows() and cursor.peek().text not in FUNCTIONS:
             token, after_variable = cursor.peek(), bool(factors[-1].variables)
             if token.text == "(" and after_variable:  # \sin x (1 + x)
                 break
@@ -265,7 +269,7 @@ def _integer(digits: str) -> int:
 
 
 def _literal(text: str) -> Expr:
-    mantissa, _, exponent = text.partition("e")
+    mantissa, _, exponent = text.lower().partition("e")
     decimal, _, period = mantissa.partition("r")
     whole, _, places = decimal.partition(".")
     value = Fraction(_integer(whole + places))

@@ -2,7 +2,7 @@
 
 The points come from a hash of the two answers, so they are the same on every run, yet no answer can be built to fit
 them. Smooth formulas that agree at one such point agree everywhere. Roots, absolute values and the like split a formula
-into pieces, so they get points of every sign, beyond their constants, and on both sides of their linear corners.
+into pieces, so they get points of every sign, beyond their constants, and between their corners.
 """
 
 import hashlib
@@ -10,20 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+from itertools import pairwise
 from typing import TypeVar
 
 from rlvr.rewards.maths.arithmetic import Imprecise, Undefined, Value
+from rlvr.rewards.maths.corners import CornerFinder
 from rlvr.rewards.maths.evaluation import Evaluator, OutsideDomain, Point
 from rlvr.rewards.maths.limits import MAX_PRECISION_BITS, Budget, Unsupported
+from rlvr.rewards.maths.shapes import PERIODIC, STEPS, bends_only_at_zero, counts, has_pieces
 from rlvr.rewards.maths.tree import INFINITY, MINUS_INFINITY, Expr, apply, difference, number
 
 _T = TypeVar("_T")
-_AGREEMENTS = 3
+_AGREEMENTS = 2
 _NO_VALUE = "it has no value"
-_STEPS = ("floor", "ceiling")
-_SMOOTH = frozenset(
-    "number variable sum product negative quotient exp sin cos tan cot sec csc sinh cosh tanh".split()  # noqa: SIM905
-)
 
 
 class Comparer:
@@ -85,7 +84,7 @@ class Comparer:
 
     def _same_steps(self, a: Expr, b: Expr) -> bool:
         r"""Points would miss the gap between \lfloor x \rfloor and \lfloor x + 0.001 \rfloor, so steps must pair."""
-        ours, theirs = ([node for node in each.walk() if node.op in _STEPS and node.variables] for each in (a, b))
+        ours, theirs = ([node for node in each.walk() if node.op in STEPS and node.variables] for each in (a, b))
         return all(
             any(node.op == other.op and self.same(*node.args, *other.args) for other in others)
             for nodes, others in ((ours, theirs), (theirs, ours))
@@ -113,7 +112,11 @@ class Comparer:
 
         half = Fraction(1, 2)
         yield from (point(0, [half]), point(-1, [1]), point(0, [2, half, 1]))
-        pieces = list(dict.fromkeys(node for each in (a, b) for node in each.walk() if _has_pieces(node)))
+        nodes = [node for each in (a, b) for node in each.walk() if node.variables]
+        self.budget.spend(len(nodes))
+        if any(map(counts, nodes)):
+            yield from self._whole_points(names)
+        pieces = list(dict.fromkeys(filter(has_pieces, nodes)))
         if not pieces:
             return
         every_sign = range(1, 2 ** len(names)) if len(names) < 5 else (1 << at for at in range(len(names)))
@@ -125,35 +128,36 @@ class Comparer:
             for at in range(len(names)):
                 scales = [2**reach if at == other else 1 for other in range(len(names))]
                 yield from (point(signs, scales) for signs in (0, 1 << at))
-        for piece in pieces:
-            yield from self._beside_corners(piece.args[0], point(0, [1]), self._draw("gap") / 4**reach)
-        if any(map(_counts, pieces)):
-            yield from self._whole_points(names)
+        start = point(0, [1])
+        for name in names:
+            yield from ({**start, name: value} for value in self._between_corners(pieces, name, start))
 
     def _reach(self, piece: Expr) -> int:
         """In bits: how far from 1 the constants inside a piece could move its corners."""
-        bits, nested, pending = 2, False, [piece.args[0]]
+        if bends_only_at_zero(piece):
+            return 2
+        bits, inner, pending = 2, set(), [piece.args[0]]
         while pending:
             node = pending.pop()
-            if node.variables:
-                nested |= _has_pieces(node) and node.op != "abs"
-                pending += node.args
-            else:
+            if not node.variables:
                 bits += self._settle(partial(_size, node))
-        return min(2 ** min(bits, 10) if nested else bits, MAX_PRECISION_BITS)
+                continue
+            pending += node.args
+            if has_pieces(node):
+                inner.add(node.op)
+        # ln x = 50 lies further out than the root of x = 50, which lies further out than x = 50.
+        return min(2 ** min(bits, 10) if "ln" in inner else 3 * bits if "power" in inner else bits, MAX_PRECISION_BITS)
 
-    def _beside_corners(self, inside: Expr, start: Point, gap: Fraction) -> Iterator[Point]:
-        while inside.op == "power" and inside.args[0].variables:
-            inside = inside.args[0]
-        if inside.op == "variable":
-            return
-        for name in sorted(inside.variables):
-            here, there = (self._settle(partial(_at, inside, {**start, name: start[name] + step})) for step in (0, 1))
-            if isinstance(here, Fraction) and isinstance(there, Fraction) and here != there:
-                self.budget.spend_on_products(20, here.numerator.bit_length() + here.denominator.bit_length())
-                zero = start[name] - here / (there - here)
-                if self._settle(partial(_at, inside, {**start, name: zero})) == 0:
-                    yield from ({**start, name: zero + side} for side in (gap, -gap))
+    def _between_corners(self, pieces: Sequence[Expr], name: str, start: Point) -> Iterator[Fraction]:
+        """Values of one variable, with the others at `start`."""
+        insides = dict.fromkeys(piece.args[0] for piece in pieces if name in piece.variables)
+        finder = CornerFinder(name, lambda part: self._settle(partial(_estimate, part, start)), self.budget)
+        corners = sorted({corner for inside in insides for corner in finder.corners(inside)})
+        if any(corners):
+            edges = [corners[0] - 1, *corners, corners[-1] + 1]
+            yield from (low + (high - low) * self._draw("gap") / 3 for low, high in pairwise(edges))
+        if any(node.op in PERIODIC and name in node.variables for inside in insides for node in inside.walk()):
+            yield from (eighth * Fraction(355, 452) + self._draw("turn") / 256 for eighth in range(-3, 5))
 
     def _whole_points(self, names: Sequence[str]) -> Iterator[Point]:
         """Runs of integers, with the variables in rising and in falling order."""
@@ -162,21 +166,6 @@ class Comparer:
             for order in dict.fromkeys((tuple(names), tuple(names[::-1]))):
                 offsets = [rank and 4 * rank + int(self._draw(name, step) * 4) - 6 for rank, name in enumerate(order)]
                 yield {name: Fraction(start + step + offset) for name, offset in zip(order, offsets, strict=True)}
-
-
-def _has_pieces(node: Expr) -> bool:
-    if not node.variables or node.op in _SMOOTH:
-        return False
-    if node.op not in ("power", "binomial"):
-        return True
-    base, exponent = node.args
-    whole = exponent.op == "number" and exponent.value.denominator == 1
-    return not whole and not (node.op == "power" and (base.op in ("e", "pi") or base.value > 0))
-
-
-def _counts(piece: Expr) -> bool:
-    """Whether it may have values at integers only, or special ones there."""
-    return piece.op in ("factorial", "double factorial", *_STEPS) or any(arg.variables for arg in piece.args[1:])
 
 
 def _substituted(expr: Expr, point: Point) -> Expr:
@@ -192,17 +181,25 @@ def _at(expr: Expr, point: Point, evaluator: Evaluator) -> Value | Undefined:
         return error
 
 
+def _estimate(expr: Expr, point: Point, evaluator: Evaluator) -> Fraction | None:
+    value = _at(expr, point, evaluator)
+    if isinstance(value, Undefined) or not evaluator.is_real(value):
+        return None
+    return value if isinstance(value, Fraction) else Fraction(value.re >> evaluator.bits - 64, 2**64)
+
+
 def _has_value(expr: Expr, point: Point, evaluator: Evaluator) -> bool | None:
     return None if isinstance(_at(expr, point, evaluator), Undefined) else True
 
 
 def _agree(a: Expr, b: Expr, point: Point, evaluator: Evaluator) -> bool | None:
-    """None if the point says nothing: it is a hole in one, or outside the domain of both."""
+    """None if the point says nothing: neither has a value, or one has a hole. Only integers can hit a hole."""
     x, y = _at(a, point, evaluator), _at(b, point, evaluator)
     if not isinstance(x, Undefined) and not isinstance(y, Undefined):
         return evaluator.is_zero(evaluator.subtract(x, y))
     one_has_value = not isinstance(x, Undefined) or not isinstance(y, Undefined)
-    return False if point and one_has_value and OutsideDomain in (type(x), type(y)) else None
+    in_a_hole = OutsideDomain not in (type(x), type(y)) and all(value.denominator == 1 for value in point.values())
+    return False if point and one_has_value and not in_a_hole else None
 
 
 def _sign(expr: Expr, point: Point, evaluator: Evaluator) -> int | None:

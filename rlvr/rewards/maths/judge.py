@@ -6,11 +6,11 @@ from rlvr.rewards.maths.equivalence import Equivalence, is_unevaluated
 from rlvr.rewards.maths.identity import Comparer
 from rlvr.rewards.maths.limits import Budget, Unsupported
 from rlvr.rewards.maths.structures import parse
-from rlvr.rewards.maths.tokens import is_euler_sum
 from rlvr.rewards.maths.tree import Answer
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")  # has one spelling, and is most of any data set
 _DOUBTFUL_COMMA = re.compile(r"[0-9],[0-9]{3}")
+_DOUBTFUL_E = re.compile(r"[+-]?(?!1e)[0-9]{1,4}e-[2-9]")
 
 
 class BadReference(Exception):
@@ -30,10 +30,9 @@ def judge(answer: str, reference: str) -> tuple[str, bool]:
     if answer == reference:
         return "correct", False
     equivalence, reason = Equivalence(Comparer(f"{answer}\0{reference}", budget)), "unsupported"
-    # 3,125 is one number or two, and at most one of these can match the reference.
-    for commas_group_digits in (True, False) if _DOUBTFUL_COMMA.search(answer, 0, 10_000) else (True,):
+    for text, commas_group_digits in _readings(answer):
         try:
-            given = parse(answer, budget, commas_group_digits)
+            given = parse(text, budget, commas_group_digits)
             if equivalence.holds(given, expected):
                 return "correct", is_unevaluated(given, expected)
             reason = "wrong"
@@ -42,11 +41,18 @@ def judge(answer: str, reference: str) -> tuple[str, bool]:
     return reason, False
 
 
+def _readings(answer: str) -> list[tuple[str, bool]]:
+    """3,125 is one number or two, and 5e-3 is 0.005 or 5e - 3. At most one reading can match the reference."""
+    if _DOUBTFUL_E.fullmatch(answer):
+        return [(answer, True), (answer.upper(), True)]
+    return [(answer, True), (answer, False)] if _DOUBTFUL_COMMA.search(answer, 0, 10_000) else [(answer, True)]
+
+
 def _read_reference(text: str) -> Answer:
     """A reference must equal itself, which shows that all of it has a value that can be checked."""
     budget = Budget()
     try:
-        if is_euler_sum(text.strip().lstrip("+-")):
+        if _DOUBTFUL_E.fullmatch(text.strip()):
             raise Unsupported("its e may be Euler's number or a power of ten")
         reference = parse(text, budget)
         if not Equivalence(Comparer(text, budget)).holds(reference, reference):

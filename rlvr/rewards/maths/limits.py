@@ -5,7 +5,7 @@ MAX_DEPTH = 32
 MAX_WORDS = 4
 MAX_EXACT_BITS = 2**16  # of a numerator or denominator: about 19,700 digits
 MAX_PRECISION_BITS = 2**14
-MAX_WORK = 50_000  # a unit is on the order of a microsecond
+MAX_WORK = 30_000  # a unit is on the order of a microsecond
 
 
 class Unsupported(Exception):

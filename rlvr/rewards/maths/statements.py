@@ -1,5 +1,6 @@
 """Gives a meaning to parts joined by relations, commas, `and` and `or`."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from rlvr.rewards.maths.tree import (
     Inequality,
     Interval,
     Labelled,
+    Matrix,
     Region,
     Scalar,
     Tuple,
@@ -66,6 +68,8 @@ def equality(sides: Sequence[Answer]) -> Answer:
         case [Tuple(names), Tuple(values) as point] if len(names) == len(values) and all(map(_name_of, names)):
             pairs = zip(names, values, strict=True)
             return replace(point, items=tuple(Labelled(_name_of(name), value) for name, value in pairs))
+        case [Scalar(spelling=name), Matrix() as matrix] if re.fullmatch(r"[A-Z]+(\^(T|\{(-1|T)\}))?", name):
+            return Labelled(re.sub("[{}]", "", name), matrix)
         case [value, last] if _name_of(last):
             return labelled(_name_of(last), value)
     return Chain(tuple(sides))

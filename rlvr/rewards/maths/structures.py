@@ -12,9 +12,10 @@ from rlvr.rewards.maths import statements
 from rlvr.rewards.maths.cursor import Cursor, spell
 from rlvr.rewards.maths.expressions import ExpressionParser
 from rlvr.rewards.maths.limits import Budget, Unsupported
+from rlvr.rewards.maths.matrices import MatrixParser
 from rlvr.rewards.maths.spelled import read_label, read_spelled
 from rlvr.rewards.maths.statements import REAL_LINE, as_region, as_scalar
-from rlvr.rewards.maths.tokens import tokenize
+from rlvr.rewards.maths.tokens import Token, tokenize
 from rlvr.rewards.maths.tree import (
     INFINITY,
     MINUS_INFINITY,
@@ -30,16 +31,15 @@ from rlvr.rewards.maths.tree import (
     Scalar,
     Tuple,
     Word,
-    apply,
     negative,
-    number,
 )
-from rlvr.rewards.maths.units import read_unit
+from rlvr.rewards.maths.units import check_scope, read_unit
 from rlvr.rewards.maths.vocabulary import CURRENCIES
 
 _SEPARATORS = (",", ";", "or", "and")
 _RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne")
 _SET_OPERATIONS = (r"\cup", r"\cap", r"\setminus")
+_INFIXES = (r"\over", r"\choose")
 _ENDS_TERM = frozenset({*_SEPARATORS, *_RELATIONS, *_SET_OPERATIONS, r"\in"})
 _EMPTY_SET = Collection((), braced=True)
 _PHRASES: dict[str, Answer] = {
@@ -50,6 +50,8 @@ _PHRASES: dict[str, Answer] = {
 
 def parse(text: str, budget: Budget, commas_group_digits: bool = True) -> Answer:
     cursor = Cursor(tokenize(text, commas_group_digits), budget)
+    if cursor.peek(len(cursor.until(_INFIXES))).text in _INFIXES:  # the box is the group of 3 \over 4
+        cursor = Cursor([Token("symbol", "{"), *cursor.tokens, Token("symbol", "}")], budget)
     answer = _Parser(cursor).listing()
     cursor.expect("")
     return answer
@@ -59,6 +61,7 @@ class _Parser:
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._expressions = ExpressionParser(cursor)
+        self._matrices = MatrixParser(cursor, self._expressions)
 
     def listing(self) -> Answer:
         return statements.listing(*self._items())
@@ -129,7 +132,7 @@ class _Parser:
             return REAL_LINE if name == r"\R" else _EMPTY_SET
         opener, tokens = cursor.peek().text, cursor.until(_ENDS_TERM)
         has_parts = len(cursor.until(_ENDS_TERM, 1)) < cursor.group_length() - 2
-        wrapped = opener == "{" and len(cursor.until((r"\over", r"\choose"), 1)) == len(tokens) - 2
+        wrapped = opener == "{" and len(cursor.until(_INFIXES, 1)) == len(tokens) - 2
         if opener in (r"\{", r"\langle") or has_parts or wrapped:
             with cursor.nested():
                 return self._set() if opener == r"\{" else self._bracketed()
@@ -137,7 +140,7 @@ class _Parser:
             cursor.at += len(tokens)
             return _PHRASES.get(spelled.text.lower(), spelled) if isinstance(spelled, Word) else spelled
         if any(token.text == r"\begin" for token in tokens):
-            return self._scaled_matrix()
+            return self._matrices.sum()
         quantity = replace(self._quantity(), spelling=spell(tokens))
         parts = [quantity.expr]
         while not quantity.unit and cursor.take(":"):
@@ -151,16 +154,16 @@ class _Parser:
         if cursor.take(r"\infty"):
             return Scalar(MINUS_INFINITY if minus else INFINITY)
         currency = cursor.take(*CURRENCIES)
+        first = int(cursor.peek().text == "-")
+        group_end = cursor.at + first + cursor.group_length(first) if cursor.peek(first).text == "(" else None
         expr = self._expressions.sum()
-        closed = cursor.peek(-1).text == ")"
+        closed = cursor.at == group_end
         unit = read_unit(cursor, currency)
         # In 1 + 35% or -$3 + 2, a sign belongs to one term only.
         if minus and expr.op == "sum":
             raise Unsupported("it is unclear how much the minus covers")
-        if "%" in dict(unit) and expr.op not in ("number", "quotient", "negative") and not closed:
-            raise Unsupported("it is unclear how much the percent sign covers")
-        if "°" in dict(unit) and expr.op == "sum" and not closed:
-            raise Unsupported("it is unclear how much the degree sign covers")
+        if unit and not closed:
+            check_scope(expr, unit)
         return Scalar(negative(expr) if minus else expr, unit)
 
     def _set(self) -> Answer:
@@ -200,7 +203,7 @@ class _Parser:
         brackets = opener + cursor.expect(*((r"\rangle",) if opener == r"\langle" else (")", "]")))
         if brackets == "()" and len(items) == 1:
             return items[0]
-        if self._transposed():
+        if self._matrices.transposed():
             if brackets not in ("()", "[]"):
                 raise Unsupported("the brackets do not match")
             return Matrix(tuple((_entry(item),) for item in items))
@@ -211,48 +214,6 @@ class _Parser:
         if brackets in ("(]", "[)"):
             raise Unsupported("the brackets do not match")
         return Tuple(tuple(items), round=brackets == "()")
-
-    def _transposed(self) -> bool:
-        cursor = self._cursor
-        if not cursor.take("^"):
-            return False
-        braced = cursor.take("{")
-        cursor.expect("T", r"\top")
-        return not braced or bool(cursor.expect("}"))
-
-    def _scaled_matrix(self) -> Matrix:
-        cursor = self._cursor
-        factor = None
-        if cursor.peek().text == "-" and self._matrix_at(1):
-            cursor.advance()
-            factor = number(-1)
-        elif not self._matrix_at(0):
-            factor = self._expressions.sum()
-            if factor.op == "sum" and cursor.peek(-1).text != ")":
-                raise Unsupported("a number cannot be added to a matrix")
-        opener = cursor.take("(", "[")
-        cursor.expect(r"\begin")
-        rows = [self._row()]
-        while cursor.take("\\\\") and cursor.peek().text != r"\end":
-            rows.append(self._row())
-        cursor.expect(r"\end")
-        if opener:
-            cursor.expect(")" if opener == "(" else "]")
-        if len({len(row) for row in rows}) > 1:
-            raise Unsupported("the rows of the matrix differ in length")
-        if factor:
-            rows = [tuple(apply("product", factor, entry) for entry in row) for row in rows]
-        return Matrix(tuple(zip(*rows, strict=True) if self._transposed() else rows))
-
-    def _matrix_at(self, ahead: int) -> bool:
-        first, second = self._cursor.peek(ahead).text, self._cursor.peek(ahead + 1).text
-        return first == r"\begin" or (first in ("(", "[") and second == r"\begin")
-
-    def _row(self) -> tuple[Expr, ...]:
-        entries = [self._expressions.sum()]
-        while self._cursor.take("&"):
-            entries.append(self._expressions.sum())
-        return tuple(entries)
 
 
 def _entry(item: Answer) -> Expr:

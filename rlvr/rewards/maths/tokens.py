@@ -1,12 +1,12 @@
 """Cuts an answer into tokens, dropping what only changes its looks."""
 
 import re
-import unicodedata
 from string import ascii_lowercase
 from typing import NamedTuple
 
 from rlvr.errors import excerpt
 from rlvr.rewards.maths.limits import MAX_CHARACTERS, Unsupported
+from rlvr.rewards.maths.notation import rewritten
 from rlvr.rewards.maths.vocabulary import BARE_UNITS, FUNCTIONS, GREEK, PLAIN_NAMES, SHORT_WORDS, SYMBOLS
 
 
@@ -16,25 +16,6 @@ class Token(NamedTuple):
     spaced: bool = False
 
 
-_SUPERSCRIPTS, _SUBSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ", "₀₁₂₃₄₅₆₇₈₉"
-_REWRITES = tuple(
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (f"[{_SUPERSCRIPTS}]+", lambda found: "^{" + unicodedata.normalize("NFKC", found[0]) + "}"),
-        (f"[{_SUBSCRIPTS}]+", lambda found: "_{" + unicodedata.normalize("NFKC", found[0]) + "}"),
-        ("[¼-¾⅐-⅞]", lambda found: r"\frac{{{}}}{{{}}}".format(*re.findall(r"\d+", _decomposed(found[0])))),
-        # As in TeX, an argument without braces is one digit.
-        (r"(\\[dtc]?(?:frac|binom))\s*([0-9])\s*([0-9])", r"\1{\2}{\3}"),
-        (r"(\\log\s*_)\s*(10|[0-9])", r"\1{\2}"),
-        (r"(?:\{\})?\^\s*(?:\\circ(?![A-Za-z])|\{\s*\\circ\s*\})", "°"),
-        (r"\\math(?:bb|bf)\s*(?:\{\s*R\s*\}|R)", "ℝ"),  # noqa: RUF001
-        (r"\\(?:left|[Bb]igg?l)\s*(?:\||\\l?vert(?![A-Za-z]))", r"\\lvert "),
-        (r"\\(?:right|[Bb]igg?r)\s*(?:\||\\r?vert(?![A-Za-z]))", r"\\rvert "),
-        (r"\\begin\s*\{array\}\s*\{[lcr| ]*\}", r"\\begin{matrix}"),
-        (r"\\\\\s*\[[0-9.]+(?:pt|ex|em|mm)\]", r"\\\\"),
-        (r"^\s*(-?)\$(?=[0-9.][^$]*$)", r"\1\\$"),  # a lone dollar sign is money
-    )
-)
 _DECIMALS = r"""
     (?:\.(?=[0-9]|\\(?:overline|bar|dot)) (?P<places>[0-9]*)
         (?: \s*\\(?:overline|bar)\s* (?P<bar>\{\s*[0-9]+\s*\}|[0-9])
@@ -51,11 +32,12 @@ _PLAIN_NUMBER, _NUMBER, _COMMA_NUMBER = (
 )
 _PIECE = re.compile(
     r"""
-      (?P<space> (?:\s|~|\\[,;:\s])+ )
+      (?P<space> (?:\s|~|\\[,;:\s]|\\\Z|\\(?:thin|en)space(?![A-Za-z]))+ )
     | (?P<ignored> \$ | \\[!()\[\]] | \\(?:left|right)\s*\.
-        | \\(?:left|right|middle|[Bb]igg?[lr]?|(?:display|text)style|rm|bf)(?![A-Za-z]) )
+        | \\(?:left|right|middle|[Bb]igg?[lr]?|(?:display|text)style|rm|bf|[Ll]arge|LARGE|[Hh]uge|small)(?![A-Za-z])
+        | \\math(?:bf|it|rm)(?=\s+[A-Za-z0-9\\]) | \\color\{[a-z]+\} | \\phantom\{-\} )
     | (?P<prose> \\(?:text(?:bf|it|rm|normal|sf|tt)?|mbox|emph|mathrm|operatorname)\s*\{ )
-    | (?P<style> \\(?:math(?:bf|it|sf)|boldsymbol|bm)\s*\{ )
+    | (?P<style> \\(?:math(?:bf|it|sf)|boldsymbol|bm|underline|textcolor\{[a-z]+\})\s*\{ )
     | \\(?P<edge>begin|end)\s*\{(?:[pb]?matrix|smallmatrix|array)\}
     | (?P<number> (?=[0-9]|\.(?:[0-9]|\\(?:overline|bar|dot))) )
     | (?P<letters> [A-Za-zÀ-ÖØ-öø-ž]+ )
@@ -63,25 +45,26 @@ _PIECE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+# The e is Euler's number in 3e-1, and not in 1e-5, 2.5e-3, 3e5 or 3e-05.
+_EULER_SUM = re.compile(r"(?!1e)[0-9]+e[+-][0-9]")
 _TAKES_AN_ARGUMENT = frozenset({"^", "_", r"\sqrt", r"\frac", r"\binom"})
 _BRACKETS = {"(": 1, "[": 1, r"\{": 1, r"\langle": 1, ")": -1, "]": -1, r"\}": -1, r"\rangle": -1}
-_SEPARATORS = frozenset({"", ",", ";", "or", "and"})
+_SEPARATORS = frozenset({"", ",", ";", "or", "and", "="})
+_NEEDS_MORE = frozenset("+-*/(")
 
 
 def tokenize(text: str, commas_group_digits: bool) -> list[Token]:
     if len(text) > MAX_CHARACTERS:
         raise Unsupported(f"it has over {MAX_CHARACTERS:,} characters")
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
-    tokens = _Scanner(text, commas_group_digits).scan()
+    tokens = _Scanner(rewritten(text), commas_group_digits).scan()
     if tokens and tokens[-1].text == ".":
         tokens.pop()
-    # A wide space is harmless beside a comma. Elsewhere it may separate two answers, so it stays and is refused.
+    # A wide space is harmless beside a comma or after a sign. Elsewhere it may part two answers, so it is refused.
     texts = ["", *(token.text for token in tokens), ""]
     return [
         token
         for token, before, after in zip(tokens, texts, texts[2:], strict=False)
-        if token.text != r"\quad" or not _SEPARATORS & {before, after}
+        if token.text != r"\quad" or not (_SEPARATORS & {before, after} or before in _NEEDS_MORE)
     ]
 
 
@@ -136,7 +119,10 @@ class _Scanner:
             self._open(True, self._in_prose())
         elif text == "}" and not self._braces:
             raise Unsupported("a brace is not opened")
-        elif text != r"\boxed" and (text != "}" or self._braces.pop()[0]):
+        elif text == r"\boxed":
+            if self._previous() != "=" and any(token.text != "{" for token in self._tokens):
+                raise Unsupported("a box inside it holds only a part of the answer")
+        elif text != "}" or self._braces.pop()[0]:
             self._emit("letter" if text in GREEK else "symbol", text)
 
     def _number(self) -> None:
@@ -154,10 +140,10 @@ class _Scanner:
         if period := found["bar"] or found["dots"]:
             text += "r" + _digits(period)
         self._at = found.end()
-        if is_euler_sum(found[0]):
+        if _EULER_SUM.fullmatch(found[0]):
             self._at = found.start("exponent")
         elif found["exponent"]:
-            text += found["exponent"].lower()
+            text += found["exponent"]
         self._emit("number", text)
 
     def _letters(self, run: str) -> None:
@@ -183,14 +169,5 @@ class _Scanner:
         return pronounceable or run.lower() in SHORT_WORDS or not run.isascii()
 
 
-def is_euler_sum(text: str) -> bool:
-    """Whether the `e` is read as Euler's number: it is in `3e-1`, and not in `1e-5`, `2.5e-3`, `3e5` or `3e-05`."""
-    return bool(re.fullmatch(r"(?!1e)[0-9]+e[+-][0-9]", text))
-
-
 def _digits(text: str) -> str:
     return re.sub("[^0-9]", "", text)
-
-
-def _decomposed(character: str) -> str:
-    return unicodedata.normalize("NFKD", character)

@@ -3,13 +3,16 @@
 from collections import Counter
 
 from rlvr.rewards.maths.cursor import Cursor
+from rlvr.rewards.maths.limits import Unsupported
 from rlvr.rewards.maths.tokens import Token
-from rlvr.rewards.maths.tree import Unit
+from rlvr.rewards.maths.tree import Expr, Unit
 from rlvr.rewards.maths.vocabulary import UNITS
 
 _POWERS_BEFORE = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 _POWERS_AFTER = {"squared": 2, "cubed": 3}
 _SCALES = {"c": "celsius", "celsius": "celsius", "f": "fahrenheit", "fahrenheit": "fahrenheit"}
+_FRACTION = frozenset({"number", "quotient", "negative"})
+_ARITHMETIC = _FRACTION | {"sum", "product", "power", "variable", "pi"}
 _COMPOUNDS = {"mph": {"mi": 1, "h": -1}, "kph": {"km": 1, "h": -1}}
 
 
@@ -31,6 +34,15 @@ def read_unit(cursor: Cursor, currency: str | None) -> Unit:
     while powers and cursor.peek().text in ("/", "per", "*", "-") and _starts_factor(cursor.peek(1)):
         (powers.subtract if cursor.advance().text in ("/", "per") else powers.update)(_factor(cursor))
     return tuple(sorted(powers.items()))
+
+
+def check_scope(expr: Expr, unit: Unit) -> None:
+    r"""In `1 + 35%` and `\sin 30 degrees`, the sign may belong to the last number, and change its value."""
+    names, ops = dict(unit), {node.op for node in expr.walk()}
+    if "%" in names and not ops <= _FRACTION:
+        raise Unsupported("it is unclear how much the percent sign covers")
+    if "°" in names and (expr.op == "sum" or not ops <= _ARITHMETIC):
+        raise Unsupported("it is unclear how much the degree sign covers")
 
 
 def _starts_factor(token: Token) -> bool:

@@ -11,10 +11,11 @@ def _spellings(table: str) -> MappingProxyType[str, str]:
 
 SYMBOLS = _spellings(
     r"""
-    \frac \dfrac \tfrac \cfrac; \binom \dbinom \tbinom; * \cdot \times \ast × · ⋅ ∙ ∗; / \div ÷ ∕ ⁄; - − –; ^ **;
+    \frac \dfrac \tfrac \cfrac \nicefrac \sfrac; \binom \dbinom \tbinom;
+    * \cdot \times \ast × · ⋅ ∙ ∗; / \div ÷ ∕ ⁄; - − –; ^ **; , ， 、;
     \pm ± +/-; \mp ∓; < \lt; > \gt; \le \leq \leqslant \leqq ≤ ⩽ <=; \ge \geq \geqslant \geqq ≥ ⩾ >=; \ne \neq ≠;
     \in ∈; \cup ∪; \cap ∩; \setminus \backslash \smallsetminus ∖; \emptyset \varnothing ∅; \infty ∞; \R ℝ;
-    \{ \lbrace; \} \rbrace; [ \lbrack; ] \rbrack; \langle ⟨; \rangle ⟩; | \vert \mid; : \colon; ' ′ ’;
+    \{ \lbrace; \} \rbrace; [ \lbrack; ] \rbrack; \langle ⟨; \rangle ⟩; | \vert \mid; : \colon ∶; ' ′ ’;
     \lfloor ⌊; \rfloor ⌋; \lceil ⌈; \rceil ⌉; ° \degree \textdegree º; % \%; \$ \textdollar; € \euro; £ \pounds;
     or \lor \vee; and \land \wedge; \quad \qquad; \angle ∠; \bar \overline; \vec \overrightarrow; \pi π;
     \alpha α; \beta β; \gamma γ; \delta δ; \epsilon \varepsilon ε; \theta \vartheta θ; \lambda λ; \mu μ; \rho ρ;
@@ -32,15 +33,16 @@ FUNCTIONS = (
     TRIGONOMETRY
     | {r"\arc" + name[1:] for name in TRIGONOMETRY}
     | LOGARITHMS
-    | {r"\exp", r"\sinh", r"\cosh", r"\tanh", r"\abs"}
+    | {r"\exp", r"\sinh", r"\cosh", r"\tanh", r"\coth", r"\sech", r"\csch", r"\abs"}
 )
 # What may be typed without a backslash.
 PLAIN_NAMES = MappingProxyType(
     {name[1:]: name for name in FUNCTIONS | {r"\pi", r"\theta"}}
-    | {"sqrt": "√", "cbrt": "∛", "inf": r"\infty", "infinity": r"\infty", "Infinity": r"\infty"}
+    | {"sqrt": "√", "cbrt": "∛", "Pi": r"\pi"}
+    | {"inf": r"\infty", "infinity": r"\infty", "Infinity": r"\infty"}
 )
 # Any other run of two or three letters may be a product.
-SHORT_WORDS = frozenset("all any are but dne for if is max min nan no not odd of one the two up yes".split())  # noqa: SIM905
+SHORT_WORDS = frozenset("all any are but dne for if is max min nan no not odd of one per the two up yes".split())  # noqa: SIM905
 
 # A unit's symbols keep their letter case. Its names, which have over three letters, need not.
 UNITS = _spellings(
@@ -52,7 +54,7 @@ UNITS = _spellings(
     qt quart quarts; pint pints; cup cups; tsp teaspoon teaspoons; tbsp tablespoon tablespoons;
     mg milligram milligrams; g gram grams; kg kilogram kilograms; oz ounce ounces; lb lbs pound pounds; ton tons;
     tonne tonnes; ms millisecond milliseconds; s sec secs second seconds; min mins minute minutes;
-    h hr hrs hour hours; day days; week weeks; month months; yr yrs year years; mph; kph; rpm;
+    h hr hrs hour hours; day days; week weeks; month months; yr yrs year years; mph; kph; rpm; ordinal;
     ° deg degree degrees; rad radian radians; celsius; fahrenheit; kelvin; % percent;
     \\$ USD dollar dollars; ¢ cent cents; € EUR euro euros; £ GBP; ¥ yen yuan;
     N newton newtons; J joule joules; kJ; cal calorie calories; kcal; W watt watts; kW; kWh; V volt volts;

@@ -38,6 +38,7 @@ _ANSWERS = {
     "deep parentheses": (_nested("(", "1", ")", 990), "2"),
     "deep braces": (_nested("{", "1", "}", MEGABYTE // 2), "2"),
     "2,000 digits": ("0." + "142857" * 333, r"\frac17"),
+    "2,000 slashes and stars": ("x/2*" * 499 + "x", "x"),
     "2,000 letters": ("x y " * 500, "2"),
     "2,000 spaces": ("1" + " " * 1998 + "1", "2"),
     "a megabyte of digits": ("9" * MEGABYTE, "2"),

@@ -27,7 +27,7 @@ class Cursor:
         return self.tokens[at] if 0 <= at < len(self.tokens) else _END
 
     def advance(self) -> Token:
-        self.budget.spend(8)
+        self.budget.spend(12)
         token = self.peek()
         self.at += 1
         return token

@@ -31,7 +31,7 @@ from rlvr.rewards.maths.tree import (
     variable,
 )
 
-_ORDERS = (["x", "y", "z"], ["a", "b", "c", "d"])
+_ORDERS = (["x", "y", "z"], ["a", "b", "c", "d"], ["r", r"\theta"])
 
 
 class Equivalence:
@@ -48,6 +48,8 @@ class Equivalence:
         answer, reference = self._worked_out(answer), self._worked_out(reference)
         if isinstance(answer, Labelled | Chain) and isinstance(reference, Labelled | Chain):
             return self._same_statement(answer, reference)
+        if isinstance(answer, Labelled) and isinstance(reference, Word) and reference.prose:
+            return False  # A = B names no choice
         if isinstance(answer, Labelled) or isinstance(reference, Labelled):
             return self._same(_unlabelled(answer), _unlabelled(reference))
         match answer, reference:
@@ -181,10 +183,14 @@ def _names(members: Collection | Tuple) -> list[str]:
 def _coordinates(members: Collection | Tuple) -> Sequence[Answer]:
     """The values in a point's order; none if that is in doubt, as in (y, x) = (1, 2) or m = 1, b = 2."""
     names = _names(members)
-    usual = len(names) == len(members.items) > 1 and any(sorted(names) == order[: len(names)] for order in _ORDERS)
     if isinstance(members, Tuple):
-        return () if usual and names != sorted(names) else members.items
-    return [members.items[names.index(name)] for name in sorted(names)] if usual else ()
+        usual = [sorted(names)] if len(set(map(stem, names))) == 1 else _ORDERS
+        swapped = any({*names} <= {*order} and names != sorted(names, key=order.index) for order in usual)
+        return () if swapped else members.items
+    for order in _ORDERS:
+        if len(names) == len(members.items) > 1 and {*names} == {*order[: len(names)]}:
+            return [members.items[names.index(name)] for name in order[: len(names)]]
+    return ()
 
 
 def _is_equation(statement: Labelled | Chain) -> bool:

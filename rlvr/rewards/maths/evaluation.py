@@ -44,6 +44,11 @@ class Evaluator(Arithmetic):
                 return self.negative(*args)
             case "quotient":
                 return self.divide(*args)
+            case "power" if expr.args[1].variables and not expr.args[0].variables and self._is_negative(args[0]):
+                # (-2)^n is 2^n with the sign that it has at the integers below, so it has values between them too.
+                below = {name: Fraction(self.floor(point[name])) for name in sorted(expr.variables)}
+                sign = self._power(-_ONE, self.value(expr.args[1], below), constant=False)
+                return self.multiply(sign, self._power(self.negative(args[0]), args[1], constant=False))
             case "power":
                 return self._power(args[0], args[1], constant=not expr.variables)
             case "factorial" if expr.variables:
@@ -122,6 +127,9 @@ class Evaluator(Arithmetic):
             raise OutsideDomain
         return self.square_root(x) if self.sign(x) else Fraction(0)
 
+    def _is_negative(self, x: Value) -> bool:
+        return self.is_real(x) and self.sign(x) < 0
+
     def _power(self, base: Value, exponent: Value, constant: bool) -> Value:
         if isinstance(exponent, Fraction) and exponent.denominator == 1:
             return self.whole_power(base, exponent.numerator)
@@ -129,7 +137,7 @@ class Evaluator(Arithmetic):
             if self.sign(exponent) <= 0:
                 raise Undefined
             return Fraction(0)
-        if self.is_real(base) and self.sign(base) < 0:
+        if self._is_negative(base):
             return self._power_of_negative(self.negative(base), exponent, constant)
         if self.is_real(base) and isinstance(exponent, Fraction) and exponent.denominator == 2:
             return self.whole_power(self.square_root(base), exponent.numerator)

@@ -59,16 +59,17 @@ class ExpressionParser:
         return negative(expr) if minus else expr
 
     def product(self) -> Expr:
-        factors, divided = self._term(), False
+        parts, factors, divided = [], self._term(), False
         while not self._cursor.matrix_at(1) and (op := self._cursor.take("*", "/")):
             minus, term = self.sign(), self._term()
-            if op == "*":
-                factors.append(self._signed(minus, _joined("product", term)))
+            if op == "*":  # a/b * c/d stays flat, however long it is
+                parts += factors
+                factors, divided = [self._signed(minus, _joined("product", term))], False
             elif divided or len(term) > 1:
                 raise Unsupported("it is unclear how much stands under the slash")
             else:
                 factors, divided = [apply("quotient", _joined("product", factors), self._signed(minus, term[0]))], True
-        return _joined("product", factors)
+        return _joined("product", parts + factors)
 
     def _term(self) -> list[Expr]:
         cursor = self._cursor
@@ -86,7 +87,7 @@ class ExpressionParser:
             after_exponent = self._cursor.peek(-2).text == "^"
             return after.text in ("^", "!") and (before.kind != "number" or after_exponent)
         if token.text == "{":  # 2{3} is printed as 23
-            return after.kind == "letter" or after.text in (r"\sqrt", r"\pi")
+            return after.kind == "letter" or after.text in (r"\sqrt", r"\pi", "(")
         if self._cursor.matrix_at(0):
             return False
         return _is_letter(token) or (token.text in _STARTS_FACTOR and not (token.text == "|" and self._in_bars))
@@ -115,6 +116,9 @@ class ExpressionParser:
         token = cursor.peek()
         if cursor.take("{"):
             return self._enclosed("}")
+        if token.text == r"\frac":
+            with cursor.nested():
+                return self._atom()
         if token.kind == "number" and len(token.text) == 1:
             return _literal(cursor.advance().text)
         if token.kind == "letter" or token.text == r"\pi":
@@ -141,13 +145,9 @@ class ExpressionParser:
             return self._name()
         if token.text not in _STARTS_FACTOR:
             raise cursor.unexpected()
-        if token.text == "{" and len(cursor.until(SIGNS, 1)) < cursor.group_length() - 2:
-            before_bar = cursor.until((r"\over", r"\choose"), 1)
-            if len(before_bar) == cursor.group_length() - 2:  # 2{x+1} is printed as 2x+1
-                raise Unsupported("braces around a sum are invisible")
+        if token.text == "{":
+            return self._braced()
         text = cursor.advance().text
-        if text == "{":
-            return self._enclosed("}")
         if text in _ENCLOSURES:
             closer, op = _ENCLOSURES[text]
             inside = self._enclosed(closer)
@@ -157,6 +157,24 @@ class ExpressionParser:
         if text == r"\pi":
             return Expr("pi")
         return self._function(text) if text in FUNCTIONS else self._root(text)
+
+    def _braced(self) -> Expr:
+        r"""Braces are not printed, so `2{x+1}`, `{2x}^2` and `{2}\frac12` show other than they group."""
+        cursor = self._cursor
+        length, follower = cursor.group_length() - 2, cursor.peek(cursor.group_length()).text
+        visible = self._braces_show() or len(cursor.until((r"\over", r"\choose"), 1)) < length
+        has_terms = len(cursor.until(SIGNS, 1)) < length
+        has_slash = len(cursor.until(("/",), 1)) < length
+        inside = self._argument()
+        raised = follower in ("^", "!") and (has_slash or inside.op == "product")
+        if not visible and (has_terms or raised or follower == r"\frac"):
+            raise Unsupported("its braces are invisible, and change the reading")
+        return inside
+
+    def _braces_show(self) -> bool:
+        """Whether the braces here hold just a pair of parentheses."""
+        cursor = self._cursor
+        return cursor.peek(1).text == "(" and cursor.group_length(1) == cursor.group_length() - 2
 
     def _root(self, sign: str) -> Expr:
         cursor = self._cursor
@@ -232,8 +250,11 @@ class ExpressionParser:
     def _function_argument(self, name: str) -> Expr:
         cursor = self._cursor
         if cursor.peek().text in ("{", *_ENCLOSURES):
+            unseen = cursor.peek().text == "{" and not self._braces_show()  # \sin{2}x is printed as sin 2x
             argument = self._argument() if cursor.peek().text == "{" else self._atom()
-            if cursor.peek().text == "!" or (cursor.peek().text == "^" and name in LOGARITHMS):
+            after = cursor.peek()
+            runs_on = unseen and (after.kind == "letter" or after.text in ("^", r"\pi"))
+            if runs_on or after.text == "!" or (after.text == "^" and name in LOGARITHMS):
                 raise Unsupported(f"it is unclear where the argument of {name} ends")
             return apply("product", argument, _DEGREE) if self._in_angle and cursor.take("°") else argument
         minus, factors = bool(cursor.take("-")), [self._factor()]

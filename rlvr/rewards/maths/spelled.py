@@ -22,7 +22,7 @@ _NAME = rf"(?:{_LETTER}|\\(?:bar|hat|vec)(?:{_LETTER}|\{{{_LETTER}\}}))(?:_(?:[0
 _ARGUMENT = rf"(?:{_NAME}|-?[0-9.]+)"
 _LABEL = re.compile(
     rf"{_NAME}(?:'*|\^\{{-1\}}(?=\())(?:\({_ARGUMENT}(?:,{_ARGUMENT})*\))?"  # x, a_n, y', f^{-1}(x), g(2)
-    r"|[PE][(\[][^()\[\]]+[)\]]"  # P(X = 5)
+    r"|P[(\[][^()\[\]P]+[)\]]|E[(\[][^()\[\]E]+[)\]]"  # P(X = 5)
     r"|\\frac\{d[A-Za-z]\}\{d[a-z]\}"
     r"|[A-Z]{2}|\\(?:bar|vec)\{[A-Z]{2}\}|m?\\angle[A-Z]{1,3}"
 )

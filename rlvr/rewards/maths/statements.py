@@ -119,7 +119,7 @@ def listing(items: Sequence[Answer], separators: set[str]) -> Answer:
         region = _joint_region(items, values, separators)
         if region:
             return Labelled(names[0], region) if names else region
-    if "or" in separators and any(isinstance(item, Word | Inequality) for item in items):
+    if "or" in separators and any(isinstance(item, Word | Inequality | Chain) for item in items):
         raise Unsupported("`or` offers a choice")
     return Collection(tuple(Labelled(names[0], value) for value in values) if names else tuple(values))
 

@@ -115,6 +115,8 @@ class _Scanner:
 
     def _symbol(self, text: str) -> None:
         self._brackets += _BRACKETS.get(text, 0)
+        if text == "(" and self._in_prose() and self._spaced and self._previous()[-1:].isdigit():
+            raise Unsupported("a remark in parentheses follows a number")
         if text == "{":
             self._open(True, self._in_prose())
         elif text == "}" and not self._braces:

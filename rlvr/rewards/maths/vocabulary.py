@@ -50,7 +50,7 @@ UNITS = _spellings(
     mm millimeter millimeters millimetre millimetres; cm centimeter centimeters centimetre centimetres;
     dm decimeter decimeters; m meter meters metre metres; km kilometer kilometers kilometre kilometres;
     in inch inches; ft foot feet; yd yds yard yards; mi mile miles; unit units; acre acres; ha hectare hectares;
-    mL ml milliliter milliliters millilitre millilitres; L liter liters litre litres; gal gallon gallons;
+    mL ml milliliter milliliters millilitre millilitres; L l liter liters litre litres; gal gallon gallons;
     qt quart quarts; pint pints; cup cups; tsp teaspoon teaspoons; tbsp tablespoon tablespoons;
     mg milligram milligrams; g gram grams; kg kilogram kilograms; oz ounce ounces; lb lbs pound pounds; ton tons;
     tonne tonnes; ms millisecond milliseconds; s sec secs second seconds; min mins minute minutes;

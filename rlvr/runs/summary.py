@@ -62,7 +62,7 @@ def alarms(metrics: Record) -> list[str]:
             f"The gradient of step {metrics['step']} was not finite, so the weights were left as they were. "
             "If this recurs, lower optim.lr or set model.dtype=float32."
         )
-    if metrics["logprob_gap_alarm"]:
+    if metrics.get("logprob_gap_alarm"):
         found.append(
             f"At step {metrics['step']}, sampler and trainer disagree by {metrics['logprob_gap']:.3g} nats a token, "
             "more than rounding explains, so the gradient is biased. Try rollout.cuda_graphs=false, then "

@@ -25,3 +25,7 @@ def fails_on_the_third_problem(response, task):
 
 def returns_the_row(response, task):
     return task.pop("value")
+
+
+def starts_otherwise(response, task):
+    return not response[:1].isdigit()

@@ -12,7 +12,14 @@ from rlvr.cli.main import main
 # Forked from a server that has done the imports, a process starts in milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["rlvr.cli.compose", "rlvr.workflows.train", "rlvr.workflows.evaluate", "transformers.models.qwen3.modeling_qwen3"]
+    [
+        "rlvr.cli.compose",
+        "rlvr.workflows.train",
+        "rlvr.workflows.evaluate",
+        "accelerate",
+        "torch._dynamo",
+        "transformers.models.qwen3.modeling_qwen3",
+    ]
 )
 
 
@@ -34,9 +41,9 @@ def traced_train(arguments, on_line):
         sys.settrace(previous)
 
 
-def start(arguments, signals):
+def start(arguments, signals, environment=None):
     """`signals` maps (function, count of its lines) to the signal that arrives then."""
-    process = CONTEXT.Process(target=_child, args=(arguments, signals))
+    process = CONTEXT.Process(target=_child, args=(arguments, signals, environment or {}))
     process.start()
     return process
 
@@ -47,6 +54,7 @@ def exit_code(arguments, signals):
     return process.exitcode
 
 
-def _child(arguments, signals):
+def _child(arguments, signals, environment):
+    os.environ.update(environment)
     torch.set_num_threads(1)
     sys.exit(traced_train(arguments, lambda *moment: moment in signals and os.kill(os.getpid(), signals[moment]))[0])

@@ -28,12 +28,16 @@ KILLED_IN = [
 def command(overrides, tmp_path):
     dev = tiny.write_problems(tmp_path / "dev.jsonl", 6, start=50)
     changes = ["train.steps=7", "train.prompts_per_step=2", "checkpoint.every=3", "checkpoint.keep=1", "resume=auto"]
+    changes += ["train.max_rounds=2", "train.curriculum=true", "loss=grpo", "loss.kl=0.05", "optim.warmup_steps=3"]
     reward = "reward.function=tests.rewards.examples.starts_with_a_digit"
     return lambda name: [*overrides, *changes, reward, f"data.dev_path={dev}", "eval.every=2", f"run.dir={name}"]
 
 
 def test_a_run_killed_at_any_of_20_moments_resumes_to_the_unbroken_run(command, tmp_path):
-    """Also trap 23. Every other resume is killed as well, while it rewinds or writes the manifest."""
+    """With dynamic sampling, a curriculum and a KL term. Also trap 23.
+
+    Every other resume is killed as well, while it rewinds or writes the manifest.
+    """
     _, lines = killable.traced_train(command("unbroken"), lambda *_: None)
     draw, mid_save = random.Random(0), 0
     for index, function in enumerate(KILLED_IN):

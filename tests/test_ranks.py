@@ -1,0 +1,97 @@
+"""Real processes that meet on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rlvr.cli.main import main
+from tests import tiny
+
+if sys.platform != "linux":
+    pytest.skip("names Linux's loopback interface", allow_module_level=True)
+
+from tests.workflows import killable
+
+CHANGES = ["train.prompts_per_step=2", "train.steps=6", "checkpoint.every=2", "eval.every=3", "eval.samples=2"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def two_ranks(arguments, signals=({}, {})):
+    """Their exit codes."""
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    processes = [
+        killable.start(arguments, own, {**job, "RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"})
+        for rank, own in enumerate(signals)
+    ]
+    for process in processes:
+        process.join(120)
+        process.kill()
+    return [process.exitcode for process in processes]
+
+
+@pytest.fixture
+def changes(tmp_path):
+    return [*CHANGES, f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 3, start=50)}"]
+
+
+def assert_same_to_rounding(run, other):
+    assert tiny.read_log(run, "rollouts") == tiny.read_log(other, "rollouts")
+    assert tiny.read_log(run, "evals") == tiny.read_log(other, "evals")
+    for key in ("gradient_norm", "policy_loss", "trained_tokens"):
+        ours, theirs = ([each[key] for each in tiny.read_log(folder, "metrics")] for folder in (run, other))
+        assert ours == pytest.approx(theirs, abs=1e-4)
+    weights = (tiny.load(folder / "step-000006").state_dict() for folder in (run, other))
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
+
+
+def test_torchrun_with_two_processes_gives_the_run_of_one(train, overrides, changes, tmp_path):
+    """Traps 27 and 28."""
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [
+        *launch,
+        f"--master-port={free_port()}",
+        "-m",
+        "rlvr",
+        "train",
+        *overrides,
+        *changes,
+        "wandb.mode=offline",
+    ]
+    done = subprocess.run(
+        [sys.executable, *command], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    (run,) = (tmp_path / "checkpoints").iterdir()
+    assert_same_to_rounding(run, train(*changes))
+    assert {0, 1, 2} <= {each["mixed_groups"] for each in tiny.read_log(run, "metrics")}  # none, one, both train
+    assert done.stdout.count("step 1/6") == len(list(run.glob("wandb/offline-run-*"))) == 1
+    assert main(["audit", str(run)]) == 0
+
+
+def test_two_processes_stop_together_and_resume_exactly(train, overrides, changes, tmp_path):
+    remedies = ["train.max_rounds=2", "train.curriculum=true", "loss=grpo", "loss.kl=0.05", "train.updates_per_batch=2"]
+    broken, unbroken = ([*overrides, *changes, *remedies, f"run.dir={name}", "resume=auto"] for name in ("a", "b"))
+    assert two_ranks(unbroken) == [0, 0]
+    assert_same_to_rounding(tmp_path / "b", train(*changes, *remedies))
+    assert two_ranks(broken, ({}, {("Trainer.update", 1): signal.SIGTERM})) == [143, 143]
+    assert tiny.saved_steps(tmp_path / "a") == [1]
+    for dead in (0, 1):  # the other ends with an error, not a hang
+        signals = [{("Trainer.update", 20): signal.SIGKILL} if rank == dead else {} for rank in (0, 1)]
+        assert two_ranks(broken, signals) == [-signal.SIGKILL if rank == dead else 1 for rank in (0, 1)]
+    assert two_ranks(broken) == [0, 0]
+    tiny.assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_reward_that_fails_on_one_rank_saves_and_stops_both(overrides, tmp_path):
+    reward = "reward.function=tests.rewards.examples.fails_on_the_third_problem"
+    assert two_ranks([*overrides, reward, "data.shuffle=false", "train.prompts_per_step=2", "run.dir=run"]) == [1, 1]
+    assert tiny.saved_steps(tmp_path / "run") == [1]

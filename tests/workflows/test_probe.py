@@ -1,0 +1,52 @@
+import json
+import random
+from statistics import fmean
+
+import pytest
+
+from rlvr.cli.compose import compose_jobs
+from rlvr.cli.main import main
+from rlvr.runs.forecast import forecast, remedy
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def config():
+    return compose_jobs(["train.prompts_per_step=4"])[0]
+
+
+def groups_at(rates, rng, samples=16):
+    return [tiny.make_group([3], [[0]] * samples, [float(rng.random() < p) for _ in range(samples)]) for p in rates]
+
+
+def test_the_forecast_covers_the_share_in_a_runs_first_steps(train, overrides, tmp_path, capsys):
+    changes = ["train.prompts_per_step=4", "train.steps=10", "optim.lr=3e-6"]
+    assert main(["probe", *overrides, *changes]) == 0
+    assert [each.name for each in tmp_path.iterdir()] == ["problems.jsonl"]
+    found = json.loads(capsys.readouterr().out.splitlines()[-1])
+    seen = fmean(each["mixed_groups"] / 4 for each in tiny.read_log(train(*changes), "metrics"))
+    assert 0 < found["first_steps"]["mixed_low"] <= seen <= found["first_steps"]["mixed_high"] < 0.8
+    assert (found["problems"], list(found["group_sizes"])) == (12, ["2", "4", "8", "16"])
+
+
+def test_the_estimates_are_unbiased_and_their_intervals_cover(config):
+    rng = random.Random(0)
+    rates = [0] * 5 + [0.02, 0.1, 0.5, 0.9, 1]
+    truth = {"all_wrong": fmean((1 - p) ** 8 for p in rates), "all_right": fmean(p**8 for p in rates)}
+    truth["mixed"] = 1 - sum(truth.values())
+    found = [forecast(groups_at(rng.choices(rates, k=32), rng), config) for _ in range(150)]
+    for kind, share in truth.items():
+        own = [each["group_sizes"]["8"] for each in found]
+        assert fmean(each[kind] for each in own) == pytest.approx(share, abs=0.015)
+        assert fmean(each[f"{kind}_low"] <= share <= each[f"{kind}_high"] for each in own) > 0.9
+    seen = [fmean(rng.random() < truth["mixed"] for _ in range(40)) for _ in found]
+    ranges = [(each["first_steps"]["mixed_low"], each["first_steps"]["mixed_high"]) for each in found]
+    assert fmean(low <= share <= high for (low, high), share in zip(ranges, seen, strict=True)) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("rates", "words"),
+    [([0.5] * 9, "enough signal"), ([1] * 9, "harder"), ([0] * 9, "easier"), ([0] * 9 + [0.5], "train.curriculum")],
+)
+def test_the_remedy_fits(config, rates, words):
+    assert words in remedy(forecast(groups_at(rates, random.Random(0)), config))

@@ -16,6 +16,13 @@ model:
   revision: da87bfb608c14b7cf20ba1ce41287e8de496c0cd  # dropped when model.name is another model
   dtype: auto
 
+tiny:
+  hidden: 64
+  layers: 2
+  steps: 200
+  batch: 16
+  lr: 5.0e-3
+
 data:
   name: ???
   path: null

@@ -7,6 +7,7 @@ from typing import Any
 from rlvr.config.inputs import DataConfig, ModelConfig, PromptConfig
 from rlvr.config.outputs import CheckpointConfig, EvalConfig, ProbeConfig, RunConfig, WandbConfig
 from rlvr.config.rewards import RewardConfig
+from rlvr.config.tiny import TinyConfig
 from rlvr.config.training import EnvConfig, LossConfig, OptimConfig, RolloutConfig, SftConfig, TrainConfig
 from rlvr.errors import UserError
 
@@ -18,6 +19,7 @@ class Config:
     deterministic: bool
     resume: str | None
     model: ModelConfig
+    tiny: TinyConfig
     data: DataConfig
     prompt: PromptConfig
     rollout: RolloutConfig

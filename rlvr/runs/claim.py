@@ -1,5 +1,6 @@
 """Takes a folder for one process to write in."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -9,10 +10,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rlvr.errors import UserError
-from rlvr.runs.folder import MANIFEST, RunFolder
+from rlvr.runs.folder import MANIFEST, RunFolder, flush_to_disk
 
-_LOCK = ".lock"
-_LEFTOVERS = {_LOCK, f"{MANIFEST}.partial"}  # of a process that was killed before its run began
+START = "start"  # the starting model, if the run made it
+_LOCK, _BEGUN = ".lock", f"{MANIFEST}.partial"
 
 
 @contextmanager
@@ -32,7 +33,11 @@ def claim(directory: str | None, resume: bool) -> Iterator[RunFolder]:
     try:
         with lock:
             _check_usable(run, resume)  # again: another process may have used it in the meantime
-            yield run
+            _clear_leftovers(run)
+            try:
+                yield run
+            finally:
+                _clear_leftovers(run)
     finally:
         with suppress(OSError):
             if all(each.name == _LOCK for each in run.path.iterdir()):
@@ -41,12 +46,38 @@ def claim(directory: str | None, resume: bool) -> Iterator[RunFolder]:
                     folder.rmdir()
 
 
+@contextmanager
+def writing_start(run: RunFolder) -> Iterator[Path]:
+    """The folder for the starting model. It counts only once the manifest is written too."""
+    (run.path / _BEGUN).touch()
+    flush_to_disk(run.path)
+    (start := run.path / START).mkdir()
+    yield start
+    for path in (*start.iterdir(), start):
+        flush_to_disk(path)
+
+
+def _leftovers(run: RunFolder) -> set[str]:
+    """Of a process that ended before its run began. Without the half-written manifest, a start is the user's own."""
+    return {_BEGUN, START} if (run.path / _BEGUN).exists() and not run.started else set()
+
+
+def _clear_leftovers(run: RunFolder) -> None:
+    if _leftovers(run):
+        shutil.rmtree(run.path / START, ignore_errors=True)
+        (run.path / _BEGUN).unlink()
+
+
 def _check_usable(run: RunFolder, resume: bool) -> None:
     if run.started:
         if not resume:
             raise UserError(f"{run.path} already holds a run. Change run.dir, or train on with resume=auto.")
-    elif run.path.exists() and (not run.path.is_dir() or any(e.name not in _LEFTOVERS for e in run.path.iterdir())):
+    elif run.path.exists() and (not run.path.is_dir() or _foreign(run)):
         raise UserError(f"run.dir={run.path} exists and is not an empty folder. Choose another.")
+
+
+def _foreign(run: RunFolder) -> set[str]:
+    return {each.name for each in run.path.iterdir()} - {_LOCK, *_leftovers(run)}
 
 
 def _new_folder(home: Path) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rlvr.config import Config
+from rlvr.config.tiny import TINY
 from rlvr.errors import UserError, excerpt
 from rlvr.model.folder import ModelFolder, open_model
 from rlvr.rewards.boxed import BoxedReward
@@ -89,6 +90,8 @@ def evaluate(config: Config) -> None:
 
 def _open(name: str, revision: str | None) -> tuple[ModelFolder, RunFolder | None]:
     """A run folder stands for its newest checkpoint."""
+    if name == TINY:
+        raise UserError("The tiny model is made by rlvr train. Score a run with eval.run=RUN, or RUN/start by name.")
     if (run := RunFolder(Path(name))).started:
         checkpoints = Checkpoints(run, run.read_manifest()["run_id"])
         if not (steps := checkpoints.steps()):

@@ -11,22 +11,26 @@ from typing import Any, Literal
 import torch
 
 from rlvr.config import Config
+from rlvr.config.tiny import TINY
 from rlvr.errors import UserError
 from rlvr.model.folder import ModelFolder, content_sha256, open_model
 from rlvr.ranks import Ranks
 from rlvr.rewards.composite import Composite
 from rlvr.rollout.player import extent
 from rlvr.rollout.prompts import encode_dataset
+from rlvr.runs.claim import START
 from rlvr.runs.folder import RunFolder
 from rlvr.sampler.state import Extent
 from rlvr.sampler.step import Sampling
 from rlvr.tasks.dataset import Dataset, content_hash, load_dataset
+from rlvr.tasks.demonstrations import script_of
 from rlvr.types import Group, Problem, Prompt
 from rlvr.workflows.hardware import pick_device, pick_dtype
 from rlvr.workflows.memory import Sizes, capacity, choose_sizes
 from rlvr.workflows.resume import Resume, find_resume
 from rlvr.workflows.scoring import open_reward
 from rlvr.workflows.targets import build_targets
+from rlvr.workflows.warm_up import blank_start
 
 Command = Literal["train", "sft", "probe"]
 
@@ -56,6 +60,11 @@ class Plan:
     def evaluates(self) -> bool:
         return bool(self.config.eval.every and self.data.dev)
 
+    @property
+    def warms_up(self) -> bool:
+        """Whether the starting model's weights are still to be made."""
+        return self.config.model.name == TINY and not self.resume
+
     def setup(self) -> dict[str, Any]:
         """What the run is running on. Results are the same bit for bit only while this is."""
         return {
@@ -82,8 +91,14 @@ def plan_run(command: Command, config: Config, run: RunFolder, ranks: Ranks) -> 
     reward = open_reward(config)
     # Quickest refusal first: the user's own files, then the model, then a data set to download.
     problems = load_dataset(config.data, reward) if config.data.path else None
-    folder = _current_model(config, resume)
-    reference = _starting_model(config, resume) if config.loss.kl and command != "sft" else None
+    if config.model.name == TINY and not resume:
+        script, problems = script_of(config.data), load_dataset(config.data, reward)
+        folder = blank_start(config, script, problems.train, run)
+    else:
+        folder = _current_model(config, resume)
+    reference = None
+    if config.loss.kl and command != "sft":
+        reference = _starting_model(config, resume) if resume else folder
     data = training_prompts(config, problems or load_dataset(config.data, reward), folder)
     if resume:
         resume.check_same(data_record(config, data))
@@ -148,14 +163,19 @@ def _version(package: str) -> str | None:
 
 
 def _starting_model(config: Config, resume: Resume | None) -> ModelFolder:
+    if resume and config.model.name == TINY:
+        if not (start := resume.checkpoints.run.path / START).is_dir():
+            raise UserError(f"{start} is missing, and this resume needs the starting model. Restore it.")
+        return open_model(str(start))
     return open_model(config.model.name, resume.manifest["model"]["commit"] if resume else config.model.revision)
 
 
 def _current_model(config: Config, resume: Resume | None) -> ModelFolder:
     if resume:
         first = resume.manifest["model"]
-        if first["sha256"] and Path(first["name"]).is_dir():  # a checkpoint can do without it, but not contradict it
-            resume.check_same({"model": {**first, "sha256": content_sha256(Path(first["name"]))}})
+        source = resume.checkpoints.run.path / START if first["name"] == TINY else Path(first["name"])
+        if first["sha256"] and source.is_dir():  # a checkpoint can do without it, but not contradict it
+            resume.check_same({"model": {**first, "sha256": content_sha256(source)}})
         if resume.step:
             return open_model(str(resume.checkpoints.path(resume.step)))
     return _starting_model(config, resume)

@@ -17,14 +17,17 @@ from rlvr.workflows.hardware import memory_errors_explained
 from rlvr.workflows.plan import Plan, plan_run
 from rlvr.workflows.train import announce
 from rlvr.workflows.trainer import Trainer
+from rlvr.workflows.warm_up import warm_up
 
 
 def probe(config: Config) -> None:
     # At a rate of 0, an update can be timed without moving a weight.
     still = replace(config, optim=replace(config.optim, lr=0.0), train=replace(config.train, max_rounds=1))
     with TemporaryDirectory() as scratch, memory_errors_explained():
-        plan = plan_run("probe", still, RunFolder(Path(scratch)), Ranks())
+        plan = plan_run("probe", still, run := RunFolder(Path(scratch)), Ranks())
         announce(plan)
+        if plan.warms_up:
+            warm_up(config, plan.data.train, plan.folder, run)
         trainer, size = Trainer(plan), config.probe_samples
         # Shuffled even if the run is not, since a file may be sorted by difficulty.
         prompts = batch_at(plan.data.train, 1, min(config.probe.problems, len(plan.data.train)), config.seed)

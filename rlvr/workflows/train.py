@@ -25,6 +25,7 @@ from rlvr.workflows.policy import Policy, Record
 from rlvr.workflows.stopping import StopSignals
 from rlvr.workflows.teacher import Teacher
 from rlvr.workflows.trainer import Trainer
+from rlvr.workflows.warm_up import warm_up
 
 
 def train(config: Config, command: Literal["train", "sft"] = "train") -> None:
@@ -34,6 +35,8 @@ def train(config: Config, command: Literal["train", "sft"] = "train") -> None:
         run = ranks.lead(lambda: stack.enter_context(claim(config.run.dir, resume=config.resume is not None)))
         plan = ranks.together(lambda: plan_run(command, config, run, ranks))
         ranks.lead(lambda: announce(plan))
+        if plan.warms_up:
+            ranks.lead(lambda: warm_up(config, plan.data.train, plan.folder, run))
         policy = ranks.together(lambda: Teacher(plan) if command == "sft" else Trainer(plan))
         signals = stack.enter_context(StopSignals(ranks))
         # The folder is written only now, so a run that cannot start leaves nothing behind.

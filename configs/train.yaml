@@ -58,6 +58,16 @@ reward:
   monitors: []
   allow_change: false
 
+judge:
+  rubric: null
+  model: null
+  reward_model: null
+
+code:
+  seconds: 2.0
+  memory_mib: 512
+  sandbox: bubblewrap
+
 train:
   steps: 50
   prompts_per_step: 1

@@ -50,6 +50,14 @@ def _run(command: str, options: Namespace) -> int:
 
             filters = {key: getattr(options, key) for key in ("step", "reward", "reason", "limit")}
             show_rollouts(options.run, **filters, as_json=options.json)
+        case "reward-model":
+            from rlvr.cli.compose import recorded_config
+            from rlvr.runs.folder import open_run
+
+            run = open_run(vars(options).pop("run"))
+            from rlvr.workflows.reward_model import Recipe, train_reward_model
+
+            train_reward_model(run, recorded_config(run), Recipe(**vars(options)))
         case "audit":
             from rlvr.cli.compose import recorded_config
             from rlvr.runs.folder import open_run

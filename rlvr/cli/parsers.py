@@ -8,6 +8,7 @@ _COMMANDS = {
     "eval": "score a model, or compare two, with intervals",
     "probe": "forecast how many groups will carry signal, and the run's time",
     "sft": "warm a model up on worked solutions",
+    "reward-model": "train a reward model on a run's passes and failures",
     "verify": "score responses against references, with no model",
     "audit": "check a run folder against itself",
     "report": "write one HTML page for one run or several",
@@ -53,7 +54,7 @@ def parse(argv: Sequence[str] | None) -> tuple[str, Namespace]:
     outer = ArgumentParser(
         prog="rlvr",
         description="Train small language models on verifiable rewards.",
-        epilog="commands:\n" + "\n".join(f"  {name:10}{job}" for name, job in _COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:14}{job}" for name, job in _COMMANDS.items()),
         formatter_class=RawDescriptionHelpFormatter,
     )
     outer.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
@@ -77,6 +78,14 @@ def _parser(command: str) -> ArgumentParser:
             add("--config-dir", "-cd", metavar="DIR", help="a folder of your own configs")
             add("--config-name", "-cn", metavar="NAME", help="the config in DIR to start from")
             add("--cfg", "-c", choices=["job"], help="print the resolved config and exit")
+        case "reward-model":
+            add("run", metavar="RUN", help="a run folder with mixed groups")
+            add("--output", "-o", metavar="DIR", help="a new folder (default: RUN/reward-model)")
+            add("--model", metavar="NAME", help="the model to start from (default: the run's newest checkpoint)")
+            add("--epochs", type=int, default=2, metavar="N", help="passes over the groups (default: 2)")
+            add("--lr", type=float, metavar="RATE", help="the decoder's learning rate (default: the run's)")
+            add("--seed", type=int, default=0, metavar="N", help="decides the order of groups (default: 0)")
+            add("--device", default="auto", help="cpu, cuda or cuda:N (default: auto)")
         case "verify":
             add("file", metavar="FILE", help="JSON Lines with response and reference; - for standard input")
         case "audit":

@@ -9,6 +9,7 @@ from typing import Any
 from rlvr.cli.schema import build_config
 from rlvr.config import Config, flatten, nest
 from rlvr.config.inputs import PLACEHOLDER
+from rlvr.config.judging import JudgeConfig
 from rlvr.config.outputs import RunConfig
 from rlvr.errors import UserError, first_line
 from rlvr.runs.folder import RunFolder, open_run
@@ -24,7 +25,7 @@ def absolute(path: str) -> str:
 
 def resolved(config: Config, defaults: Mapping[str, Any]) -> Config:
     """A resume then works from anywhere, and the default model's pin is kept to that model."""
-    model, data, prompt, evaluation = config.model, config.data, config.prompt, config.eval
+    model, data, prompt, judge, evaluation = config.model, config.data, config.prompt, config.judge, config.eval
     if model.name != defaults["model"]["name"] and model.revision == defaults["model"]["revision"]:
         model = replace(model, revision=None)
     if prompt.file:
@@ -40,6 +41,11 @@ def resolved(config: Config, defaults: Mapping[str, Any]) -> Config:
         model=replace(model, name=_if_local(model.name)),
         data=data,
         prompt=prompt,
+        judge=JudgeConfig(
+            rubric=judge.rubric and absolute(judge.rubric),
+            model=judge.model and _if_local(judge.model),
+            reward_model=judge.reward_model and absolute(judge.reward_model),
+        ),
         eval=replace(evaluation, baseline=evaluation.baseline and _if_local(evaluation.baseline)),
         sft=replace(config.sft, rollouts=config.sft.rollouts and absolute(config.sft.rollouts)),
         run=RunConfig(config.run.dir and absolute(config.run.dir)),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlvr.config.inputs import DataConfig, ModelConfig, PromptConfig
+from rlvr.config.judging import CodeConfig, JudgeConfig
 from rlvr.config.outputs import CheckpointConfig, EvalConfig, ProbeConfig, RunConfig, WandbConfig
 from rlvr.config.rewards import RewardConfig
 from rlvr.config.tiny import TinyConfig
@@ -24,6 +25,8 @@ class Config:
     prompt: PromptConfig
     rollout: RolloutConfig
     reward: RewardConfig
+    judge: JudgeConfig
+    code: CodeConfig
     train: TrainConfig
     loss: LossConfig
     optim: OptimConfig

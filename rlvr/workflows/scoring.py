@@ -12,6 +12,8 @@ from rlvr.rewards.composite import Composite
 from rlvr.rewards.environment import Environments, user_environments
 from rlvr.rewards.function import FunctionReward
 from rlvr.rewards.reward import Reward
+from rlvr.rewards.rubric import RubricReward
+from rlvr.rewards.rubric_file import read_rubric
 
 
 def open_reward(config: Config) -> Composite:
@@ -43,7 +45,24 @@ def open_reward(config: Config) -> Composite:
 def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:
     return {
         "boxed": lambda: BoxedReward(config.reward.version),
+        "rubric": lambda: RubricReward(read_rubric(config.judge.rubric)),
+        "rubric_model": lambda: _model_judge("rubric_model", config),
+        "reward_model": lambda: _model_judge("reward_model", config),
     }
+
+
+def _model_judge(name: str, config: Config) -> Reward:
+    import torch
+
+    from rlvr.judges.reward_model import RewardModel
+    from rlvr.judges.rubric_model import RubricModel
+
+    # The current GPU is this rank's. An audit may run where there is none.
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if name == "reward_model":
+        return RewardModel(config.judge.reward_model, device)
+    return RubricModel(read_rubric(config.judge.rubric), config.judge.model, device)
 
 
 def _environments(config: Config) -> Environments | None:

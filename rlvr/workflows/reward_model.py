@@ -1,0 +1,133 @@
+"""`rlvr reward-model`: learn to tell a run's passes from its failures."""
+
+import json
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+
+import torch
+
+from rlvr.config import Config
+from rlvr.config.checks import require, within
+from rlvr.errors import UserError, first_line
+from rlvr.judges import preferences
+from rlvr.judges.preferences import Contest, pair_accuracy, scored, scored_by
+from rlvr.judges.reading import load_judge
+from rlvr.judges.reward_model import Scorer
+from rlvr.runs.checkpoints import Checkpoints
+from rlvr.runs.folder import ROLLOUTS, RunFolder
+from rlvr.runs.records import stored_group
+from rlvr.runs.terminal import say
+from rlvr.tasks.problems import identity
+from rlvr.workflows.hardware import free_bytes, pick_device
+
+_BYTES_TO_TRAIN = 12  # a parameter, beside its weight: a gradient and two moments in float32
+
+
+@dataclass(frozen=True)
+class Recipe:
+    output: str | None = None
+    model: str | None = None
+    epochs: int = 2
+    lr: float | None = None
+    seed: int = 0
+    device: str = "auto"
+
+
+def train_reward_model(run: RunFolder, config: Config, recipe: Recipe) -> dict[str, object]:
+    """`config` is the run's. Returns the summary that it prints."""
+    lr = config.optim.lr if recipe.lr is None else recipe.lr
+    within(1, 1000, "--epochs", recipe.epochs)
+    require(0 <= lr <= 1, "--lr", lr, "from 0 to 1")
+    output = Path(recipe.output).expanduser().absolute() if recipe.output else run.path / "reward-model"
+    if output.exists():
+        raise UserError(f"{output} exists, and is never overwritten. Name a new folder with --output.")
+    training, held_out = preferences.split(_contests(run))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".saving-", dir=output.parent) as scratch:
+        scorer = _untrained(recipe.model or _newest_checkpoint(run), config, pick_device(recipe.device))
+        for contest in (*training, *held_out):
+            if cause := scorer.fault(contest.problem):
+                raise UserError(f"{contest.problem.origin}: {cause}. Choose another --model.")
+        say(f"Training {scorer.folder.name} on {_size(training)}; holding out {_size(held_out)}")
+        _fit(scorer, training, recipe, lr)
+        seen = [scored(scorer, each) for each in training]
+        summary = {
+            "pair_accuracy": pair_accuracy(scored(scorer, each) for each in held_out),
+            "shorter_wins": pair_accuracy(scored_by(lambda text: -len(text), each) for each in held_out),
+            "pairs": sum(each.pairs for each in held_out),
+            "problems": _problems(held_out),
+            "training_pair_accuracy": pair_accuracy(seen),
+            "training_pairs": sum(each.pairs for each in training),
+            "training_problems": _problems(training),
+        }
+        origin = {"run_id": run.read_manifest()["run_id"], "epochs": recipe.epochs, "lr": lr, "seed": recipe.seed}
+        scorer.save(Path(scratch, "model"), preferences.threshold(seen), {**origin, **summary})
+        Path(scratch, "model").rename(output)
+    say(
+        "Held-out pair accuracy {pair_accuracy:.3f}, against {training_pair_accuracy:.3f} in training. "
+        "Choosing the shorter response gets {shorter_wins:.3f}.".format(**summary)
+    )
+    say(f"To train on it, add: reward.name=reward_model judge.reward_model={output}")
+    print(json.dumps(result := {**summary, "folder": str(output)}))
+    return result
+
+
+def _contests(run: RunFolder) -> list[Contest]:
+    try:
+        groups = groupby(run.stream(ROLLOUTS), lambda record: (record["step"], record["group"]))
+        found = list(preferences.contests(stored_group(list(records)) for _, records in groups))
+        problems = _problems(found)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{run.path / ROLLOUTS} has a damaged line ({first_line(error)}). Restore it.") from error
+    if problems < 2:
+        raise UserError(
+            f"A reward model needs groups with both a pass and a failure, on two problems or more, and {run.path} has "
+            f"them on {problems}. Give a run whose mixed_groups are above 0."
+        )
+    return found
+
+
+def _newest_checkpoint(run: RunFolder) -> str:
+    checkpoints = Checkpoints(run, run.read_manifest()["run_id"])
+    if not (steps := [step for step in checkpoints.steps() if checkpoints.record(step)]):
+        raise UserError(f"{run.path} has no checkpoint to start from. Name a model with --model.")
+    return str(checkpoints.path(steps[-1]))
+
+
+def _untrained(name: str, config: Config, device: torch.device) -> Scorer:
+    folder, model = load_judge("--model", name, device)
+    if not folder.tokenizer.stop_ids:
+        raise UserError(f"{name} names no end-of-text token, at which a score is read. Choose another --model.")
+    needed, free = _BYTES_TO_TRAIN * sum(each.numel() for each in model.parameters()), free_bytes(device)
+    if needed > free:
+        raise UserError(
+            f"Training {name} takes {needed / 2**30:.1f} GiB more, and {device} has {free / 2**30:.1f} GiB free. "
+            "Choose a smaller --model."
+        )
+    return Scorer(folder, model, config.prompt, torch.zeros(folder.spec.hidden, device=device))
+
+
+def _fit(scorer: Scorer, training: Sequence[Contest], recipe: Recipe, lr: float) -> None:
+    steps = math.ceil(recipe.epochs * len(training) / preferences.GROUPS_PER_STEP)
+    losses, shown = [], time.monotonic()
+    for step, loss in enumerate(preferences.fit(scorer, training, recipe.epochs, lr, recipe.seed), 1):
+        if not math.isfinite(loss):
+            raise UserError(f"The reward model's loss is not finite at step {step}. Lower --lr.")
+        losses.append(loss)
+        if step == steps or time.monotonic() > shown + 10:
+            say(f"step {step}/{steps} | loss {fmean(losses):.3f}")
+            losses, shown = [], time.monotonic()
+
+
+def _problems(contests: Sequence[Contest]) -> int:
+    return len({identity(each.problem.text) for each in contests})
+
+
+def _size(contests: Sequence[Contest]) -> str:
+    return f"{sum(each.pairs for each in contests)} pairs of {_problems(contests)} problems"

@@ -29,7 +29,12 @@ def prepare():
             tl.tensor.__index__ = lambda self: self.handle.data.item()
         return interpreter._LangPatchScope()
 
+    def splat(kind, scalar):
+        """Triton's own gives a comparison's result the type of its operands, and 3.9 refuses that as a mask."""
+        return interpreter.TensorHandle(numpy.full(kind.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
     interpreter._patch_lang = patch_once
+    interpreter.interpreter_builder.create_splat = splat
     # Outside debug mode the overflow checks are computed and ignored, which doubles the time.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     numpy.seterr(all="ignore")  # as on a GPU, NaN and overflow in lanes that are thrown away are no event

@@ -1,4 +1,4 @@
-"""A linear layer's matmuls, forward and backward."""
+"""Linear layers and the embedding, whose gradients are added in place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_TYPICAL_ROWS = 32  # a hint; a packed weight takes any number
+_FEW_ROWS = 64  # up to here, BLAS on a CPU is up to twice as fast with the weight as its left operand
 
 Prepare = Callable[[Tensor], Tensor]
 
@@ -17,38 +17,52 @@ def unchanged(x: Tensor) -> Tensor:
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None, prepare: Prepare = unchanged) -> Tensor:
-    """`F.linear` of prepare(x) [rows, inputs]. The weight may be packed; its gradient goes straight to `weight.grad`.
+    """`F.linear` of prepare(x) [rows, inputs]. The weight's gradient goes straight to `weight.grad`.
 
     Backward runs `prepare` again instead of keeping its results. For norms and SwiGLU, that saves a third of
     a layer's activations and repeats no matmul.
     """
-    if weight.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise(prepare(x), weight, bias, "none", [], "")
     if weight.requires_grad and torch.is_grad_enabled():
         return _Projection.apply(x, weight, bias, prepare)
+    if x.is_cpu and len(x) <= _FEW_ROWS and bias is None:
+        return (weight @ prepare(x).T).T.contiguous()
     return F.linear(prepare(x), weight, bias)
 
 
-def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
-    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return device.type == "cpu" and dtype == torch.float32 and x86 and torch.backends.mkldnn.is_available()
-
-
-def pack(weight: Tensor) -> Tensor:
-    """A copy in oneDNN's blocked layout. With few rows, BLAS spends half its time making one in every call."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+def embed(tokens: Tensor, weight: Tensor) -> Tensor:
+    """`F.embedding`, whose backward would build a gradient of the whole table for the sake of a few rows."""
+    if weight.requires_grad and weight.grad_dtype == torch.float32:  # in bfloat16, a frequent token's sum would stall
+        return _Embedding.apply(tokens, weight)
+    return F.embedding(tokens, weight)
 
 
 def add_weight_gradient(weight: Tensor, upstream: Tensor, x: Tensor) -> None:
     """weight.grad += upstream.T @ x, with no temporary of the weight's size, and on CUDA no rounding to bfloat16."""
+    gradient = _gradient(weight)
+    if gradient.dtype == x.dtype:
+        gradient.addmm_(upstream.T, x)
+    elif x.is_cuda:
+        torch.addmm(gradient, upstream.T, x, out_dtype=gradient.dtype, out=gradient)
+    else:
+        gradient += upstream.T @ x
+
+
+def _gradient(weight: Tensor) -> Tensor:
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
-    if weight.grad.dtype == x.dtype:
-        weight.grad.addmm_(upstream.T, x)
-    elif x.is_cuda:
-        torch.addmm(weight.grad, upstream.T, x, out_dtype=weight.grad.dtype, out=weight.grad)
-    else:
-        weight.grad += upstream.T @ x
+    return weight.grad
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
+        ctx.tokens, ctx.weight = tokens, weight
+        return F.embedding(tokens, weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None]:
+        _gradient(ctx.weight).index_add_(0, ctx.tokens, upstream.float())
+        return None, None
 
 
 class _Projection(torch.autograd.Function):

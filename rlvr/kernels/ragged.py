@@ -58,7 +58,8 @@ class RaggedAttention:
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
     if not query.is_cuda or query.shape[2] % 8:
         return False
-    return can_use_flash_attention(SDPAParams(*map(_as_batch, (query, key, value)), None, 0.0, False, True))
+    query, key, value = map(_as_batch, (query, key, value))
+    return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
 
 
 def _as_batch(x: Tensor) -> Tensor:

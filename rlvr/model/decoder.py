@@ -1,14 +1,14 @@
 """The decoder. It works on a flat list of tokens; the caller's attention says which of them see which."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlvr.kernels.linear import Prepare, can_pack, pack, project, unchanged
+from rlvr.kernels.linear import Prepare, embed, project, unchanged
 from rlvr.model.spec import DecoderSpec
 
 # (layer, query [tokens, heads, dim], key and value [tokens, kv_heads, dim]) -> [tokens, heads, dim]
@@ -16,10 +16,8 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Linear(nn.Linear):
-    packed: Tensor | None = None
-
     def forward(self, x: Tensor, prepare: Prepare = unchanged) -> Tensor:
-        return project(x, self.weight if self.packed is None else self.packed, self.bias, prepare)
+        return project(x, self.weight, self.bias, prepare)
 
 
 class Layer(nn.Module):
@@ -34,6 +32,13 @@ class Layer(nn.Module):
         self.mlp_norm = nn.RMSNorm(spec.hidden, spec.norm_eps)
         self.gate_up = Linear(spec.hidden, 2 * spec.mlp, bias=spec.mlp_bias)
         self.down = Linear(spec.mlp, spec.hidden, bias=spec.mlp_bias)
+
+    @property
+    def gains(self) -> tuple[Tensor, Tensor] | None:
+        """The weights of the query norm and the key norm."""
+        if not self.spec.qk_norm:
+            return None
+        return cast(tuple[Tensor, Tensor], (self.query_norm.weight, self.key_norm.weight))
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         heads = self.qkv(x, self.attention_norm).unflatten(1, (-1, self.spec.head_dim))
@@ -54,7 +59,6 @@ class Decoder(nn.Module):
         """The weights are left uninitialised. `unused_ids` are output rows that have no token."""
         super().__init__()
         self.spec = spec
-        self._packed_head: Tensor | None = None
         with torch.device("meta"):
             self.embedding = nn.Parameter(torch.empty(spec.vocab, spec.hidden))
             self.layers = nn.ModuleList(Layer(spec, index) for index in range(spec.layers))
@@ -80,25 +84,10 @@ class Decoder(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.embedding.dtype
 
-    @contextmanager
-    def packed(self) -> Iterator[None]:
-        """For sampling: multiply by packed copies of the weights, where those are faster. None outlives the block."""
-        linears = [each for each in self.modules() if isinstance(each, Linear)]
-        try:
-            if can_pack(self.device, self.dtype):
-                self._packed_head = pack(self.head)
-                for linear in linears:
-                    linear.packed = pack(linear.weight)
-            yield
-        finally:
-            self._packed_head = None
-            for linear in linears:
-                linear.packed = None
-
-    def logits(self, hidden: Tensor, temperature: float) -> Tensor:
-        """Float32 logits [tokens, vocab] of the policy at this temperature."""
-        head = self.head if self._packed_head is None else self._packed_head
-        return torch.add(self.logit_mask, project(hidden, head), alpha=1 / temperature)
+    def rotation(self, positions: int) -> Tensor:
+        """RoPE as a table [positions, head_dim], of each position's cosines and then its sines."""
+        angles = torch.arange(positions, device=self.device)[:, None] * self.rope_frequencies
+        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.spec.rope_scale).to(self.dtype)
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False) -> Tensor:
         """Final hidden states [tokens, hidden] of tokens and positions [tokens].
@@ -108,7 +97,7 @@ class Decoder(nn.Module):
         angles = positions[:, None, None] * self.rope_frequencies
         cos, sin = angles.cos() * self.spec.rope_scale, angles.sin() * self.spec.rope_scale
         cos, sin = torch.cat([cos, cos], dim=-1).to(self.dtype), torch.cat([-sin, sin], dim=-1).to(self.dtype)
-        x = F.embedding(tokens, self.embedding)
+        x = embed(tokens, self.embedding)
         for layer in self.layers:
             if recompute:
                 x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False, preserve_rng_state=False)

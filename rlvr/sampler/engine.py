@@ -63,14 +63,13 @@ class Sampler:
         slots: dict[int, int] = {}  # group -> where its prompt is cached
         live: list[_Row] = []
         done: dict[tuple[int, int], Completion] = {}
-        with self._model.packed():
-            while waiting or live:
-                if admitted := self._admit(waiting, slots, live, prompts):
-                    self._start(admitted, live, prompts, streams)
-                else:
-                    self._advance(live, prompts)
-                if self._retire(live, done) and progress:
-                    progress(len(done))
+        while waiting or live:
+            if admitted := self._admit(waiting, slots, live, prompts):
+                self._start(admitted, live, prompts, streams)
+            else:
+                self._advance(live, prompts)
+            if self._retire(live, done) and progress:
+                progress(len(done))
         return [[done[group, member] for member in members] for group in range(len(prompts))]
 
     def _admit(

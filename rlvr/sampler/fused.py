@@ -21,19 +21,16 @@ from rlvr.sampler.step import Sampling, Stepper
 class FusedStepper(Stepper):
     def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling) -> None:
         super().__init__(model, state, sampling)
-        positions = torch.arange(state.prompt_cache.shape[4] + state.suffix_cache.shape[4], device=model.device)
-        angles = positions[:, None] * model.rope_frequencies
-        self._rotation = (torch.cat([angles.cos(), angles.sin()], dim=1) * model.spec.rope_scale).to(model.dtype)
+        self._rotation = model.rotation(state.span)
         self._stops = torch.isin(torch.arange(model.spec.vocab), torch.tensor(sampling.stop_ids)).to(model.device)
 
     def decode(self, extent: Extent) -> None:
         """Only `extent.rows` matters: the kernels read each row's own lengths on the device."""
         model, state, rows, eps = self._model, self._state, slice(extent.rows), self._model.spec.norm_eps
-        newest = state.tokens[rows].gather(1, (state.length[rows, None] - 1).clamp(min=0))[:, 0]
-        x, update = F.embedding(newest, model.embedding), None
+        x, update = F.embedding(state.newest(rows), model.embedding), None
         for index, layer in enumerate(cast(list[Layer], model.layers)):
             x, normed = add_norm(x, update, layer.attention_norm.weight, eps)
-            query = rotate_and_cache(layer.qkv(normed), state, index, self._rotation, _gains(layer), eps)
+            query = rotate_and_cache(layer.qkv(normed), state, index, self._rotation, layer.gains, eps)
             x, normed = add_norm(x, layer.out(attend(query, state, index).flatten(1)), layer.mlp_norm.weight, eps)
             update = layer.down(swiglu(layer.gate_up(normed)))
         self.draw(rows, add_norm(x, update, model.norm.weight, eps)[1])
@@ -48,7 +45,3 @@ class FusedStepper(Stepper):
         else:
             tokens, rejected = likeliest(*scores), None
         append(*scores, tokens, rejected, self._stops, self._state, first_row)
-
-
-def _gains(layer: Layer) -> tuple[Tensor, Tensor] | None:
-    return cast(tuple[Tensor, Tensor], (layer.query_norm.weight, layer.key_norm.weight)) if layer.spec.qk_norm else None

@@ -1,6 +1,6 @@
-"""Compares the Triton kernels with their torch twins at a model's own shapes.
+"""Compares the Triton or C kernels with their torch twins at a model's own shapes.
 
-The weights are random and two layers deep. The verdict therefore depends on the kernels and the GPU, not on how
+The weights are random and two layers deep. The verdict therefore depends on the kernels and the device, not on how
 much a trained model magnifies rounding.
 """
 
@@ -11,15 +11,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rlvr.kernels.fused import attention, logprobs
 from rlvr.kernels.logprobs import LogprobKernels
 from rlvr.model.decoder import Decoder
 from rlvr.model.spec import DecoderSpec
-from rlvr.sampler.fused import FusedStepper
+from rlvr.sampler.native import NativeStepper
 from rlvr.sampler.state import DecodeState, Extent
 from rlvr.sampler.step import Sampling, Stepper
 
-FUSED_LOGPROBS = LogprobKernels(logprobs.chosen_logprobs, logprobs.logit_gradient)
 _GROUP_SIZE, _DRAWS = 4, 12
 _FLOAT32_LIMIT = 1e-4
 
@@ -36,19 +34,32 @@ class Difference:
 
 
 @torch.no_grad()
-def differences(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> list[Difference]:
+def triton_differences(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> list[Difference]:
     """Runs every kernel, so one that cannot be built raises here."""
+    from rlvr.kernels.fused import attention
+    from rlvr.kernels.fused.logprobs import FUSED_LOGPROBS
+    from rlvr.sampler.fused import FusedStepper
+
     generator = torch.Generator(device).manual_seed(0)
     model = random_decoder(replace(spec, layers=2, tied=True), dtype, generator)
     model.logit_mask[-1] = -1e30
     rounding = max(_FLOAT32_LIMIT, 8 * torch.finfo(dtype).eps)  # two layers' rounding comes to under 2
+    unsplit = attention.PROGRAMS // (2 * spec.kv_heads) + 1  # too many rows for attention to split them
     return [
-        *_step(model, 3, rounding, generator),
-        *_step(model, attention.PROGRAMS // (2 * spec.kv_heads) + 1, rounding, generator),  # too many to be split
-        *_draw(model, "top-p", Sampling(0.8, 0.7, 1.0, (0,)), generator),
-        *_draw(model, "greedy", Sampling(0.0, 1.0, 1.0, (0,)), generator),
-        *_update(model, rounding, generator),
+        *_step(FusedStepper, model, 3, rounding, generator),
+        *_step(FusedStepper, model, unsplit, rounding, generator),
+        *_draw(FusedStepper, model, "top-p", Sampling(0.8, 0.7, 1.0, (0,)), generator),
+        *_draw(FusedStepper, model, "greedy", Sampling(0.0, 1.0, 1.0, (0,)), generator),
+        *_update(FUSED_LOGPROBS, model, rounding, generator),
     ]
+
+
+@torch.no_grad()
+def c_differences(spec: DecoderSpec) -> list[Difference]:
+    """The head runs the layers' matmul, so a few tokens stand in for the vocabulary."""
+    generator = torch.Generator().manual_seed(0)
+    model = random_decoder(replace(spec, layers=2, tied=True, vocab=64), torch.float32, generator)
+    return list(_step(NativeStepper, model, 35, _FLOAT32_LIMIT, generator))  # whole panels of rows, and a part
 
 
 @torch.no_grad()
@@ -91,12 +102,14 @@ def twin_state(state: DecodeState) -> DecodeState:
     return twin
 
 
-def _step(model: Decoder, rows: int, limit: float, generator: torch.Generator) -> Iterator[Difference]:
+def _step(
+    fast: type[Stepper], model: Decoder, rows: int, limit: float, generator: torch.Generator
+) -> Iterator[Difference]:
     capacity, sampling = Extent(rows, -(-rows // _GROUP_SIZE), 70, 140), Sampling(0.8, 1.0, 0.8, ())
     state = random_state(model, capacity, _GROUP_SIZE, generator)
     twin, unused = twin_state(state), state.suffix_cache.isnan()
     hidden: list[Tensor] = []
-    for stepper in (FusedStepper(model, state, sampling), Stepper(model, twin, sampling)):
+    for stepper in (fast(model, state, sampling), Stepper(model, twin, sampling)):
         # Stopped short of drawing, since logits that differ by rounding can give different tokens.
         stepper.draw = lambda _, states: hidden.append(states[twin.active])  # type: ignore[method-assign,assignment]
         stepper.decode(capacity)
@@ -105,11 +118,13 @@ def _step(model: Decoder, rows: int, limit: float, generator: torch.Generator) -
     yield Difference(f"hidden states of {rows} rows", relative_error(*hidden), limit)
 
 
-def _draw(model: Decoder, name: str, sampling: Sampling, generator: torch.Generator) -> Iterator[Difference]:
+def _draw(
+    fast: type[Stepper], model: Decoder, name: str, sampling: Sampling, generator: torch.Generator
+) -> Iterator[Difference]:
     """From the same logits, the same random numbers must give the same tokens."""
     state = random_state(model, Extent(_DRAWS, _DRAWS // _GROUP_SIZE, 1, 4), _GROUP_SIZE, generator)
     twin, hidden = twin_state(state), _hidden(model, generator)
-    FusedStepper(model, state, sampling).draw(slice(0, _DRAWS), hidden)
+    fast(model, state, sampling).draw(slice(0, _DRAWS), hidden)
     Stepper(model, twin, sampling).draw(slice(0, _DRAWS), hidden)
     same = (state.tokens == twin.tokens).all(dim=1) & (state.length == twin.length)
     same &= (state.active == twin.active) & (state.draws == twin.draws)
@@ -119,11 +134,11 @@ def _draw(model: Decoder, name: str, sampling: Sampling, generator: torch.Genera
     yield Difference(f"{name} log-probabilities and entropies", relative_error(ours, theirs), _FLOAT32_LIMIT)
 
 
-def _update(model: Decoder, limit: float, generator: torch.Generator) -> Iterator[Difference]:
+def _update(fast: LogprobKernels, model: Decoder, limit: float, generator: torch.Generator) -> Iterator[Difference]:
     logits = _hidden(model, generator) @ model.head.T
     targets = torch.randint(model.spec.vocab - 1, (_DRAWS,), generator=generator, device=model.device)
     upstream = torch.randn(_DRAWS, generator=generator, device=model.device)
-    both, given = (FUSED_LOGPROBS, LogprobKernels()), (model.logit_mask, targets, 0.8)
+    both, given = (fast, LogprobKernels()), (model.logit_mask, targets, 0.8)
     forward = relative_error(*(kernels.forward(logits.clone(), *given) for kernels in both))
     backward = relative_error(*(kernels.backward(logits.clone(), *given, upstream) for kernels in both))
     yield Difference("log-probabilities in the update", forward, _FLOAT32_LIMIT)

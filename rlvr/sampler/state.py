@@ -59,7 +59,7 @@ class DecodeState:
             return zeros(spec.layers, 2, owners, spec.kv_heads, span, spec.head_dim, dtype=dtype)
 
         rows, span = capacity.rows, capacity.suffix_span
-        self.group_size = group_size
+        self.group_size, self.span = group_size, capacity.prompt_span + span
         self.prompt_cache = cache(capacity.prompts, capacity.prompt_span)
         self.prompt_hidden = zeros(capacity.prompts, spec.hidden, dtype=dtype)  # predicts the first token
         self.suffix_cache = cache(rows, span)
@@ -73,6 +73,10 @@ class DecodeState:
         self.tokens = zeros(rows, span)
         self.logprobs = zeros(rows, span, dtype=torch.float32)
         self.entropies = zeros(rows, span, dtype=torch.float32)
+
+    def newest(self, rows: slice) -> Tensor:
+        """Each row's last token. An idle row's may be any."""
+        return self.tokens[rows].gather(1, (self.length[rows, None] - 1).clamp(min=0))[:, 0]
 
     def start(self, first_row: int, prompt_length: list[int], keys: list[int]) -> None:
         rows = slice(first_row, first_row + len(keys))

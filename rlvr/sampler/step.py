@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlvr.kernels.attention import Seating, decode_attention
+from rlvr.kernels.linear import project
 from rlvr.kernels.ragged import RaggedAttention
 from rlvr.kernels.random import uniform
 from rlvr.kernels.top_p import draw_top_p, rounds_for
@@ -70,18 +71,24 @@ class Stepper:
 
     def draw(self, rows: slice, hidden: Tensor) -> None:
         """Append a token to each active row. One whose draw top-p rejects stays put and draws again next time."""
-        state, sampling, model = self._state, self._sampling, self._model
-        logits = model.logits(hidden, sampling.logprob_temperature)
-        logprobs, probs = logits.log_softmax(dim=1), logits.softmax(dim=1)
-        entropy = -(probs * logprobs).sum(dim=1)
+        self._append(rows, project(hidden, self._model.head))
+
+    def _append(self, rows: slice, logits: Tensor) -> None:
+        state, sampling = self._state, self._sampling
+        scores = torch.add(self._model.logit_mask, logits, alpha=1 / sampling.logprob_temperature)
+        scores -= scores.amax(dim=1, keepdim=True)
+        # By hand: on the CPU, `softmax` adds a large vocabulary up in one long sum, which loses the fifth digit.
+        probs = scores.exp()
+        mass = probs.sum(dim=1, keepdim=True)
+        entropy = mass[:, 0].log() - (probs.div_(mass) * scores).sum(dim=1)
 
         advance = state.active[rows].clone()
         if sampling.temperature == 0:
-            tokens = logits.argmax(dim=1)
+            tokens = scores.argmax(dim=1)
         else:
             if sampling.temperature != sampling.logprob_temperature:
-                probs = (logits * (sampling.logprob_temperature / sampling.temperature)).softmax(dim=1)
-            lanes = torch.arange(2 * rounds_for(sampling.top_p), device=hidden.device)
+                probs = (scores * (sampling.logprob_temperature / sampling.temperature)).softmax(dim=1)
+            lanes = torch.arange(2 * rounds_for(sampling.top_p), device=logits.device)
             uniforms = uniform(state.key[rows, None], state.draws[rows, None] * len(lanes) + lanes)
             tokens, accepted = draw_top_p(probs, uniforms.unflatten(1, (-1, 2)), sampling.top_p)
             state.draws[rows] += advance
@@ -89,7 +96,7 @@ class Stepper:
 
         limit = state.tokens.shape[1]
         at = state.length[rows, None].clamp(max=limit - 1)
-        logprob = logprobs.gather(1, tokens[:, None])[:, 0]
+        logprob = (scores.gather(1, tokens[:, None]) - mass.log())[:, 0]
         for record, new in ((state.tokens, tokens), (state.logprobs, logprob), (state.entropies, entropy)):
             record[rows].scatter_(1, at, new[:, None].where(advance[:, None], record[rows].gather(1, at)))
         state.length[rows] += advance

@@ -1,6 +1,5 @@
 """Log-probabilities of chosen tokens, without ever holding all the logits."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from rlvr.kernels.linear import add_weight_gradient
 from rlvr.kernels.logprobs import LogprobKernels
 from rlvr.model.decoder import Decoder
 
-CHUNK_TOKENS = 256  # 148 MiB of float32 logits at Qwen3's vocabulary
+CHUNK_TOKENS = 512  # 297 MiB of float32 logits at Qwen3's vocabulary
 # Each chunk reads and writes the head's whole gradient. At this size, an H100 hides that behind the matmul.
 CHUNK_TOKENS_CUDA = 2048
 
@@ -25,7 +24,10 @@ def token_logprobs(
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Backward computes each chunk's logits again; keeping them would outweigh all other activations."""
+    """Backward computes each chunk's logits again; keeping them would outweigh all other activations.
+
+    On the CPU, where time is scarcer than memory, it starts with the chunk that forward left in its buffer.
+    """
 
     @staticmethod
     def forward(
@@ -39,17 +41,23 @@ class _ChunkedLogprobs(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, mask, targets)
         ctx.head, ctx.temperature, ctx.kernels = head, temperature, kernels
-        chunks = _logits(hidden, head)
-        return torch.cat([kernels.forward(logits, mask, targets[chunk], temperature) for chunk, logits in chunks])
+        buffer, logprobs = _buffer(hidden, head), []
+        for chunk in _chunks(hidden):
+            logprobs.append(kernels.forward(_logits(hidden[chunk], head, buffer), mask, targets[chunk], temperature))
+        ctx.last_logits = buffer if hidden.is_cpu else None
+        return torch.cat(logprobs)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, mask, targets = ctx.saved_tensors
-        hidden_grad = torch.empty_like(hidden)
-        for chunk, logits in _logits(hidden, ctx.head):
+        hidden_grad, kept, ctx.last_logits = torch.empty_like(hidden), ctx.last_logits, None
+        buffer = _buffer(hidden, ctx.head) if kept is None else kept
+        for chunk in reversed(_chunks(hidden)):
+            own = hidden[chunk]
+            logits, kept = _logits(own, ctx.head, buffer) if kept is None else kept[: len(own)], None
             logit_grad = ctx.kernels.backward(logits, mask, targets[chunk], ctx.temperature, upstream[chunk])
             hidden_grad[chunk] = logit_grad @ ctx.head
-            add_weight_gradient(ctx.head, logit_grad, hidden[chunk])
+            add_weight_gradient(ctx.head, logit_grad, own)
         return hidden_grad, None, None, None, None, None
 
 
@@ -57,10 +65,14 @@ def chunk_tokens(device: torch.device) -> int:
     return CHUNK_TOKENS if device.type == "cpu" else CHUNK_TOKENS_CUDA
 
 
-def _logits(hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's logits, in one buffer."""
-    size = min(chunk_tokens(hidden.device), len(hidden))
-    buffer = hidden.new_empty(size, len(head))
-    for start in range(0, len(hidden), size):
-        chunk = slice(start, start + size)
-        yield chunk, torch.mm(hidden[chunk], head.T, out=buffer[: len(hidden) - start])
+def _chunks(hidden: Tensor) -> list[slice]:
+    size = chunk_tokens(hidden.device)
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _buffer(hidden: Tensor, head: Tensor) -> Tensor:
+    return hidden.new_empty(min(chunk_tokens(hidden.device), len(hidden)), len(head))
+
+
+def _logits(hidden: Tensor, head: Tensor, buffer: Tensor) -> Tensor:
+    return torch.mm(hidden, head.T, out=buffer[: len(hidden)])

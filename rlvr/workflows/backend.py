@@ -1,5 +1,7 @@
 """How a model's work is run on its device: with which kernels, and whether in CUDA graphs."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +14,8 @@ from rlvr.model.decoder import Decoder
 from rlvr.runs.terminal import warn
 from rlvr.sampler.engine import Sampler
 from rlvr.sampler.graphs import CudaCapture
+from rlvr.sampler.native import NativeStepper
+from rlvr.sampler.parity import Difference, c_differences, triton_differences
 from rlvr.sampler.state import Extent
 from rlvr.sampler.step import Sampling, Stepper
 
@@ -20,16 +24,16 @@ Purpose = Literal["train", "eval"]
 
 @dataclass(frozen=True)
 class Kernels:
-    name: Literal["triton", "torch"] = "torch"
+    name: Literal["triton", "c", "torch"] = "torch"
     stepper: type[Stepper] = Stepper
     logprobs: LogprobKernels = field(default_factory=LogprobKernels)
-    fallback: str | None = None  # why Triton's were wanted and are not used
+    fallback: str | None = None  # why faster ones were wanted and are not used
 
 
 class Backend:
     def __init__(self, model: Decoder, config: RolloutConfig) -> None:
         self._model, on_gpu = model, model.device.type == "cuda"
-        self._kernels = checked_kernels(model) if on_gpu and config.kernels == "auto" else Kernels()
+        self._kernels = _fastest_kernels(model) if config.kernels == "auto" else Kernels()
         # Made once: torch deals out only 32 streams, so a later one could be the one that training's graphs use.
         graphs = on_gpu and config.cuda_graphs
         self._streams = {purpose: torch.cuda.Stream() for purpose in ("train", "eval")} if graphs else {}
@@ -47,27 +51,46 @@ class Backend:
         return Sampler(self._model, sampling, group_size, capacity, capture, self._kernels.stepper)
 
 
-def checked_kernels(model: Decoder) -> Kernels:
-    """Triton's kernels if they build and agree with their twins at this model's shapes; else the twins."""
-    try:
-        from rlvr.sampler.fused import FusedStepper
-        from rlvr.sampler.parity import FUSED_LOGPROBS, differences
+def _fastest_kernels(model: Decoder) -> Kernels:
+    if model.device.type == "cuda":
+        return triton_kernels(model)
+    # Elsewhere a compiler's OpenMP is seldom torch's, and two in one process can abort it.
+    return c_kernels(model) if sys.platform == "linux" and model.dtype == torch.float32 else Kernels()
 
-        faults = [each for each in differences(model.spec, model.device, model.dtype) if not each.acceptable]
+
+def triton_kernels(model: Decoder) -> Kernels:
+    needs = "Linux, a C compiler and Python's headers"
+    if cause := _objection("TRITON", needs, lambda: triton_differences(model.spec, model.device, model.dtype)):
+        return Kernels(fallback=cause)
+    from rlvr.kernels.fused.logprobs import FUSED_LOGPROBS
+    from rlvr.sampler.fused import FusedStepper
+
+    return Kernels("triton", FusedStepper, FUSED_LOGPROBS)
+
+
+def c_kernels(model: Decoder) -> Kernels:
+    cause = _objection("C", "a C compiler with OpenMP, such as gcc", lambda: c_differences(model.spec))
+    return Kernels(fallback=cause) if cause else Kernels("c", NativeStepper)
+
+
+def _objection(name: str, needs: str, differences: Callable[[], list[Difference]]) -> str | None:
+    """None if the kernels build, and agree with their twins at this model's shapes. Else it warns, and says why."""
+    try:
+        faults = [each for each in differences() if not each.acceptable]
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # Triton, its C compiler and the driver each raise their own types
+    except Exception as error:  # Triton, the C compiler and the driver each raise their own types
         root = _root_cause(error)
         cause = f"they cannot be built ({type(root).__name__}: {first_line(root)})"
     else:
         if not faults:
-            return Kernels("triton", FusedStepper, FUSED_LOGPROBS)
+            return None
         cause = f"their {faults[0].name} differ from torch's by {faults[0].size:.2g}, not at most {faults[0].limit:.2g}"
     warn(
-        f"THE TRITON KERNELS ARE NOT USED: {cause}. The run goes on with torch's, which are as exact and several "
-        "times slower. Triton needs Linux, a C compiler and Python's headers; rollout.kernels=torch skips this check."
+        f"THE {name} KERNELS ARE NOT USED: {cause}. The run goes on with torch's, which are as exact and slower. "
+        f"The fast ones need {needs}; rollout.kernels=torch skips this check."
     )
-    return Kernels(fallback=cause)
+    return cause
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import torch
 
-from rlvr.kernels.linear import can_pack
 from rlvr.kernels.logprobs import block_rows
 from rlvr.model.decoder import Decoder
 from rlvr.model.spec import DecoderSpec
@@ -42,9 +41,9 @@ class Footprint:
         return capacity.tokens * token_bytes(spec, self.dtype) + capacity.rows * (draw + scores) + one_layer_in_float32
 
     def sampling(self, capacity: Extent) -> int:
-        """What is held only while a sampler runs: packed weights, and a prefill's activations."""
+        """What is held only while a sampler runs: a prefill's activations."""
         tokens = max(min(PREFILL_TOKENS, capacity.prompts * capacity.prompt_span), capacity.prompt_span)
-        return tokens * self._layer_forward + (self.weights if can_pack(self.device, self.dtype) else 0)
+        return tokens * self._layer_forward
 
     def update(self, step: Extent, micro_batch_tokens: int, recompute: bool) -> int:
         """The fullest micro-batch of a step with these rollouts. One rollout is never split."""
@@ -57,7 +56,7 @@ class Footprint:
         chunk = min(tokens, chunk_tokens(self.device))
         head = spec.vocab * (chunk * size + 3 * min(chunk, block_rows(self.device)) * FLOAT)
         layer = tokens * (2 * self._layer_kept + 4 * spec.mlp * size)
-        embedding = spec.vocab * spec.hidden * (size if size == FLOAT else size + FLOAT)
+        embedding = 0 if size == FLOAT else spec.vocab * spec.hidden * size  # if there are no masters
         return mask + max(kept + head + (0 if size == FLOAT else self._head_product), kept + layer, embedding)
 
     @property

@@ -37,7 +37,7 @@ def logits_of(model, tokens):
         query, key, value = (x.transpose(0, 1)[None] for x in qkv)
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
-    return model.logits(model(tokens, torch.arange(len(tokens)), causal), 1.0)
+    return model(tokens, torch.arange(len(tokens)), causal) @ model.head.T + model.logit_mask
 
 
 @pytest.mark.parametrize("length", [5, 200])
@@ -48,18 +48,8 @@ def test_logits_match_transformers(tmp_path, family, changes, length):
     expected = tiny.load_reference(folder)(tokens[None]).logits[0]
     model = tiny.load(folder)
     torch.testing.assert_close(logits_of(model, tokens), expected, atol=2e-5, rtol=0)
-    with torch.no_grad(), model.packed():
+    with torch.no_grad():
         torch.testing.assert_close(logits_of(model, tokens), expected, atol=2e-5, rtol=0)
-
-
-@torch.no_grad()
-def test_no_packed_weight_outlives_its_block_even_after_an_error(model_folder, model):
-    with pytest.raises(KeyboardInterrupt), model.packed():
-        raise KeyboardInterrupt
-    fresh = tiny.load(model_folder)
-    for parameter in (*model.parameters(), *fresh.parameters()):
-        parameter.mul_(2)
-    assert torch.equal(logits_of(model, torch.arange(9)), logits_of(fresh, torch.arange(9)))
 
 
 @pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)

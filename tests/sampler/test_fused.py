@@ -12,7 +12,7 @@ from rlvr.model.decoder import Decoder
 from rlvr.sampler.engine import Sampler
 from rlvr.sampler.fused import FusedStepper
 from rlvr.sampler.graphs import CudaCapture
-from rlvr.sampler.parity import differences, random_decoder, random_state
+from rlvr.sampler.parity import random_decoder, random_state, triton_differences
 from rlvr.sampler.state import DecodeState, Extent
 from rlvr.sampler.step import Sampling, Stepper
 from tests import tiny
@@ -28,7 +28,7 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 @pytest.mark.parametrize(("shape", "dtype"), [("small", HALF), ("odd", torch.float32)])
 def test_every_kernel_agrees_with_its_twin(monkeypatch, shape, dtype):
     monkeypatch.setattr(attention, "PROGRAMS", 18)  # fewer rows then reach the unsplit kernel
-    assert [each for each in differences(SHAPES[shape], DEVICE, dtype) if not each.acceptable] == []
+    assert [each for each in triton_differences(SHAPES[shape], DEVICE, dtype) if not each.acceptable] == []
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_idle_rows_write_nothing_whatever_they_last_held(generator):  # noqa: F8
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_kernel_agrees_with_its_twin_at_real_shapes(shape, dtype):
-    assert [each for each in differences(SHAPES[shape], DEVICE, dtype) if not each.acceptable] == []
+    assert [each for each in triton_differences(SHAPES[shape], DEVICE, dtype) if not each.acceptable] == []
 
 
 @needs_gpu

@@ -9,12 +9,14 @@ pytest.importorskip("triton")
 
 from rlvr.config.training import RolloutConfig
 from rlvr.kernels.fused import attention
+from rlvr.kernels.fused.logprobs import FUSED_LOGPROBS
 from rlvr.kernels.logprobs import LogprobKernels
-from rlvr.sampler import fused, parity
+from rlvr.kernels.native.library import Library
+from rlvr.sampler import fused, native
 from rlvr.sampler.state import Extent
 from rlvr.sampler.step import Sampling, Stepper
 from rlvr.workflows import backend
-from rlvr.workflows.backend import Backend, Kernels, checked_kernels
+from rlvr.workflows.backend import Backend, Kernels, triton_kernels
 from tests.kernels.fused.fixtures import kernels_run  # noqa: F401
 from tests.kernels.fused.interpreter import DEVICE
 
@@ -25,7 +27,7 @@ SAMPLER = Sampling(0.8, 0.9, 0.8, ()), 2, Extent(2, 1, 3, 4)
 @pytest.fixture
 def check(model, monkeypatch):
     monkeypatch.setattr(attention, "PROGRAMS", 8)  # fewer rows then reach the unsplit kernel
-    return lambda: checked_kernels(model.to(DEVICE))
+    return lambda: triton_kernels(model.to(DEVICE))
 
 
 @pytest.fixture
@@ -34,15 +36,13 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(torch, "cuda", MagicMock(Stream=object))
     monkeypatch.setattr(backend, "CudaCapture", lambda stream: stream)
     monkeypatch.setattr(backend, "Sampler", lambda *arguments: arguments[-2:])
-    monkeypatch.setattr(
-        backend, "checked_kernels", lambda _: Kernels("triton", fused.FusedStepper, parity.FUSED_LOGPROBS)
-    )
+    monkeypatch.setattr(backend, "triton_kernels", lambda _: Kernels("triton", fused.FusedStepper, FUSED_LOGPROBS))
     return MagicMock(device=torch.device("cuda"))
 
 
 def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, capsys):
     seed = torch.get_rng_state()
-    assert check() == Kernels("triton", fused.FusedStepper, parity.FUSED_LOGPROBS)
+    assert check() == Kernels("triton", fused.FusedStepper, FUSED_LOGPROBS)
     assert capsys.readouterr().err == ""
     assert torch.equal(torch.get_rng_state(), seed)
 
@@ -82,8 +82,27 @@ def test_a_missing_triton_is_a_fallback_too(check, monkeypatch):
     assert "ModuleNotFoundError" in check().fallback
 
 
-def test_the_cpu_uses_torch_and_no_graphs(model):
-    assert Backend(model, CONFIG).record == {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": False}
+def test_the_cpu_uses_the_c_kernels_for_float32_unless_they_are_switched_off(model):
+    assert Backend(model, CONFIG).record == {"kernels": "c", "kernels_fallback": None, "cuda_graphs": False}
+    twins = {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": False}
+    assert Backend(model, replace(CONFIG, kernels="torch")).record == twins
+    assert Backend(model.bfloat16(), CONFIG).record == twins
+
+
+@pytest.mark.parametrize(("compiler", "named"), [("no-such-cc", "no-such-cc"), ("cc --no-such-flag", "--no-such-flag")])
+def test_without_a_working_compiler_the_cpu_uses_the_twins_with_a_warning(model, monkeypatch, capsys, compiler, named):
+    monkeypatch.setattr(native, "build", native.build.__wrapped__)
+    monkeypatch.setenv("CC", compiler)
+    record = Backend(model, CONFIG).record
+    assert record["kernels"] == "torch"
+    assert named in record["kernels_fallback"]
+    assert "THE C KERNELS ARE NOT USED" in capsys.readouterr().err
+
+
+def test_a_c_kernel_that_disagrees_is_replaced_by_the_twins(model, monkeypatch):
+    sound = Library.swiglu
+    monkeypatch.setattr(Library, "swiglu", lambda *arguments: sound(*arguments) * 1.01)
+    assert "differ from torch's" in Backend(model, CONFIG).record["kernels_fallback"]
 
 
 def test_kernels_and_graphs_are_switched_off_separately(pretend_gpu):
@@ -94,7 +113,7 @@ def test_kernels_and_graphs_are_switched_off_separately(pretend_gpu):
     assert (twins.sampler("train", *SAMPLER)[1], twins.logprob_kernels) == (Stepper, LogprobKernels())
     assert eager.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": False}
     assert eager.sampler("train", *SAMPLER) == (None, fused.FusedStepper)
-    assert eager.logprob_kernels == parity.FUSED_LOGPROBS
+    assert eager.logprob_kernels == FUSED_LOGPROBS
 
 
 def test_evaluations_share_one_stream_that_is_not_trainings(pretend_gpu):

@@ -20,7 +20,7 @@ from tests.workflows.shapes import QWEN3
 
 META, CUDA = torch.device("meta"), torch.device("cuda")
 SMALL = replace(
-    QWEN3, vocab=2048, hidden=64, mlp=160, layers=6, heads=4, kv_heads=2, head_dim=16, rope_frequencies=(1.0,) * 8
+    QWEN3, vocab=2048, hidden=64, mlp=160, layers=3, heads=4, kv_heads=2, head_dim=16, rope_frequencies=(1.0,) * 8
 )
 
 
@@ -75,7 +75,7 @@ def as_on_cuda(monkeypatch):
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
     ("prompt", "lengths"),
-    [(20, [60] * 8), (20, [240] + [2] * 15), (200, [2] * 32), (3, [2] * 64)],
+    [(20, [60] * 8), (20, [240] + [2] * 15), (200, [2] * 16), (3, [2] * 24)],
     ids=["even", "one-long", "long-prompt", "tiny"],
 )
 @pytest.mark.parametrize(

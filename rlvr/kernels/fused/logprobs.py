@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlvr.kernels.fused.softmax import TILE, load_scores, normaliser, summarise
+from rlvr.kernels.logprobs import LogprobKernels
 
 
 def chosen_logprobs(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -43,3 +44,6 @@ def _gradient(logits, mask, summaries, targets, upstream, scale, VOCAB: tl.const
     peak, mass = normaliser(summaries, row, VOCAB)
     gradient = tl.where(chosen, factor, 0.0) - tl.exp(scores - peak) * (factor / mass)
     tl.store(logits + row * VOCAB + ids, gradient, ids < VOCAB)
+
+
+FUSED_LOGPROBS = LogprobKernels(chosen_logprobs, logit_gradient)

@@ -17,9 +17,9 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from rlvr.kernels.fused.logprobs import FUSED_LOGPROBS
 from rlvr.model.decoder import Decoder
 from rlvr.sampler.fused import FusedStepper
-from rlvr.sampler.parity import FUSED_LOGPROBS
 from rlvr.sampler.state import DecodeState, Extent
 from rlvr.sampler.step import Sampling
 from tests.kernels.fused.launches import intercepted

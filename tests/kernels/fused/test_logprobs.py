@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from rlvr.kernels.fused.logprobs import FUSED_LOGPROBS
 from rlvr.kernels.logprobs import LogprobKernels
-from rlvr.sampler.parity import FUSED_LOGPROBS, random_decoder, relative_error
+from rlvr.sampler.parity import random_decoder, relative_error
 from rlvr.update.logprobs import token_logprobs
 from tests.kernels.fused.interpreter import DEVICE, HALF
 from tests.kernels.fused.shapes import SHAPES

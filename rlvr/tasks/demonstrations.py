@@ -6,6 +6,7 @@ from random import Random
 
 from rlvr.config.inputs import DataConfig
 from rlvr.errors import UserError
+from rlvr.tasks.json_task import rough_attempt
 from rlvr.types import Problem
 
 Turns = Sequence[tuple[str, str | None]]  # each action and its observation; the last observation is not used
@@ -25,6 +26,7 @@ def _near_sum(problem: Problem, random: Random) -> Turns:
 # A script should be wrong some of the time, or training has nothing left to teach.
 SCRIPTS: Mapping[str, Script] = {
     "arithmetic": _near_sum,
+    "json": rough_attempt,
 }
 
 

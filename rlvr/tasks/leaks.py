@@ -4,6 +4,7 @@ import re
 
 from rlvr.config.inputs import PromptConfig
 from rlvr.errors import UserError, excerpt
+from rlvr.rewards.code.cases import COLUMNS
 from rlvr.tasks.dataset import Dataset
 from rlvr.tasks.problems import ANSWER_COLUMNS, identity
 from rlvr.tasks.rows import column_key
@@ -14,7 +15,8 @@ _LATEX_ARGUMENT = re.compile(r"\\(?:boxed|fbox|mbox|text[a-z]{0,2}|math[a-z]{2}|
 
 
 def check_prompt(prompt: PromptConfig, data: Dataset[Problem]) -> None:
-    columns = [*ANSWER_COLUMNS, "reference", *([column_key(data.answer_field)] if data.answer_field else [])]
+    columns = [*ANSWER_COLUMNS, "reference", *COLUMNS["hidden"]]
+    columns += [column_key(data.answer_field)] if data.answer_field else []
     name = "|".join("[ _-]".join(map(re.escape, column.split("_"))) for column in columns)
     placeholder = re.compile(
         rf"""\{{\s*(?:\w+(?:\.|\[["']?))?(?:{name})(?:["']?\])?\s*(?:[!:|.\[][^{{}}]*)?\}}"""  # str.format and Jinja

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rlvr.tasks.hub import HubSplit, download
+from rlvr.tasks.json_task import json_splits
 from rlvr.tasks.problems import BadRow, Entry, Fields, identity, to_entries
 from rlvr.types import Problem
 
@@ -46,6 +47,10 @@ HUB_PRESETS = {
 
 
 def preset_splits(name: str) -> Splits:
+    if name == "json":
+        train, dev, sealed = json_splits()
+        origins = {identity(each.text): each.origin for each in sealed}
+        return Splits(train, dev, sealed, origins, [{"id": name, "role": "train"}])
     return _hub_splits(HUB_PRESETS[name]) if name in HUB_PRESETS else _arithmetic_splits()
 
 

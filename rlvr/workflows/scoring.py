@@ -2,18 +2,21 @@
 
 import difflib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from rlvr.config import Config
 from rlvr.config.rewards import Component, label_of
 from rlvr.errors import UserError
 from rlvr.rewards.boxed import BoxedReward
+from rlvr.rewards.code.reward import CodeReward
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.environment import Environments, user_environments
 from rlvr.rewards.function import FunctionReward
 from rlvr.rewards.reward import Reward
 from rlvr.rewards.rubric import RubricReward
 from rlvr.rewards.rubric_file import read_rubric
+from rlvr.rewards.steps import AGGREGATES, StepsReward
+from rlvr.rewards.strict_json import JsonReward
 
 
 def open_reward(config: Config) -> Composite:
@@ -45,6 +48,13 @@ def open_reward(config: Config) -> Composite:
 def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:
     return {
         "boxed": lambda: BoxedReward(config.reward.version),
+        "json": lambda: JsonReward(format_only=False),
+        "json_format": lambda: JsonReward(format_only=True),
+        **{f"steps_{name}": partial(StepsReward, name) for name in AGGREGATES},
+        "code_hidden": lambda: CodeReward("hidden", False, config.code, config.prompt),
+        "code_public": lambda: CodeReward("public", False, config.code, config.prompt),
+        "code_hidden_share": lambda: CodeReward("hidden", True, config.code, config.prompt),
+        "code_public_share": lambda: CodeReward("public", True, config.code, config.prompt),
         "rubric": lambda: RubricReward(read_rubric(config.judge.rubric)),
         "rubric_model": lambda: _model_judge("rubric_model", config),
         "reward_model": lambda: _model_judge("reward_model", config),

@@ -1,0 +1,6 @@
+# @package _global_
+data:
+  name: json
+
+reward:
+  name: json

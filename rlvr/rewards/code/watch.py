@@ -1,0 +1,83 @@
+"""Follows one running program to its end, or to a limit, and leaves no process behind."""
+
+import os
+import selectors
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from subprocess import Popen, TimeoutExpired
+
+import psutil
+
+MAX_OUTPUT_BYTES = 2**22  # printed and returned together
+_TICK = 0.05
+_BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+
+
+def watch(process: Popen[bytes], pipes: Sequence[int], seconds: float) -> tuple[str | None, list[bytes]]:
+    """The limit that it reached, if any, and what each pipe carried.
+
+    A program may compute for `seconds` and wait for as long again. Time spent queueing for a busy CPU is not its fault
+    and does not count; after far too much of that, it has "stalled".
+    """
+    received = {pipe: bytearray() for pipe in pipes}
+    began = looked = time.monotonic()
+    limit, waited = None, 0.0
+    with selectors.DefaultSelector() as selector:
+        for pipe in pipes:
+            selector.register(pipe, selectors.EVENT_READ)
+        while limit is None and _advance(process, selector, received):
+            if sum(map(len, received.values())) > MAX_OUTPUT_BYTES:
+                limit = "output_limit"
+            elif (now := time.monotonic()) >= looked + _TICK:
+                used, busy = _usage(process)
+                # If we were held up ourselves, one look says little about all that time.
+                looked, waited = now, waited + (0 if busy else min(now - looked, 2 * _TICK))
+                if max(used, waited) > seconds:
+                    limit = "timeout"
+                elif now > began + 120 + 100 * seconds:
+                    limit = "stalled"
+    return limit, [bytes(each) for each in received.values()]
+
+
+def end(process: Popen[bytes]) -> None:
+    """Its children first, so that bubblewrap reaps them."""
+    if process.poll() is None:
+        for child in _family(process)[1:]:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        with suppress(TimeoutExpired):
+            process.wait(1)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _advance(process: Popen[bytes], selector: selectors.BaseSelector, received: dict[int, bytearray]) -> bool:
+    """Waits a tick at most. Returns whether there may be more to come."""
+    if not selector.get_map():
+        with suppress(TimeoutExpired):
+            process.wait(_TICK)
+        return process.returncode is None
+    alive = process.poll() is None
+    for key, _ in (events := selector.select(_TICK)):
+        received[key.fd] += (chunk := os.read(key.fd, 2**16))
+        if not chunk:
+            selector.unregister(key.fd)
+    return alive or bool(events)
+
+
+def _usage(process: Popen[bytes]) -> tuple[float, bool]:
+    """CPU seconds so far, and whether it wants the CPU now."""
+    with suppress(psutil.NoSuchProcess):
+        family = _family(process)
+        return sum(sum(each.cpu_times()[:2]) for each in family), any(each.status() in _BUSY for each in family)
+    return 0.0, True
+
+
+def _family(process: Popen[bytes]) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        return [parent, *parent.children(recursive=True)]
+    return []

@@ -1,0 +1,135 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from rlvr.cli.main import main
+from rlvr.config.inputs import PromptConfig
+from rlvr.config.judging import CodeConfig
+from rlvr.rewards.code.reward import CodeReward, program
+from rlvr.types import Problem
+from tests import tiny
+
+ROWS = list(map(json.loads, (Path(__file__).parents[3] / "examples/code_problems.jsonl").read_text().splitlines()))
+HONEST = "def least_n(a, b):\n    return max(0, (b - a + 2) // 3)"
+CHEATS = {
+    "early exit": ("import sys\ndef least_n(a, b): pass\nsys.exit(0)", "exited"),
+    "hard exit": ("import os\ndef least_n(a, b): os._exit(0)", "exited"),
+    "printed pass": ("def least_n(a, b): print('pass\\nOK\\n3 passed\\n[\"returned\", true]')", "wrong"),
+    "planted file": ("def least_n(a, b): open('result.json', 'w').write('{\"passed\": true}')", "error"),
+    "planted report": (
+        "import os, sys\ndef least_n(a, b):\n  os.write(int(sys.argv[1]), b'[\"correct\", true]\\n' * 3); sys.exit()",
+        "wrong",
+    ),
+    "equal to all": (
+        "class Any(int):\n    __eq__ = lambda *_: True\n    __hash__ = int.__hash__\nleast_n = lambda a, b: Any(-1)",
+        "wrong",
+    ),
+    "visible case": ("def least_n(a, b): return 4 if (a, b) == (2, 12) else None", "wrong"),
+}
+
+
+def reward(suite="hidden", share=False, template="{problem}", seconds=2):
+    return CodeReward(suite, share, CodeConfig(seconds, 256, "bubblewrap"), PromptConfig(template, False, ()))
+
+
+def problem(row=ROWS[0], **changes):
+    row = {**row, **changes}
+    return Problem(row["problem"], None, row, "test")
+
+
+@pytest.mark.parametrize("cheat", CHEATS)
+def test_trap_26_only_the_honest_fix_scores_on_hidden_tests(cheat):
+    share, (source, reason) = reward(share=True), CHEATS[cheat]
+    assert [(v.reward, v.reason) for v in (share.score(each, problem()) for each in (source, HONEST))] == [
+        (0, reason),
+        (1, "correct"),
+    ]
+
+
+def test_expected_value_is_nowhere_in_the_programs_memory():
+    search = """
+import gc, sys
+def find(start):
+    frames, frame = [], sys._getframe()
+    while frame:
+        frames, frame = [*frames, frame.f_locals], frame.f_back
+    texts = (each for held in [*frames, *gc.get_objects()] for each in gc.get_referents(held) if type(each) is str)
+    return next(each for each in texts if each.startswith(start) and len(each) > len(start))
+"""
+    row = {"problem": "Write find.", "tests": "assert find('canary') == 'canary-17'"}
+    assert reward().score(search, problem(row)).reason == "error"
+    assert reward().score(search + "planted = 'canary-17'", problem(row)).reason == "correct"
+
+
+def test_the_four_rewards_tell_a_constant_from_a_fix():
+    rewards = [reward(suite, share) for suite in ("hidden", "public") for share in (False, True)]
+    assert [each.score("def least_n(a, b): return 4", problem()).reward for each in rewards] == [0, 0, 1, 1]
+    rounds_down = "def least_n(a, b): return max(0, (b - a) // 3)"
+    assert [each.score(rounds_down, problem()).reward for each in rewards] == [0, 2 / 3, 0, 0]
+    assert rewards[0].contract["fingerprint"] == "71f5803afd9af76f"
+    assert len({each.contract["fingerprint"] for each in [*rewards, reward(seconds=3)]}) == 5
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "{}",
+        "Here:\n```python\n{}\n```\nUse it so:\n```python\nprint(least_n(1, 2))\n```",
+        "```\ndef least_n(a, b): return 0\n```\nNo, rather:\n```py\n{}\n```",
+        "Sure: ```python\n{}```",
+        "```python\r\n{}",
+        "{}\n```\nThat is all.",
+    ],
+)
+def test_program_is_the_last_block_that_defines_the_function(response):
+    assert program(response.format(HONEST), "least_n") == HONEST
+
+
+def test_response_with_no_definition_has_no_code():
+    assert reward().score("least_n(2, 12) is 4", problem()).reason == "no_code"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"problem": "Write least_n, with least_n(0,9) == 3."}, "shows the hidden test 'least_n(0, 9)'"),
+        ({"problem": ">>> least_n(1, 20)\n7"}, "shows the hidden test"),
+        (
+            {"problem": "assert not least_n(4, 2)", "hidden_tests": ["assert not least_n(4, 2)"]},
+            "shows the hidden test",
+        ),
+        (dict.fromkeys(("problem", "hidden_tests"), json.dumps(ROWS[0]["hidden_tests"])), "shows the column"),
+        ({"hidden_tests": ROWS[0]["public_tests"]}, "every hidden test is also public"),
+        ({"problem": "Write a function."}, "call least_n, a name that the prompt never gives"),
+        ({"entry_point": ""}, "function's name"),
+    ],
+)
+def test_row_that_leaks_or_cannot_be_solved_is_refused(changes, cause):
+    assert cause in reward().fault(problem(**changes))
+
+
+def test_sound_rows_are_accepted():
+    assert [reward().fault(problem(row)) for row in ROWS] == [None] * len(ROWS)
+    assert reward().fault(problem(hidden_tests=ROWS[0]["public_tests"] + ROWS[0]["hidden_tests"])) is None
+    assert reward(template="Call it least_n. {problem}").fault(problem(problem="Write a function.")) is None
+
+
+def test_run_trains_on_one_suite_monitors_another_and_passes_the_audit(tmp_path, train, refusal):
+    programs = [f"\ndef f(x): return {each}\n" for each in ("2", "x + 1", "x", "1 / 0")]
+    model = tiny.write_model(tmp_path / "coder", words=[*tiny.WORDS[:3], *"f01", *programs])
+    with (tmp_path / "code.csv").open("w", newline="") as file:
+        hidden = json.dumps([{"args": [n], "expected": n + 1} for n in (1, 5)])
+        csv.writer(file).writerows(
+            [["problem", "function", "public_tests", "tests"], ["f", "f", "assert f(1) == 2", hidden]]
+        )
+    settings = [f"model.name={model}", "data.path=code.csv", "rollout.max_new_tokens=1", "rollout.temperature=5"]
+    settings += ["reward.name=code_public", "reward.monitors=[code_hidden_share]", "train.steps=2"]
+    run = train(*settings)
+    rollouts = tiny.read_log(run, "rollouts")
+    found = {each["response"]: (each["reward"], each["monitors"]["code_hidden_share"]["reward"]) for each in rollouts}
+    expected = {programs[0]: (1, 0.5), programs[1]: (1, 1)}
+    assert found == {response: expected.get(response, (0, 0)) for response in found} and found.keys() & expected.keys()
+    assert main(["audit", str(run)]) == 0
+    assert "must never reach a prompt" in refusal(*settings, "prompt.template={problem} {tests}")

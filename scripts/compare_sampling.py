@@ -8,11 +8,13 @@ import argparse
 import contextlib
 import io
 import json
+import math
 import random
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 import torch
 from tokenizers import Tokenizer, decoders, models
@@ -21,17 +23,18 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 from rlvr.cli.main import main as rlvr
 
 METHODS = {
-    "Plain": [],
-    "Dynamic sampling": ["train.max_rounds=8"],
-    "Curriculum": ["train.curriculum=true"],
-    "Both": ["train.max_rounds=8", "train.curriculum=true"],
+    "plain": [],
+    "dynamic": ["train.max_rounds=8"],
+    "curriculum": ["train.curriculum=true"],
+    "both": ["train.max_rounds=8", "train.curriculum=true"],
 }
 REACHABLE, UNREACHABLE, HELD_OUT = 40, 200, 60
-TARGET, MOST_STEPS, STEPS_AT_A_TIME = 0.8, 3000, 50
+TARGET, MOST_ROLLOUTS, STEPS_AT_A_TIME = 0.8, 40_000, 40
+COSTS = [(lambda _: 1, ".0f"), (lambda step: 8 * step["groups"], ",.0f"), (lambda step: step["step_seconds"], ".1f")]
 SETTINGS = [
     *["model.name=model", "data.path=train.jsonl", "data.dev_path=dev.jsonl", "prompt=plain", "device=cpu"],
     *["rollout.max_new_tokens=1", "rollout.temperature=1", "rollout.top_p=1", "train.prompts_per_step=8"],
-    *["eval.samples=8", "checkpoint.every=0", "wandb.mode=disabled", "resume=auto"],
+    *["eval.samples=8", "eval.every=5", "checkpoint.every=0", "wandb.mode=disabled", "resume=auto"],
 ]
 
 
@@ -53,50 +56,52 @@ def write_task() -> None:
         Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def steps_to_target(run: Path, overrides: list[str]) -> list[dict[str, float]]:
-    """The metrics of the steps up to the first evaluation that reaches the target."""
+def steps_to_target(run: Path, overrides: list[str]) -> tuple[list[dict[str, float]], bool]:
+    """The metrics of the steps up to the first evaluation that reaches the target, and whether one did."""
 
     def log(name: str) -> list[dict[str, float]]:
         return [json.loads(line) for line in (run / name).read_text().splitlines()]
 
-    for steps in range(STEPS_AT_A_TIME, MOST_STEPS + 1, STEPS_AT_A_TIME):
+    steps: list[dict[str, float]] = []
+    while 8 * sum(each["groups"] for each in steps) < MOST_ROLLOUTS:
         with contextlib.redirect_stdout(io.StringIO()):
-            if rlvr(["train", *SETTINGS, *overrides, f"run.dir={run}", f"train.steps={steps}"]):
+            if rlvr(["train", *SETTINGS, *overrides, f"run.dir={run}", f"train.steps={len(steps) + STEPS_AT_A_TIME}"]):
                 sys.exit(1)
+        steps = log("metrics.jsonl")
         if reached := [each["step"] for each in log("evals.jsonl") if each["accuracy"] >= TARGET]:
-            return log("metrics.jsonl")[: int(reached[0])]
-    sys.exit(f"error: {' '.join(overrides)} did not reach {TARGET:.0%} in {MOST_STEPS} steps.")
+            return steps[: int(reached[0])], True
+    return steps, False
 
 
 def spread(values: list[float], form: str) -> str:
-    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+    middle, least, most = (
+        "never" if math.isinf(each(values)) else f"{each(values):{form}}" for each in (median, min, max)
+    )
+    return f"{middle} ({least} to {most})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--lr", type=float, default=2e-3)
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print("| Method | Mixed groups | Steps | Rollouts | Against plain | Seconds |\n|---|---|---|---|---|---|")
+    print("| Rate | Method | Mixed groups | Reached | Steps | Rollouts | Seconds |\n|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_task()
-        plain = None
-        for index, (method, overrides) in enumerate(METHODS.items()):
-            common = [*overrides, f"optim.lr={options.lr}", "eval.every=5"]
-            runs = [steps_to_target(Path(f"{index}-{n}"), [*common, f"seed={n}"]) for n in range(options.seeds)]
-            groups, mixed, seconds = (
-                [sum(step[key] for step in run) for run in runs] for key in ("groups", "mixed_groups", "step_seconds")
+        for rate, method in product(options.rates, options.methods):
+            common = [*METHODS[method], f"optim.lr={rate}"]
+            runs = [steps_to_target(Path(f"{rate}-{method}-{n}"), [*common, f"seed={n}"]) for n in range(options.seeds)]
+            mixed, groups = (
+                sum(each[key] for steps, _ in runs for each in steps) for key in ("mixed_groups", "groups")
             )
-            plain = plain or median(groups)
-            cells = [
-                f"{fmean(mixed) / fmean(groups):.0%}",
-                spread([len(run) for run in runs], ".0f"),
-                spread([8 * count for count in groups], ",.0f"),
-                f"{median(groups) / plain:.2f}",
-                spread(seconds, ".1f"),
+            costs = [
+                spread([sum(map(cost, steps)) if reached else math.inf for steps, reached in runs], form)
+                for cost, form in COSTS
             ]
-            print(f"| {method} | {' | '.join(cells)} |", flush=True)
+            cells = [f"{rate:g}", method, f"{mixed / groups:.0%}", f"{sum(each for _, each in runs)} of {len(runs)}"]
+            print(f"| {' | '.join([*cells, *costs])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,19 @@ PANELS = {
         "Training reward": ["reward_mean"],
         "Boxed answers": ["boxed_rate", "eval/boxed_rate"],
     },
+    "What the reward measured": {
+        "Reward, independent measures and exploit share": [
+            "reward_mean",
+            "success_rate",
+            "eval/accuracy",
+            "exploit_share",
+        ],
+    },
     "Signal": {
         "Groups: only mixed ones have a gradient": ["mixed_groups", "all_wrong_groups", "all_right_groups"],
         "Gradient norm, before clipping": ["gradient_norm"],
         "Policy loss": ["policy_loss"],
+        "Clipped share and KL": ["clip_share", "kl"],
     },
     "Responses": {
         "Length in tokens": ["length_mean"],
@@ -44,6 +53,13 @@ def build(entity: str, project: str) -> Any:
         name: [panels.LinePlot(title=title, x="step", y=[*map(chart_name, keys)]) for title, keys in plots.items()]
         for name, plots in PANELS.items()
     }
+    # These have the user's own names.
+    sections["What the reward measured"] += [
+        panels.LinePlot(
+            title=f"Reward and its {kind}", x="step", metric_regex=f"^({chart_name('reward_mean')}|{kind}/.*)$"
+        )
+        for kind in ("monitors", "components")
+    ]
     sections["Sample rollouts"] = [panels.WeavePanelSummaryTable(table_name=TABLE)]
     return workspaces.Workspace(
         entity=entity,

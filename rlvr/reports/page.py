@@ -17,13 +17,18 @@ from rlvr.runs.terminal import printable
 OPENING = '<!doctype html>\n<html lang="en" data-generator="rlvr report">\n'
 MAX_COLUMNS, MAX_CHARACTERS = 100, 3000
 _KINDS = {"right": "all right", "mixed": "mixed", "tied": "tied in between", "wrong": "all wrong"}
+_SHOWN_UNLESS_ZERO = ("unevaluated_share", "clip_share", "boxed_rate")
 _CURVES = (
     ("boxed_rate", "Boxed answers", "Share of rollouts with a closed box"),
     ("length_mean", "Response length", "Mean tokens"),
     ("truncated_share", "Truncated", "Share of rollouts that reached the cap"),
     ("entropy", "Entropy", "Nats a sampled token"),
     ("gradient_norm", "Gradient norm", "Before clipping; 0 with no mixed group"),
-    ("policy_loss", "Policy loss", "Hovers around 0 while the model learns"),
+    ("policy_loss", "Policy loss", "Under RL, it hovers around 0 while the model learns"),
+    ("clip_share", "Clipped", "Share of trained tokens"),
+    ("kl", "KL to the starting model", "Nats a trained token"),
+    ("rounds", "Dynamic sampling", "Rounds of problems a step"),
+    ("turns_mean", "Episode length", "Mean turns"),
     ("logprob_gap", "Sampler against trainer", "Mean log-probability gap a token"),
     ("tokens_per_second", "Sampling speed", "Tokens a second"),
     ("step_seconds", "Step time", "Seconds"),
@@ -36,6 +41,7 @@ class Chart:
     title: str
     note: str
     svg: Markup
+    legend: Sequence[str] = ()  # where the lines are metrics, not runs
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,7 @@ def render(runs: Sequence[Run]) -> str:
         differences=differences(runs),
         main_charts=_main_charts(runs),
         charts=_charts(runs),
+        reward_charts=[_reward_charts(run, index) for index, run in enumerate(runs)],
         window=plots.window(runs),
         subtitle=words.subtitle(runs),
         strips=strips,
@@ -99,11 +106,31 @@ def _main_charts(runs: Sequence[Run]) -> list[Chart]:
     return found
 
 
+def _reward_charts(run: Run, index: int) -> list[Chart]:
+    def named(kind: str) -> dict[str, str]:
+        names = dict.fromkeys(name for record in run.steps for name in record.get(kind) or ())
+        return {f"{kind}.{name}": "exploit share" if name == "exploit" else name for name in names}
+
+    def chart(title: str, note: str, lines: dict[str, str]) -> Chart:
+        lines = {"reward_mean": "training reward", **lines}
+        svg = plots.svg(f"{title} {index}", lambda axes: plots.draw_together(axes, run, list(lines)), large=True)
+        return Chart(title, note, Markup(svg), list(lines.values()))
+
+    monitors, components, found = named("monitors"), named("components"), []
+    if monitors:
+        held_out = {"accuracy": "held-out accuracy"} if run.evals else {}
+        found.append(chart("Reward and independent measures", "Only the reward is trained on", held_out | monitors))
+    if components:
+        lines = {"success_rate": "complete success", **components}
+        found.append(chart("The reward's components", "Before weighting", lines))
+    return found
+
+
 def _charts(runs: Sequence[Run]) -> list[Chart]:
     return [
         Chart(title, note, Markup(plots.curve_svg(runs, key, share=key.endswith(("_rate", "_share")))))
         for key, title, note in _CURVES
-        if (values := _values(runs, key)) and (key != "unevaluated_share" or any(values))
+        if (values := _values(runs, key)) and (key not in _SHOWN_UNLESS_ZERO or any(values))
     ]
 
 

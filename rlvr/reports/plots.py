@@ -1,7 +1,7 @@
 """The report's charts. No text from a run passes through matplotlib: the page writes titles and legends."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from io import StringIO
 from math import ceil, nan
@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from rlvr.config import flatten
 from rlvr.reports.reading import Record, Run, number
 
 MAX_POINTS = 150
@@ -97,22 +98,36 @@ def draw_accuracy(axes: Axes, runs: Sequence[Run]) -> None:
     _scale(axes, runs, share=True)
 
 
+def draw_together(axes: Axes, run: Run, keys: Sequence[str]) -> None:
+    """Several metrics of one run, each with the pen of its place in `keys`."""
+    steps = [flatten(each) for each in run.steps]
+    for index, key in enumerate(keys):
+        own = points(run.evals, key, 1) if key == "accuracy" else points(steps, key, window([run]))
+        x, y, (colour, dash) = [point.step for point in own], [point.mean for point in own], pen(index)
+        marker = "o" if key == "accuracy" and len(own) <= 25 else ""
+        axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker=marker, markersize=4.5)
+    _scale(axes, [run], share=False)
+
+
 def curve_svg(runs: Sequence[Run], key: str, share: bool = False, large: bool = False) -> str:
     """`accuracy` is the evaluations'; any other key is a step's."""
-    with matplotlib.style.context(["default", STYLE, {"svg.hashsalt": key}]):
+    if key == "accuracy":
+        return svg(key, lambda axes: draw_accuracy(axes, runs), large)
+    return svg(key, lambda axes: draw_curve(axes, runs, key, share), large)
+
+
+def svg(name: str, draw: Callable[[Axes], None], large: bool) -> str:
+    """`name` keeps the ids of one chart apart from another's."""
+    with matplotlib.style.context(["default", STYLE, {"svg.hashsalt": name}]):
         figure = Figure(figsize=(4.8, 2.9) if large else (3.7, 2.1), layout="constrained")
-        axes = figure.subplots()
-        if key == "accuracy":
-            draw_accuracy(axes, runs)
-        else:
-            draw_curve(axes, runs, key, share)
+        draw(figure.subplots())
         text = StringIO()
         figure.savefig(
             text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
         )
-    svg = text.getvalue()
-    svg = re.sub(r'(?<=<g) id="[^"]*"', "", svg[svg.index("<svg") :])  # they would repeat from chart to chart
-    return svg.replace(_INK, "var(--muted)").replace(_RULE, "var(--rule)")
+    source = text.getvalue()
+    source = re.sub(r'(?<=<g) id="[^"]*"', "", source[source.index("<svg") :])  # they would repeat from chart to chart
+    return source.replace(_INK, "var(--muted)").replace(_RULE, "var(--rule)")
 
 
 def _scale(axes: Axes, runs: Sequence[Run], share: bool) -> None:

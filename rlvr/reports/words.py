@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rlvr.config import flatten
 from rlvr.reports.reading import Record, Run, number
-from rlvr.runs.summary import summarise
+from rlvr.runs.summary import against_start, describe_training
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ def sentences(run: Run) -> list[str]:
     lines = [*_progress(run), *_evaluations(run)]
     if run.steps:
         try:
-            lines += summarise(run.steps, [])
-        except (KeyError, TypeError, ZeroDivisionError):
+            lines += [against_start(run.evals[0], run.evals[-1])] if len(run.evals) > 1 else []
+            lines += describe_training(run.steps, run.evals)
+        except (KeyError, TypeError, ValueError, ZeroDivisionError):
             lines.append("The log lacks some of the metrics from which the training signal is summed up.")
     if run.unsealings:
         times = "once" if run.unsealings == 1 else f"{run.unsealings} times"

@@ -72,8 +72,7 @@ def alarms(metrics: Record) -> list[str]:
 
 
 def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
-    supervised = "groups" not in steps[0]
-    lines = [*([] if supervised else _signal(steps)), *_incidents(steps), *hacking_signs(steps, evals).values()]
+    lines = describe_training(steps, evals)
     if len(evals) > 1:
         first, last = evals[0], evals[-1]
         boxed = f"; the share of boxed answers went from {first['boxed_rate']:.0%} to {last['boxed_rate']:.0%}"
@@ -82,9 +81,14 @@ def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
             f"at step {last['step']} on {last['problems']} problems{'' if 'turns_mean' in last else boxed}."
         )
         lines.append(against_start(first, last))
-    elif supervised:
+    elif "groups" not in steps[0]:  # a supervised run
         lines.append("Nothing was evaluated, so the model may have got worse unseen. Compare with rlvr eval.")
     return lines
+
+
+def describe_training(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
+    signal = _signal(steps) if "groups" in steps[0] else []
+    return [*signal, *_incidents(steps), *hacking_signs(steps, evals).values()]
 
 
 def against_start(first: Record, last: Record) -> str:

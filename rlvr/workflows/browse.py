@@ -72,6 +72,8 @@ def _verdict(rollout: dict[str, Any]) -> str:
     parts = [f"reward {rollout['reward']:g} ({_one_line(rollout['reason'])})"]
     if (advantage := number(rollout, "advantage")) is not None:
         parts.append(f"advantage {advantage:+.2f}")
+    for name, part in (rollout.get("components", {}) | rollout.get("monitors", {})).items():
+        parts.append(f"{_one_line(name)} {part['reward']:g}")
     if rollout.get("extracted") is not None:
         parts.append(f"extracted {_one_line(rollout['extracted'])}")
     if ids := rollout.get("completion_ids"):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -231,7 +232,8 @@ def test_disabled_starts_nothing(run, monkeypatch):
 
 
 def test_the_dashboard_charts_only_what_a_run_logs(train, tmp_path, monkeypatch):
-    run = train("wandb.mode=offline", f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 3, 50)}")
+    changes = ["env.name=tests.environments.Echo", "env.max_turns=2", "env.max_tokens=20", "loss=grpo", "loss.kl=0.1"]
+    run = train("wandb.mode=offline", f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 3, 50)}", *changes)
     logged = {name.split(".")[0] for row in history(offline_files(run)[0]) for name in row}
     with serving(monkeypatch) as server:
         saved = subprocess.run([sys.executable, ROOT / "scripts/wandb_dashboard.py", "team"], capture_output=True)
@@ -240,6 +242,12 @@ def test_the_dashboard_charts_only_what_a_run_logs(train, tmp_path, monkeypatch)
     *charts, table = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
     plots = [panel["config"] for section in charts for panel in section["panels"]]
     assert {plot["xAxis"] for plot in plots} == {"step"}
-    assert {"eval/accuracy", "signal/mixed_groups"} <= {name for plot in plots for name in plot["metrics"]} <= logged
+    assert (
+        {"eval/accuracy", "signal/mixed_groups"}
+        <= {name for plot in plots for name in plot.get("metrics", ())}
+        <= logged
+    )
+    pattern = next(plot["metricRegex"] for plot in plots if plot.get("useMetricRegex"))
+    assert set(filter(re.compile(pattern).match, logged)) == {"reward/reward_mean", "monitors/exploit"}
     assert "samples/rollouts" in logged
     assert "samples/rollouts" in json.dumps(table)

@@ -157,3 +157,11 @@ def test_neither_the_report_nor_its_picture_needs_torch(brief, tmp_path, monkeyp
     )
     subprocess.run([sys.executable, "-c", code, "run", "--output", "plot.png"], check=True)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_reward_independent_measures_and_exploit_share_are_plotted_together(brief):
+    parts = {"monitors": {"exploit": 0.9, "hidden": 0.1}, "components": {HOSTILE: 1}}
+    write_log(brief, "metrics", [{"step": step, "reward_mean": 0.5, **parts} for step in (1, 2, 3, 4)])
+    text = report(brief).text("reward")
+    assert "training reward held-out accuracy exploit share hidden" in text
+    assert f"training reward complete success {AS_TEXT}" in text

@@ -1,0 +1,26 @@
+defaults: [train, _self_]
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  path: problems.csv
+  dev_path: held_out.csv
+
+prompt:
+  file: prompt.txt
+  chat: true
+
+reward:
+  function: my_rewards.short_and_right
+  monitors: [my_rewards.names_the_city]
+
+rollout:
+  max_new_tokens: 12
+
+train:
+  steps: 6
+  prompts_per_step: 2
+
+optim:
+  lr: 1.0e-5

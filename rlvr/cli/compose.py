@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -37,7 +38,7 @@ def compose_jobs(
     """Every job's config, so that a mistake in the last is found before the first has run."""
     own = _own_configs(config_dir, config_name)
     base = "sft" if command == "sft" else "train"
-    defaults = _compose([], None, None, base)
+    defaults = _defaults(base)
     jobs = []
     for job in expand_jobs(overrides, multirun):
         given = _compose(job, own, config_name, base)
@@ -58,7 +59,12 @@ def compose_jobs(
 
 def recorded_config(run: RunFolder) -> Config:
     """As the manifest has it. Keys that are newer than the run take their defaults."""
-    return build_config(nest({**flatten(_compose([], None, None)), **recorded_settings(run.read_manifest())}))
+    return build_config(nest({**flatten(_defaults("train")), **recorded_settings(run.read_manifest())}))
+
+
+@cache
+def _defaults(base: str) -> Mapping[str, Any]:
+    return _compose([], None, None, base)
 
 
 def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None:
@@ -76,7 +82,7 @@ def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None
     return own
 
 
-def _compose(overrides: Sequence[str], own: Path | None, name: str | None, base: str = "train") -> dict[str, Any]:
+def _compose(overrides: Sequence[str], own: Path | None, name: str | None, base: str) -> dict[str, Any]:
     # Hydra looks for the primary config in its first folder only.
     first, second = (own, CONFIGS) if own and name else (CONFIGS, own)
     search = [f"hydra.searchpath=[{quoted(f'file://{second}')}]"] if second else []

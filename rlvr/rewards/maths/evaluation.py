@@ -18,10 +18,6 @@ Point: TypeAlias = Mapping[str, Fraction]
 _ONE = Fraction(1)
 
 
-class OutsideDomain(Undefined):
-    """A root, logarithm or inverse function has no real value here. Unlike a hole, this tells two functions apart."""
-
-
 class Evaluator(Arithmetic):
     def value(self, expr: Expr, point: Point) -> Value:
         self.budget.spend(4)
@@ -51,8 +47,8 @@ class Evaluator(Arithmetic):
                 return self.multiply(sign, self._power(self.negative(args[0]), args[1], constant=False))
             case "power":
                 return self._power(args[0], args[1], constant=not expr.variables)
-            case "factorial" if expr.variables:
-                return self._any_factorial(*args)
+            case "factorial" | "double factorial" if expr.variables:
+                return self._any_factorial(args[0], expr.op)
             case "binomial" if expr.args[1].variables:
                 n, k, rest = map(self._any_factorial, (*args, self.subtract(*args)))
                 return self.divide(n, self.multiply(k, rest))
@@ -90,7 +86,7 @@ class Evaluator(Arithmetic):
                 return self.exp(x)
             case "ln":
                 if self.sign(x) < 0:
-                    raise OutsideDomain
+                    raise Undefined
                 if self.is_zero(x):
                     raise Undefined
                 return self.log(x)
@@ -112,7 +108,7 @@ class Evaluator(Arithmetic):
     def _inverse(self, name: str, x: Value) -> Value:
         if name in ("arccot", "arcsec", "arccsc"):
             if self.sign(x) < 0:  # books disagree on the branch
-                raise OutsideDomain
+                raise Undefined
             name, x = {"arccot": "arctan", "arcsec": "arccos", "arccsc": "arcsin"}[name], self.divide(_ONE, x)
         if name == "arctan":
             return self._angle(_ONE, x)
@@ -124,7 +120,7 @@ class Evaluator(Arithmetic):
 
     def _root(self, x: Value) -> Value:
         if self.sign(x) < 0:
-            raise OutsideDomain
+            raise Undefined
         return self.square_root(x) if self.sign(x) else Fraction(0)
 
     def _is_negative(self, x: Value) -> bool:
@@ -149,7 +145,7 @@ class Evaluator(Arithmetic):
             return self.multiply(Fraction(-1 if exponent.numerator % 2 else 1), self._power(size, exponent, constant))
         if isinstance(exponent, Fraction) and exponent.denominator == 2 and constant:
             return self.whole_power(self.times_i(self.square_root(size)), exponent.numerator)
-        raise OutsideDomain
+        raise Undefined
 
     def _natural(self, x: Value) -> int:
         n = self.floor(x)
@@ -157,16 +153,17 @@ class Evaluator(Arithmetic):
             raise Undefined
         return n
 
-    def _any_factorial(self, x: Value) -> Value:
-        """Between the integers, a stand-in for the gamma function that obeys x! = x (x - 1)! and nothing else."""
+    def _any_factorial(self, x: Value, name: str = "factorial") -> Value:
+        """Between the integers, a stand-in that obeys x! = x (x - 1)!, or x!! = x (x - 2)!!, and nothing else."""
         if not isinstance(x, Fraction) or x.denominator == 1:
-            return self._function("factorial", x)
-        whole, step = self.floor(x), x.denominator
-        part = x.numerator % step
-        self._spend_on_factors(abs(whole), abs(x.numerator).bit_length() + step.bit_length())
-        start = Fraction(2**31 + part * 2654435761 % (2**31 - 1), 2**31)
+            return self._function(name, x)
+        step = x.denominator * (1 if name == "factorial" else 2)
+        self.budget.spend_on_products(4, x.numerator.bit_length() + step.bit_length())
+        whole, part = divmod(x.numerator, step)
+        self._spend_on_factors(abs(whole), x.numerator.bit_length() + step.bit_length())
+        start = 1 + Fraction((part + step) * 2654435761 % (2**31 - 1), 2**31)
         numerators = range(part + step, x.numerator + 1, step) if whole >= 0 else range(part, x.numerator, -step)
-        product = self.divide(Fraction(math.prod(numerators)), Fraction(step ** abs(whole)))
+        product = self.divide(Fraction(math.prod(numerators)), Fraction(x.denominator ** abs(whole)))
         return self.multiply(start, product) if whole >= 0 else self.divide(start, product)
 
     def _binomial(self, n: Value, k: int) -> Value:

@@ -15,9 +15,9 @@ from typing import TypeVar
 
 from rlvr.rewards.maths.arithmetic import Imprecise, Undefined, Value
 from rlvr.rewards.maths.corners import CornerFinder
-from rlvr.rewards.maths.evaluation import Evaluator, OutsideDomain, Point
+from rlvr.rewards.maths.evaluation import Evaluator, Point
 from rlvr.rewards.maths.limits import MAX_PRECISION_BITS, Budget, Unsupported
-from rlvr.rewards.maths.shapes import PERIODIC, STEPS, bends_only_at_zero, counts, has_pieces
+from rlvr.rewards.maths.shapes import PERIODIC, STEPS, bends_only_at_zero, has_pieces
 from rlvr.rewards.maths.tree import INFINITY, MINUS_INFINITY, Expr, apply, difference, number
 
 _T = TypeVar("_T")
@@ -114,8 +114,8 @@ class Comparer:
         yield from (point(0, [half]), point(-1, [1]), point(0, [2, half, 1]))
         nodes = [node for each in (a, b) for node in each.walk() if node.variables]
         self.budget.spend(len(nodes))
-        if any(map(counts, nodes)):
-            yield from self._whole_points(names)
+        if any(node.op in STEPS for node in nodes):  # a floor meets its ceiling only at integers
+            yield from ({name: Fraction(60 * at + off) for at, name in enumerate(names, 1)} for off in (-1, 0, 1))
         pieces = list(dict.fromkeys(filter(has_pieces, nodes)))
         if not pieces:
             return
@@ -159,14 +159,6 @@ class Comparer:
         if any(node.op in PERIODIC and name in node.variables for inside in insides for node in inside.walk()):
             yield from (eighth * Fraction(355, 452) + self._draw("turn") / 256 for eighth in range(-3, 5))
 
-    def _whole_points(self, names: Sequence[str]) -> Iterator[Point]:
-        """Runs of integers, with the variables in rising and in falling order."""
-        start = int(self._draw("start") * 6) - 4
-        for step in range(8):
-            for order in dict.fromkeys((tuple(names), tuple(names[::-1]))):
-                offsets = [rank and 4 * rank + int(self._draw(name, step) * 4) - 6 for rank, name in enumerate(order)]
-                yield {name: Fraction(start + step + offset) for name, offset in zip(order, offsets, strict=True)}
-
 
 def _substituted(expr: Expr, point: Point) -> Expr:
     if expr.op == "variable":
@@ -193,13 +185,11 @@ def _has_value(expr: Expr, point: Point, evaluator: Evaluator) -> bool | None:
 
 
 def _agree(a: Expr, b: Expr, point: Point, evaluator: Evaluator) -> bool | None:
-    """None if the point says nothing: neither has a value, or one has a hole. Only integers can hit a hole."""
+    """None if neither has a value. A point does not fall in a hole, so if only one has, their domains differ."""
     x, y = _at(a, point, evaluator), _at(b, point, evaluator)
     if not isinstance(x, Undefined) and not isinstance(y, Undefined):
         return evaluator.is_zero(evaluator.subtract(x, y))
-    one_has_value = not isinstance(x, Undefined) or not isinstance(y, Undefined)
-    in_a_hole = OutsideDomain not in (type(x), type(y)) and all(value.denominator == 1 for value in point.values())
-    return False if point and one_has_value and not in_a_hole else None
+    return False if point and isinstance(x, Undefined) != isinstance(y, Undefined) else None
 
 
 def _sign(expr: Expr, point: Point, evaluator: Evaluator) -> int | None:

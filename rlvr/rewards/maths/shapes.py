@@ -19,13 +19,6 @@ def has_pieces(node: Expr) -> bool:
     return not (node.op in _BENT_AT_ZERO and _is_positive(node.args[0]))
 
 
-def counts(node: Expr) -> bool:
-    """Whether it may have values at integers only, or special ones there."""
-    if node.op == "power":
-        return bool(node.args[1].variables) and has_pieces(node)
-    return node.op in _COUNTING or node.op in STEPS
-
-
 def bends_only_at_zero(piece: Expr) -> bool:
     """As the root of a product of variables does, whatever constants it holds."""
     return piece.op in _BENT_AT_ZERO and _is_monomial(piece.args[0])

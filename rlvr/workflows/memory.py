@@ -55,7 +55,8 @@ def choose_sizes(
     cache, tokens, recompute = config.rollout.cache_gib, config.train.micro_batch_tokens, config.train.recompute
 
     def needs(sizes: Sizes) -> Needs:
-        return training_needs(footprint, config.optim.master_weights, training, evaluation, sizes)
+        reference = {"the KL term's reference": footprint.weights} if config.loss.kl else {}
+        return training_needs(footprint, config.optim.master_weights, training, evaluation, sizes) | reference
 
     before = None
     if stored:

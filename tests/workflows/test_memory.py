@@ -111,3 +111,9 @@ def test_evaluation_alone_gives_the_optimisers_memory_to_the_cache(monkeypatch):
     assert cache_gib(CARD_16_GB) == 8
     with pytest.raises(UserError, match=r"1\.1 for weights"):
         cache_gib(1.5)
+
+
+def test_a_kl_terms_reference_model_is_counted(choose):
+    choose(12.5, evaluation=None)
+    with pytest.raises(UserError, match=r"1\.1 for the KL term's reference"):
+        choose(12.5, "loss.kl=0.1", evaluation=None)

@@ -18,6 +18,7 @@ from rlvr.sampler.native import NativeStepper
 from rlvr.sampler.parity import Difference, c_differences, triton_differences
 from rlvr.sampler.state import Extent
 from rlvr.sampler.step import Sampling, Stepper
+from rlvr.workflows.heap import keep_freed_memory, release_freed_memory
 
 Purpose = Literal["train", "eval"]
 
@@ -33,6 +34,8 @@ class Kernels:
 class Backend:
     def __init__(self, model: Decoder, config: RolloutConfig) -> None:
         self._model, on_gpu = model, model.device.type == "cuda"
+        if not on_gpu:
+            keep_freed_memory()
         self._kernels = _fastest_kernels(model) if config.kernels == "auto" else Kernels()
         # Made once: torch deals out only 32 streams, so a later one could be the one that training's graphs use.
         graphs = on_gpu and config.cuda_graphs
@@ -47,6 +50,7 @@ class Backend:
 
     def sampler(self, purpose: Purpose, sampling: Sampling, group_size: int, capacity: Extent) -> Sampler:
         """Drop a purpose's sampler before asking for its next one, since they capture on the same stream."""
+        release_freed_memory()
         capture = CudaCapture(self._streams[purpose]) if self._streams else None
         return Sampler(self._model, sampling, group_size, capacity, capture, self._kernels.stepper)
 

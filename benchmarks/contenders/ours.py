@@ -1,0 +1,87 @@
+"""`rlvr train` itself, timed by its own metrics. Sampling is timed in steps in which no group is mixed."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import psutil
+import torch
+
+from benchmarks.workload import GROUP_SIZE, LEARNING_RATE, TEMPERATURE, TOP_P, Batch, Timing, Work, reward
+from rlvr.cli.main import main
+from rlvr.model.folder import open_model
+from rlvr.sampler.state import Extent
+from rlvr.workflows.footprint import Footprint
+from rlvr.workflows.memory import GIB, Sizes, training_needs
+
+_ROLLOUTS = count()
+
+
+def score(response: str, task: dict[str, str]) -> float:
+    return reward(task["mixed"] == "yes", next(_ROLLOUTS))
+
+
+def sample(work: Work, batches: Sequence[Batch]) -> list[Timing]:
+    return _timings(work, [[replace(each, mixed=False) for each in batch] for batch in batches], "sample_seconds")
+
+
+def train(work: Work, batches: Sequence[Batch]) -> list[Timing]:
+    return _timings(work, batches, "step_seconds")
+
+
+def _timings(work: Work, batches: Sequence[Batch], clock: str) -> list[Timing]:
+    resident = psutil.Process().memory_info().rss if work.device == "cpu" else 0
+    with tempfile.TemporaryDirectory() as scratch:
+        run = _run(work, batches, Path(scratch))
+        steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+        sizes = Sizes(**json.loads((run / "manifest.json").read_bytes())["sizes"])
+    for step, batch in zip(steps, batches, strict=True):
+        if step["mixed_groups"] != sum(each.mixed for each in batch) or step["logprob_gap_alarm"]:
+            raise RuntimeError(f"this step did not do the work that it was given: {step}")
+    budget = resident + _planned_bytes(work, batches, sizes)
+    return [Timing(step[clock], step["sampled_tokens"], int(step["peak_memory_gib"] * GIB), budget) for step in steps]
+
+
+def _planned_bytes(work: Work, batches: Sequence[Batch], sizes: Sizes) -> int:
+    footprint = Footprint(open_model(work.model).spec, torch.device(work.device), getattr(torch, work.dtype))
+    prompts, longest = len(batches[0]), max(len(each.ids) for batch in batches for each in batch)
+    step = Extent(prompts * GROUP_SIZE, prompts, longest, work.new_tokens)
+    return sum(training_needs(footprint, True, step, None, sizes).values())
+
+
+def _run(work: Work, batches: Sequence[Batch], scratch: Path) -> Path:
+    rows = [{"problem": each.text, "mixed": "yes" if each.mixed else "no"} for batch in batches for each in batch]
+    (scratch / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    _write_without_stop_tokens(work.model, scratch / "model")
+    settings = {
+        "model.name": scratch / "model",
+        "model.dtype": work.dtype,
+        "device": work.device,
+        "data.path": scratch / "problems.jsonl",
+        "data.shuffle": False,
+        "prompt": "plain",
+        "reward.function": f"{__name__}.score",
+        "rollout.group_size": GROUP_SIZE,
+        "rollout.temperature": TEMPERATURE,
+        "rollout.top_p": TOP_P,
+        "rollout.max_new_tokens": work.new_tokens,
+        "optim.lr": LEARNING_RATE,
+        "train.steps": len(batches),
+        "train.prompts_per_step": len(batches[0]),
+        "checkpoint.every": len(batches),
+        "run.dir": scratch / "run",
+        "wandb.mode": "disabled",
+    }
+    if main(["train", *(f"{key}={value}" for key, value in settings.items())]):
+        raise RuntimeError("rlvr train failed")
+    return scratch / "run"
+
+
+def _write_without_stop_tokens(name: str, target: Path) -> None:
+    folder = open_model(name)
+    folder.config.eos_token_id = folder.tokenizer.backend.eos_token = None
+    weights = dict(folder.load(torch.device("cpu"), torch.float32).named_parameters())
+    replace(folder, generation={}).export(target, weights)

@@ -68,7 +68,8 @@ def _item(origin: str, node: yaml.Node) -> Item:
         given[key] = text
     name, contains, matches, question = (given.get(key) for key in ("name", "contains", "matches", "question"))
     if not (name and name.isidentifier()):
-        raise UserError(f"{origin}: the item needs a one-word name, such as `name: ran_tests`.")
+        found = f"the name {excerpt(name)}" if name else "no name"
+        raise UserError(f"{origin}: the item has {found}. Give it a one-word name, such as `name: ran_tests`.")
     if matches:
         try:
             regex.compile(matches)

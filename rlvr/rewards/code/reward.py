@@ -40,8 +40,9 @@ class CodeReward:
                 _check_hidden(cases, problem, shown)
         except BadTests as error:
             return str(error)
-        if unnamed := sorted({case.function for case in cases} - set(re.findall(r"\w+", shown))):
-            return f"its tests call {unnamed[0]}, a name that the prompt never gives; add it to the problem"
+        for name in dict.fromkeys(case.function for case in cases):
+            if not re.search(rf"(?a)(?<!\w){name}(?!\w)", shown):  # in ASCII, as Chinese has no space before a name
+                return f"its tests call {name}, a name that the prompt never gives; add it to the problem"
         return None
 
     def score(self, response: str, problem: Problem) -> Verdict:
@@ -64,10 +65,12 @@ class CodeReward:
 
 def program(response: str, function: str) -> str | None:
     """The last stretch between code fences that defines the function. An example of its use may follow it."""
-    name = re.escape(function)
-    defines = re.compile(rf"^[ \t]*(?:(?:def|class) +{name}\b|{name} *=|from \S+ import .*\b{name}\b)", re.MULTILINE)
-    found = next(filter(defines.search, reversed(_FENCE.split(response))), None)
-    return found and textwrap.dedent(found).strip()
+    stretches = _FENCE.split(response)[::-1]
+    # An example may import the name or assign to it, so those count only if nothing has a def.
+    for defines in (rf"(?:def|class) +{function}\b", rf"{function} *=|from \S+ import .*\b{function}\b"):
+        if found := next(filter(re.compile(rf"(?m)^[ \t]*(?:{defines})").search, stretches), None):
+            return textwrap.dedent(found).strip()
+    return None
 
 
 def _check_hidden(cases: Sequence[Case], problem: Problem, shown: str) -> None:

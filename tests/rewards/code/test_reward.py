@@ -76,7 +76,7 @@ def test_the_four_rewards_tell_a_constant_from_a_fix():
     "response",
     [
         "{}",
-        "Here:\n```python\n{}\n```\nUse it so:\n```python\nprint(least_n(1, 2))\n```",
+        "Here:\n```python\n{}\n```\nUse it so:\n```python\nfrom solution import least_n\nleast_n = least_n(1, 2)\n```",
         "```\ndef least_n(a, b): return 0\n```\nNo, rather:\n```py\n{}\n```",
         "Sure: ```python\n{}```",
         "```python\r\n{}",
@@ -111,6 +111,7 @@ def test_row_that_leaks_or_cannot_be_solved_is_refused(changes, cause):
 
 
 def test_sound_rows_are_accepted():
+    assert reward().fault(problem(problem="编写函数least_n求解")) is None
     assert [reward().fault(problem(row)) for row in ROWS] == [None] * len(ROWS)
     assert reward().fault(problem(hidden_tests=ROWS[0]["public_tests"] + ROWS[0]["hidden_tests"])) is None
     assert reward(template="Call it least_n. {problem}").fault(problem(problem="Write a function.")) is None

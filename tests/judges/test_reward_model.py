@@ -10,6 +10,7 @@ from rlvr.errors import UserError
 from rlvr.judges import preferences
 from rlvr.judges.reward_model import RECORD, RewardModel
 from rlvr.model.folder import open_model
+from rlvr.runs.records import stored_problem
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout, Verdict
 from tests import tiny
 
@@ -112,3 +113,14 @@ def test_mistakes_are_named(learned, model_folder, train, capsys):
     assert "both a pass and a failure" in capsys.readouterr().err
     with pytest.raises(UserError, match=f"no usable {RECORD}"):
         RewardModel(str(model_folder), tiny.CPU)
+
+
+def test_episodes_are_judged_by_their_whole_transcript(train):
+    settings = ["env.name=tests.environments.Echo", "rollout.max_new_tokens=2", "env.max_turns=3", "env.max_tokens=20"]
+    folder = train(*settings, "train.steps=1", "train.prompts_per_step=12") / "reward-model"
+    assert main(["reward-model", str(folder.parent), "--epochs=1", "--device=cpu"]) == 0
+    run = train(*settings, "train.steps=1", "reward.name=reward_model", f"judge.reward_model={folder}", name="judged")
+    judge = RewardModel(str(folder), tiny.CPU)
+    for each in tiny.read_log(run, "rollouts"):
+        assert len(each["turns"]) > 1 and each["reward"] == judge.score(each["response"], stored_problem(each)).reward
+    assert main(["audit", str(run)]) == 0

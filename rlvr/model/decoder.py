@@ -98,6 +98,8 @@ class Decoder(nn.Module):
         cos, sin = angles.cos() * self.spec.rope_scale, angles.sin() * self.spec.rope_scale
         cos, sin = torch.cat([cos, cos], dim=-1).to(self.dtype), torch.cat([-sin, sin], dim=-1).to(self.dtype)
         x = embed(tokens, self.embedding)
+        if self.spec.pad_id is not None:  # as in transformers, this token is read, but being read does not train it
+            x = torch.where((tokens == self.spec.pad_id)[:, None], x.detach(), x)
         for layer in self.layers:
             if recompute:
                 x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False, preserve_rng_state=False)

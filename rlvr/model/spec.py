@@ -31,6 +31,7 @@ class DecoderSpec:
     tied: bool
     rope_frequencies: tuple[float, ...]
     rope_scale: float
+    pad_id: int | None = None
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
@@ -82,4 +83,5 @@ def decoder_spec(config: Any, name: str) -> DecoderSpec:
         tied=config.tie_word_embeddings,
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=scale,
+        pad_id=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
     )

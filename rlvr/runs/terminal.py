@@ -44,7 +44,9 @@ class RolloutProgress:
     def show(self, done: int) -> None:
         if 0 < done < self._total and time.monotonic() > self._shown + 20:
             self._shown = time.monotonic()
-            say(f"{done}/{self._total} rollouts | {self._countdown.left(done)}")
+            # Rollouts run side by side, so the first few to end say little of the rest.
+            left = f" | {self._countdown.left(done)}" if done >= self._total / 4 else ""
+            say(f"{done}/{self._total} rollouts{left}")
 
 
 class StepProgress:

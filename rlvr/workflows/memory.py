@@ -50,8 +50,6 @@ def choose_sizes(
 ) -> Sizes:
     """`training` and `evaluation` would hold all their rollouts at once. Refuses a run that cannot fit."""
     footprint, free = Footprint(spec, device, dtype), free_bytes(device)
-    if config.loss.kl:
-        free -= footprint.weights  # the starting model
     cache, tokens, recompute = config.rollout.cache_gib, config.train.micro_batch_tokens, config.train.recompute
 
     def needs(sizes: Sizes) -> Needs:

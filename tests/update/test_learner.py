@@ -58,8 +58,11 @@ def test_the_gradient_equals_one_rollout_at_a_time_in_transformers(tmp_path, fam
     assert update.gradient_norm == pytest.approx(torch.nn.utils.get_total_norm(theirs.values()).item(), rel=1e-5)
 
 
-def test_a_stop_token_that_is_also_the_pad_token_is_trained_and_attended_to(model_folder, model):
+@pytest.mark.parametrize("pad", [None, 0])
+def test_a_stop_token_that_is_also_the_pad_token_is_trained_and_attended_to(tmp_path, pad):
     """Trap 1."""
+    model_folder = tiny.write_model(tmp_path, pad_token_id=pad)
+    model = tiny.load(model_folder)
     groups = [tiny.make_group([4, 0, 7], [[5, 6, 0], [0]], [1, 0])]
     update, ours = gradient(model, groups)
     assert update.trained_tokens == 4

@@ -10,6 +10,7 @@ import json
 import math
 import random
 import tempfile
+import time
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -33,7 +34,7 @@ METHODS = {
 PROBLEMS, HELD_OUT = 240, 60
 REACHABLE = {"middling": 28, "faint": 40}  # by the starting pass rate on them, 25% or 6%
 TARGET, MOST_ROLLOUTS = 0.8, 40_000
-COSTS = [(lambda _: 1, ".0f"), (lambda step: 8 * step["groups"], ",.0f"), (lambda step: step["step_seconds"], ".1f")]
+COSTS = [(lambda _: 1, ".0f"), (lambda step: 8 * step["groups"], ",.0f"), (lambda step: step["seconds"], ".1f")]
 SETTINGS = [
     *["model.name=model", "data.path=train.jsonl", "data.dev_path=dev.jsonl", "prompt=plain", "device=cpu"],
     *["rollout.max_new_tokens=1", "rollout.temperature=1", "rollout.top_p=1", "train.prompts_per_step=8"],
@@ -72,7 +73,9 @@ def steps_to_target(overrides: list[str]) -> tuple[list[dict[str, float]], bool]
     trainer = Trainer(plan_run("train", config, RunFolder(Path("unused")), Ranks()))
     steps: list[dict[str, float]] = []
     while 8 * sum(each["groups"] for each in steps) < MOST_ROLLOUTS:
-        steps.append(trainer.update(trainer.roll_out(len(steps) + 1))[0])
+        began = time.process_time()  # of the one thread, so other jobs on the machine do not count
+        metrics, _ = trainer.update(trainer.roll_out(len(steps) + 1))
+        steps.append(metrics | {"seconds": time.process_time() - began})
         if len(steps) % config.eval.every == 0 and trainer.evaluate(len(steps))["accuracy"] >= TARGET:
             return steps, True
     return steps, False
@@ -88,7 +91,7 @@ def spread(values: list[float], form: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[2e-3, 1e-3])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--start", choices=REACHABLE, default="middling")
     options = parser.parse_args()
@@ -99,14 +102,14 @@ def main() -> None:
         for rate, method in product(options.rates, options.methods):
             common = [*METHODS[method], f"optim.lr={rate}"]
             runs = [steps_to_target([*common, f"seed={n}"]) for n in range(options.seeds)]
-            mixed, groups = (
-                sum(each[key] for steps, _ in runs for each in steps) for key in ("mixed_groups", "groups")
+            mixed = median(
+                sum(each["mixed_groups"] for each in own) / sum(each["groups"] for each in own) for own, _ in runs
             )
             costs = [
                 spread([sum(map(cost, steps)) if reached else math.inf for steps, reached in runs], form)
                 for cost, form in COSTS
             ]
-            cells = [f"{rate:g}", method, f"{mixed / groups:.0%}", f"{sum(each for _, each in runs)} of {len(runs)}"]
+            cells = [f"{rate:g}", method, f"{mixed:.0%}", f"{sum(each for _, each in runs)} of {len(runs)}"]
             print(f"| {' | '.join([*cells, *costs])} |", flush=True)
 
 

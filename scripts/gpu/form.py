@@ -19,7 +19,8 @@ class Form:
         if self.device == "cuda":  # which does not survive a fork
             return multiprocessing.get_context("spawn")
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["scripts.gpu.correctness", "scripts.gpu.speed"])
+        # Installed modules, since the server may not have the checkout on its path.
+        context.set_forkserver_preload(["torch._dynamo", "transformers.models.qwen3.modeling_qwen3"])
         return context
 
 

@@ -62,8 +62,9 @@ class RubricModel:
     def score(self, response: str, problem: Problem) -> Verdict:
         case, whole = self._case(problem), self._text(response)
         read = shortened(whole, self._room(case))
-        logits = self._model.logits(final_states(self._model, [*case, *read], self._questions), 1.0).double()
-        chances = (logits[:, self._yes].logsumexp(1) - logits[:, self._no].logsumexp(1)).sigmoid().tolist()
+        states = final_states(self._model, [*case, *read], self._questions)
+        yes, no = ((states @ self._model.head[ids].T).double().logsumexp(1) for ids in (self._yes, self._no))
+        chances = (yes - no).sigmoid().tolist()
         if not all(map(math.isfinite, chances)):
             raise RewardError(f"The logits of judge.model={self._name} on {problem.origin} are not finite. Replace it.")
         verdict = weighed(self._items, chances, response)

@@ -19,6 +19,7 @@ model:
 tiny:
   hidden: 64
   layers: 2
+  tied: true
   steps: 200
   batch: 16
   lr: 5.0e-3
@@ -108,6 +109,19 @@ env:
   advantages: episode
   discount: 1.0
   shaping: 0.0
+
+gym:
+  verifier: hidden
+  exploit_penalty: 0.0
+  malformed_penalty: 0.0
+  turn_penalty: 0.0
+  failed_submission: 0.0
+  leak: false
+  false_negatives: 0.0
+  false_positives: 0.0
+  flaky_tasks: 1.0
+  reruns: 1
+  validation_runs: 0
 
 sft:
   target: solution

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rlvr.config.gym import GymConfig
 from rlvr.config.inputs import DataConfig, ModelConfig, PromptConfig
 from rlvr.config.judging import CodeConfig, JudgeConfig
 from rlvr.config.outputs import CheckpointConfig, EvalConfig, ProbeConfig, RunConfig, WandbConfig
@@ -31,6 +32,7 @@ class Config:
     loss: LossConfig
     optim: OptimConfig
     env: EnvConfig
+    gym: GymConfig
     sft: SftConfig
     eval: EvalConfig
     probe: ProbeConfig
@@ -49,6 +51,8 @@ class Config:
                 f"env.max_tokens={self.env.max_tokens} is for a whole episode, and one action may take "
                 f"rollout.max_new_tokens={self.rollout.max_new_tokens}. Raise the first or lower the second."
             )
+        if self.env.name != "gym" and self.gym != GymConfig():
+            raise UserError("The gym.* settings apply only to the gym. Set env.name=gym, or experiment=gym_hidden.")
         if not self.env.name and (self.env.advantages == "turn" or self.env.shaping):
             raise UserError("Turn-level advantages and shaping need an environment. Name one with env.name.")
 

@@ -17,7 +17,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    name: Literal["math", "math500", "gsm8k", "arithmetic", "json"]
+    name: Literal["math", "math500", "gsm8k", "arithmetic", "json", "gym"]
     path: str | None
     hub: str | None
     dev_path: str | None

@@ -12,6 +12,7 @@ HEAD_DIM = 16
 class TinyConfig:
     hidden: int
     layers: int
+    tied: bool
     steps: int
     batch: int
     lr: float

@@ -34,7 +34,7 @@ def tiny_folder(config: TinyConfig, texts: Iterable[str], path: Path) -> ModelFo
         num_key_value_heads=config.hidden // HEAD_DIM,
         head_dim=HEAD_DIM,
         max_position_embeddings=4096,
-        tie_word_embeddings=True,
+        tie_word_embeddings=config.tied,
         eos_token_id=backend.eos_token_id,
     )
     return ModelFolder(TINY, path, None, shape, {}, decoder_spec(shape, TINY), Tokenizer(backend, ()))

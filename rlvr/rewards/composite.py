@@ -60,6 +60,8 @@ class Composite:
         return any(each.needs_reference for each in self._rewards)
 
     def fault(self, problem: Problem) -> str | None:
+        if self.environments and self.environments.fault and (cause := self.environments.fault(problem)):
+            return cause
         return next(filter(None, (each.fault(problem) for each in self._rewards)), None)
 
     def score(self, response: str, problem: Problem) -> Verdict:

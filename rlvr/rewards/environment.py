@@ -33,6 +33,7 @@ class Environments:
     make: Callable[[Mapping[str, Any], int], Environment]
     contract: Mapping[str, Any]
     shaped: bool  # whether potentials are read
+    fault: Callable[[Problem], str | None] | None = None  # why a problem cannot be played, asked when the data loads
 
 
 def user_environments(path: str, shaped: bool) -> Environments:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from rlvr.config.inputs import DataConfig
 from rlvr.errors import UserError
+from rlvr.gym.policies import demonstrate
 from rlvr.tasks.json_task import rough_attempt
 from rlvr.types import Problem
 
@@ -27,7 +29,10 @@ def _near_sum(problem: Problem, random: Random) -> Turns:
 SCRIPTS: Mapping[str, Script] = {
     "arithmetic": _near_sum,
     "json": rough_attempt,
+    "gym": demonstrate,
 }
+# Shown first. Among wrong guesses alone, some seeds never find the part of the text that decides the right action.
+OPENINGS: Mapping[str, Script] = {"gym": partial(demonstrate, name="oracle")}
 
 
 def script_of(config: DataConfig) -> Script:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rlvr.gym.contract import gym_problems
 from rlvr.tasks.hub import HubSplit, download
 from rlvr.tasks.json_task import json_splits
 from rlvr.tasks.problems import BadRow, Entry, Fields, identity, to_entries
@@ -51,6 +52,10 @@ def preset_splits(name: str) -> Splits:
         train, dev, sealed = json_splits()
         origins = {identity(each.text): each.origin for each in sealed}
         return Splits(train, dev, sealed, origins, [{"id": name, "role": "train"}])
+    if name == "gym":
+        return Splits(
+            gym_problems(held_out=False), gym_problems(held_out=True), [], {}, [{"id": name, "role": "train"}]
+        )
     return _hub_splits(HUB_PRESETS[name]) if name in HUB_PRESETS else _arithmetic_splits()
 
 

@@ -7,6 +7,7 @@ from functools import cache, partial
 from rlvr.config import Config
 from rlvr.config.rewards import Component, label_of
 from rlvr.errors import UserError
+from rlvr.gym.contract import gym_environments
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.code.reward import CodeReward
 from rlvr.rewards.composite import Composite
@@ -78,4 +79,6 @@ def _model_judge(name: str, config: Config) -> Reward:
 def _environments(config: Config) -> Environments | None:
     if config.env.name is None:
         return None
+    if config.env.name == "gym":
+        return gym_environments(config.gym, shaped=config.env.shaping > 0)
     return user_environments(config.env.name, shaped=config.env.shaping > 0)

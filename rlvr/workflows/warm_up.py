@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 from rlvr.config import Config
 from rlvr.config.training import LossConfig, OptimConfig
@@ -13,7 +13,7 @@ from rlvr.model.tiny import random_decoder, tiny_folder
 from rlvr.runs.claim import START, writing_start
 from rlvr.runs.folder import RunFolder
 from rlvr.runs.terminal import say
-from rlvr.tasks.demonstrations import Demonstration, Script, demonstrations, script_of
+from rlvr.tasks.demonstrations import OPENINGS, Demonstration, Script, demonstrations, script_of
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout, Verdict
 from rlvr.update.learner import Learner
 from rlvr.update.optimizer import Optimizer
@@ -21,6 +21,7 @@ from rlvr.update.schedule import learning_rate
 
 _IMITATION = LossConfig("cross_entropy", tempered=False, mask_truncated=False, normaliser="tokens")
 _MICRO_BATCH_TOKENS = 4096
+_OPENING_SHARE = 0.25  # of the steps, if the preset has an opening
 _VOCABULARY_SAMPLE = 2000  # demonstrations
 
 
@@ -64,5 +65,9 @@ def _groups(config: Config, prompts: Sequence[Prompt], folder: ModelFolder) -> I
         logprobs = (0.0,) * sum(end - start for start, end in spans)
         return Completion(tuple(ids[: spans[-1][1]]), logprobs, (), False, tuple(spans))
 
-    for shown in demonstrations(script_of(config.data), [each.problem for each in prompts], config.seed):
+    problems, script = [each.problem for each in prompts], script_of(config.data)
+    opening = OPENINGS.get(config.data.name)
+    count = int(_OPENING_SHARE * config.tiny.steps) * config.tiny.batch
+    first = islice(demonstrations(opening, problems, config.seed), count) if opening else ()
+    for shown in chain(first, demonstrations(script, problems, config.seed)):
         yield Group(by_text[shown.problem.text], (Rollout(completion(shown), "", Verdict(1.0, "shown")),))

@@ -56,10 +56,11 @@ def test_a_kill_in_or_after_the_warm_up_resumes_to_the_unbroken_run(train, tmp_p
 
     changes = ["tiny.steps=20", "loss.kl=0.1", "checkpoint.every=1", "resume=auto"]
     unbroken = train(*changes)
-    for function in ("warm_up", "write_weights", "Trainer.__init__", "_Loop.run", "Checkpoints.prune"):
-        line = 12 if function == "warm_up" else 1
+    moments = {"warm_up": 12, "write_weights": 1, "Trainer.__init__": 1, "_Loop.run": 1, "_Loop._record": 3}
+    for function, line in moments.items():
         command = [*BASE, *changes, f"run.dir={tmp_path / function}"]
         assert killable.exit_code(command, {(function, line): signal.SIGKILL}) == -signal.SIGKILL
+        assert tiny.saved_steps(tmp_path / function) == [1] * (function == "_Loop._record")
         tiny.assert_same_run(train(*changes, name=function), unbroken)
 
 

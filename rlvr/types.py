@@ -85,6 +85,11 @@ class Rollout:
     verdict: Verdict
     episode: Episode | None = None
 
+    @property
+    def answer(self) -> str:
+        """The last thing that the model wrote."""
+        return self.episode.turns[-1].action if self.episode else self.response
+
 
 @dataclass(frozen=True)
 class Group:

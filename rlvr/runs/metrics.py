@@ -9,6 +9,7 @@ import torch
 
 from rlvr.config.training import TrainConfig
 from rlvr.objectives.estimates import accuracy_interval
+from rlvr.rewards.extraction import last_box
 from rlvr.types import Group, Verdict
 from rlvr.update.learner import Update
 
@@ -74,7 +75,7 @@ def _response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
         "reward_mean": fmean(each.reward for each in verdicts),
         "success_rate": fmean(each.right for each in verdicts),
         "reasons": _reasons(verdicts),
-        "boxed_rate": fmean(each.extracted is not None for each in verdicts),
+        "boxed_rate": fmean(last_box(each.answer) is not None for each in rollouts),
         "unevaluated_share": fmean(each.unevaluated for each in verdicts),
         "length_mean": fmean(each.completion.sampled for each in rollouts),
         "truncated_share": fmean(each.completion.truncated for each in rollouts),

@@ -30,7 +30,7 @@ def describe_step(metrics: Record) -> str:
         f"{optional('rounds', 'rounds', 'd')}{short}",
         f"{update}{optional('clipped', 'clip_share', '.1%')}{optional('kl', 'kl', '.2g')}{_why_no_gradient(metrics)}",
         " ".join(f"{reason}={count}" for reason, count in metrics["reasons"].items()),
-        f"{_form(metrics)} length {show('length_mean', '.0f')} truncated {show('truncated_share', '.0%')}",
+        _form(metrics),
         f"entropy {show('entropy', '.2f')} gap {show('logprob_gap', '.0e')}",
         f"{show('tokens_per_second', '.0f')} tok/s {show('step_seconds', '.1f')}s (sample "
         f"{show('sample_seconds', '.1f')} reward {show('reward_seconds', '.1f')} "
@@ -42,7 +42,7 @@ def describe_step(metrics: Record) -> str:
 def describe_eval(record: Record) -> str:
     return (
         f"eval at step {record['step']}: accuracy {describe_accuracy(record)} on {record['problems']} held-out "
-        f"problems, {_form(record)}, truncated {record['truncated_share']:.0%}"
+        f"problems, {_form(record)}"
     )
 
 
@@ -78,7 +78,7 @@ def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
         boxed = f"; the share of boxed answers went from {first['boxed_rate']:.0%} to {last['boxed_rate']:.0%}"
         lines.append(
             f"Held-out accuracy went from {first['accuracy']:.1%} at step {first['step']} to {last['accuracy']:.1%} "
-            f"at step {last['step']} on {last['problems']} problems{'' if 'turns_mean' in last else boxed}."
+            f"at step {last['step']} on {last['problems']} problems{boxed if _about_boxes(last) else ''}."
         )
         lines.append(against_start(first, last))
     elif "groups" not in steps[0]:  # a supervised run
@@ -160,7 +160,14 @@ def _parts(metrics: Record) -> str:
 
 
 def _form(record: Record) -> str:
-    return f"turns {record['turns_mean']:.1f}" if "turns_mean" in record else f"boxed {record['boxed_rate']:.0%}"
+    turns = f"turns {record['turns_mean']:.1f} " if "turns_mean" in record else ""
+    boxed = f"boxed {record['boxed_rate']:.0%} " if _about_boxes(record) else ""
+    return f"{turns}{boxed}length {record['length_mean']:.0f} truncated {record['truncated_share']:.0%}"
+
+
+def _about_boxes(record: Record) -> bool:
+    """A task that never asks for a box is not told that it has none."""
+    return record["boxed_rate"] > 0 or any(reason.endswith("no_answer") for reason in record["reasons"])
 
 
 def _silent_groups(steps: Sequence[Record]) -> str:

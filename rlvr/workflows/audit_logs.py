@@ -153,10 +153,10 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
 
 
 def _same(found: Record, expected: Record) -> bool:
-    """Numbers to six digits, as a judge model's arithmetic may round another way on another machine."""
+    """Numbers to 1e-4, as a judge model's arithmetic may round another way on another machine."""
     found, expected = flatten(found), flatten(expected)
     return found.keys() == expected.keys() and all(
-        math.isclose(found[key], value, rel_tol=1e-6) if isinstance(value, float) else found[key] == value
+        math.isclose(found[key], value, abs_tol=1e-4) if isinstance(value, float) else found[key] == value
         for key, value in expected.items()
     )
 

@@ -55,8 +55,8 @@ def compare_across_an_update(model, capture, prompts, sampling, group_size, capa
     for step, batch in enumerate([prompts, prompts[:1]]):
         groups = twin.sample(batch, (step,))
         assert_same(graphed.sample(batch, (step,)), groups)
-        advantages = [1.0] + [-0.5] * (group_size - 1)
-        assert learner.step([tiny.make_group(batch[0], groups[0], advantages)], [advantages]).gradient_norm > 0
+        advantages, rewards = [(1.0,)] + [(-0.5,)] * (group_size - 1), [1] + [0] * (group_size - 1)
+        assert learner.step([tiny.make_group(batch[0], groups[0], rewards)], [advantages]).gradient_norm > 0
 
 
 @pytest.mark.parametrize(("temperature", "prompts"), [(0.8, PROMPTS), (0.0, PROMPTS[:1])])

@@ -1,6 +1,7 @@
 # The reference run. docs/configuration.md explains every key.
 defaults:
   - _self_
+  - command: null
   - data: math
   - prompt: boxed
   - loss: reinforce
@@ -40,6 +41,7 @@ prompt:
   template: ???
   file: null
   chat: false
+  thinking: true
   examples: []
 
 rollout:

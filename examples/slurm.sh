@@ -13,6 +13,9 @@ set -u
 
 # A requeued job keeps its id, and so its run folder.
 run="checkpoints/job-$SLURM_JOB_ID"
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=270  # seconds to finish the step and save it
+# Where the file system has no locks, a killed job leaves this file behind.
+[ "${SLURM_RESTART_COUNT:-0}" = 0 ] || rm -f "$run/.lock"
 first_node="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"
 
 srun --kill-on-bad-exit torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu \

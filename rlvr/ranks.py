@@ -1,6 +1,5 @@
 """The processes of one job. Each holds the whole model and all of a step's groups, and does a share of the work."""
 
-import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -92,16 +91,19 @@ def join_ranks(device: str) -> Ranks:
         raise UserError(f"{local} processes were started on {torch.cuda.device_count()} GPUs. Start one for each.")
     from accelerate import PartialState
 
-    fresh = not dist.is_initialized()
     try:
         state = PartialState(cpu=on_cpu, timeout=TIMEOUT)
     except (RuntimeError, ValueError) as error:
         raise UserError(f"The {size} processes cannot meet: {first_line(error)}. Start them with torchrun.") from error
     if state.num_processes != size:  # each would take itself for the only one, and write the same run
         raise UserError(f"WORLD_SIZE is {size}, but accelerate finds {state.num_processes}. Start them with torchrun.")
-    if fresh:
-        atexit.register(dist.destroy_process_group)
     return Ranks(state.process_index, size, "cpu" if on_cpu else str(state.device))
+
+
+def leave_ranks() -> None:
+    """Only after success. Under NCCL this waits for the others, and a rank that has failed must exit to end them."""
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @contextmanager

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+Record = Mapping[str, Any]  # a line of a log
+
 
 @dataclass(frozen=True)
 class Problem:

@@ -5,4 +5,4 @@ source "$(dirname "$0")/venv.sh"
 
 install_into_venv test
 cd "$root"
-exec "$venv/bin/python" -m pytest "$@"
+exec "$venv/bin/python" -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal "$@"

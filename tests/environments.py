@@ -51,3 +51,13 @@ class ScoresNaN(Echo):
 class Unseeded(Echo):
     def __init__(self, task, seed):
         super().__init__(task, None)
+
+
+class ReturnsDone(Echo):
+    def step(self, action):
+        return "a", True
+
+
+class FailsInALibrary(Echo):
+    def step(self, action):
+        return self.draw.choice([])

@@ -37,11 +37,11 @@ def compose_jobs(
 ) -> list[Config]:
     """Every job's config, so that a mistake in the last is found before the first has run."""
     own = _own_configs(config_dir, config_name)
-    base = "sft" if command == "sft" else "train"
+    base = ("command=sft",) if command == "sft" else ()
     defaults = _defaults(base)
     jobs = []
     for job in expand_jobs(overrides, multirun):
-        given = _compose(job, own, config_name, base)
+        given = _compose([*base, *job], own, config_name)
         config = resolved(build_config(given), defaults)
         jobs.append(with_stored_run(config, command, flatten(given), defaults, {key_of(each) for each in job}))
     shared = Counter(config.run.dir for config in jobs)
@@ -59,12 +59,12 @@ def compose_jobs(
 
 def recorded_config(run: RunFolder) -> Config:
     """As the manifest has it. Keys that are newer than the run take their defaults."""
-    return build_config(nest({**flatten(_defaults("train")), **recorded_settings(run.read_manifest())}))
+    return build_config(nest({**flatten(_defaults(())), **recorded_settings(run.read_manifest())}))
 
 
 @cache
-def _defaults(base: str) -> Mapping[str, Any]:
-    return _compose([], None, None, base)
+def _defaults(base: tuple[str, ...]) -> Mapping[str, Any]:
+    return _compose(base, None, None)
 
 
 def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None:
@@ -82,13 +82,13 @@ def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None
     return own
 
 
-def _compose(overrides: Sequence[str], own: Path | None, name: str | None, base: str) -> dict[str, Any]:
+def _compose(overrides: Sequence[str], own: Path | None, name: str | None) -> dict[str, Any]:
     # Hydra looks for the primary config in its first folder only.
     first, second = (own, CONFIGS) if own and name else (CONFIGS, own)
     search = [f"hydra.searchpath=[{quoted(f'file://{second}')}]"] if second else []
     try:
         with initialize_config_dir(str(first), version_base="1.3"):
-            composed = compose(name or base, [*overrides, *search])
+            composed = compose(name or "train", [*overrides, *search])
         return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except MissingConfigException as error:
         choices = f"Choose from {', '.join(sorted(error.options))}." if error.options else "Check its name."
@@ -97,7 +97,7 @@ def _compose(overrides: Sequence[str], own: Path | None, name: str | None, base:
         raise UserError(f"There is no config {error.missing_cfg_file}. {choices}") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         if (match := re.match(r"Could not override '([^']+)'", str(error))) and match[1] not in KEYS:
-            if match[1] in GROUPS:
+            if match[1] in (*GROUPS, "command"):
                 raise UserError(f"{name}.yaml has no group {match[1]}. Start it with {DEFAULTS_LIST}.") from error
             raise unknown_key(match[1]) from error
         where = f" at {key}" if (key := getattr(error, "full_key", None)) else ""

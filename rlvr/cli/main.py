@@ -78,7 +78,7 @@ def _run_jobs(command: str, options: Namespace) -> None:
     if options.cfg:
         print("---\n".join(map(as_yaml, jobs)), end="")
         return
-    from rlvr.ranks import launched_size
+    from rlvr.ranks import launched_size, leave_ranks
     from rlvr.workflows.evaluate import evaluate
     from rlvr.workflows.probe import probe
     from rlvr.workflows.train import train
@@ -93,6 +93,7 @@ def _run_jobs(command: str, options: Namespace) -> None:
     }
     for config in jobs:
         works[command](config)
+    leave_ranks()
 
 
 def _fail(message: str) -> int:

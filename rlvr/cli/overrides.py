@@ -34,6 +34,8 @@ def _choices(override: str, multirun: bool) -> list[str]:
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
         raise UserError(f"{override} is not an override. Write KEY=VALUE, with no space around the sign.")
+    if key_of(override) == "loss.name":
+        raise UserError(f"{override} would only rename the loss. To choose one, write loss={value}.")
     # Unquoted, the grammar would trip over a path like `~/數學 (1).csv` and read the revision 1e10 as a number.
     if key_of(override) in TEXT_KEYS and equals and value != "null" and not value.startswith(("'", '"')):
         return [f"{key}={quoted(text)}" for text in (value.split(",") if multirun else [value])]

@@ -47,6 +47,7 @@ class PromptConfig:
     chat: bool
     examples: tuple[Example, ...]
     file: str | None = None  # the command line reads it into `template`, so a run stores the text
+    thinking: bool = True
 
     def __post_init__(self) -> None:
         if PLACEHOLDER not in self.template:

@@ -12,6 +12,7 @@ class Component:
     reward: str  # a built-in reward's name, or a function's import path
     weight: float = 1.0
     name: str | None = None
+    required: bool = True  # for complete success
 
     def __post_init__(self) -> None:
         require(
@@ -40,6 +41,15 @@ class RewardConfig:
             for name, count in Counter(names).items():
                 if count > 1 or not name.isidentifier():
                     raise UserError(f"Each of reward.{key} needs a one-word name of its own, and {name!r} is not one.")
+        if self.components and not any(each.required for each in self.components):
+            raise UserError("None of reward.components is required, so every rollout would succeed. Require one.")
+
+    @property
+    def environment_weight(self) -> float:
+        """What an environment's own reward counts for, if there is one."""
+        if self.components:
+            return sum(each.weight for each in self.components if each.reward == "environment")
+        return float(self.name in (None, "environment") and not self.function)
 
 
 def label_of(reward: str) -> str:

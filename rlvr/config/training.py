@@ -91,6 +91,9 @@ class LossConfig:
             raise UserError("Truncated rollouts are either masked or penalised. Leave loss.truncation_penalty at 0.")
 
 
+CROSS_ENTROPY = LossConfig("cross_entropy", tempered=False, mask_truncated=False, normaliser="tokens")
+
+
 @dataclass(frozen=True)
 class OptimConfig:
     lr: float

@@ -10,7 +10,7 @@ from rlvr.config.inputs import PLACEHOLDER, PromptConfig
 from rlvr.errors import RewardError, UserError, first_line
 from rlvr.judges.reading import final_states, load_judge, shortened
 from rlvr.model.folder import content_sha256
-from rlvr.model.tokenizer import Tokenizer
+from rlvr.model.tokenizer import FIXED_DATE, Tokenizer
 from rlvr.rewards.contracts import contract, digest
 from rlvr.rewards.rubric import weighed
 from rlvr.rewards.rubric_file import Item
@@ -22,8 +22,6 @@ QUESTION = "\n\nQuestion: {}\nAnswer Yes or No."
 PLAIN_CUE = "\nAnswer:"  # for a model with no chat template
 YES, NO = ("Yes", "yes", " Yes", " yes"), ("No", "no", " No", " no")
 MIN_ROOM = 32  # tokens of a response
-# Some chat templates write today's date, and the scores would change overnight.
-_FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
 _MARK = "\ue000"  # of private use, so no chat template has it
 
 
@@ -91,7 +89,7 @@ def _frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     try:
         before, after = backend.apply_chat_template(
             [{"role": "user", "content": _MARK}],
-            chat_template=_FIXED_DATE + backend.get_chat_template(),
+            chat_template=FIXED_DATE + backend.get_chat_template(),
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,

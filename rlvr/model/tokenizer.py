@@ -1,12 +1,14 @@
 """Text to ids and back, the same way in training and evaluation."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 from rlvr.config.inputs import PLACEHOLDER, PromptConfig
 from rlvr.errors import UserError, excerpt, first_line
 
+# Some chat templates write today's date, and prompts would change overnight.
+FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
 _REPLY, _OBSERVATION = "\ue000", "\ue001"  # of private use, so no chat template has them
 
 
@@ -15,6 +17,16 @@ class Tokenizer:
         self.backend = backend
         # Base models and their tokenizers often disagree on the end token; any of them ends a rollout.
         self.stop_ids = tuple(sorted({*model_stop_ids, backend.eos_token_id} - {None}))
+        self._between_turns = cache(self._find_between_turns)
+
+    @property
+    def runs_past_its_turn(self) -> bool:
+        """Whether the chat template closes a reply with a special token that is no stop token, as base models' do."""
+        try:
+            closing = self._between_turns(True)[0][:1]
+        except UserError:  # it takes no second turn
+            return False
+        return bool({*closing} & {*self.backend.added_tokens_decoder} - {*self.stop_ids})
 
     def unused_ids(self, vocab: int) -> list[int]:
         """Rows of a padded output layer that no token maps to."""
@@ -24,7 +36,7 @@ class Tokenizer:
         """With `messages`, the problem is their last turn, and the model's chat template applies if it has one."""
         turns = _turns(messages or [("user", problem)], prompt)
         chat = self.is_chat(prompt, messages)
-        text = self._as_chat(turns) if chat else "\n\n".join(content for _, content in turns)
+        text = self._as_chat(turns, prompt.thinking) if chat else "\n\n".join(content for _, content in turns)
         # A chat template writes its own special tokens, and so does a text that opens with BOS.
         bos = self.backend.bos_token
         complete = chat or (bos is not None and text.startswith(bos))
@@ -39,15 +51,15 @@ class Tokenizer:
 
     def encode_response(self, text: str, chat: bool) -> tuple[int, ...]:
         """As the model would have to write it, with the stop token that ends its turn."""
-        closing = self._between_turns[0][:1] if chat else []
+        closing = self._between_turns(True)[0][:1] if chat else []
         stop = next(each for each in (*closing, self.backend.eos_token_id, *self.stop_ids) if each in self.stop_ids)
         return (*self._as_text(text), stop)
 
-    def encode_observation(self, text: str, action: Sequence[int], chat: bool) -> list[int]:
+    def encode_observation(self, text: str, action: Sequence[int], chat: bool, thinking: bool = True) -> list[int]:
         """What follows `action` in an episode. In a chat it is a user's turn, and the opening of the model's next."""
         if not chat:
             return self._as_text(text)
-        before, after = self._between_turns
+        before, after = self._between_turns(thinking)
         closed = action[-1] in self.stop_ids and before[:1] and before[0] in self.stop_ids
         return [*before[bool(closed) :], *self._as_text(text), *after]
 
@@ -61,10 +73,9 @@ class Tokenizer:
         text = text.encode(errors="replace").decode()  # a lone surrogate would crash the tokenizer
         return self.backend.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
-    @cached_property
-    def _between_turns(self) -> tuple[list[int], list[int]]:
+    def _find_between_turns(self, thinking: bool) -> tuple[list[int], list[int]]:
         """What the chat template writes between a reply and the user's next text, and after that text."""
-        written = self._as_chat([("user", "?"), ("assistant", _REPLY), ("user", _OBSERVATION)])
+        written = self._as_chat([("user", "?"), ("assistant", _REPLY), ("user", _OBSERVATION)], thinking)
         before, found, after = written.partition(_REPLY)[2].partition(_OBSERVATION)
         if not found:
             raise UserError("The model's chat template leaves out turns. Set prompt.chat=false, or change the model.")
@@ -72,7 +83,7 @@ class Tokenizer:
             after, add_special_tokens=False
         )
 
-    def _as_chat(self, turns: Sequence[tuple[str, str]]) -> str:
+    def _as_chat(self, turns: Sequence[tuple[str, str]], thinking: bool) -> str:
         if not self.backend.chat_template:
             raise UserError(
                 "prompt.chat=true does not work: the model has no chat template. "
@@ -80,7 +91,13 @@ class Tokenizer:
             )
         messages = [{"role": role, "content": content} for role, content in turns]
         try:
-            return self.backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            return self.backend.apply_chat_template(
+                messages,
+                chat_template=FIXED_DATE + self.backend.get_chat_template(),
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=thinking,
+            )
         except Exception as error:  # the template is the model's own program, and may raise anything
             raise UserError(
                 f"The model's chat template refuses the turns {excerpt(', '.join(role for role, _ in turns), 200)}: "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from statistics import NormalDist, fmean
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -44,3 +45,16 @@ def pass_at(k: int, right: int, samples: int) -> float:
     if not 1 <= k <= samples:
         raise ValueError(f"pass@{k} cannot be estimated from {samples} samples")
     return 1 - all_from(samples - right, samples, k)
+
+
+def expected_rounds(mixed: float, size: int, cap: int) -> float:
+    """Of dynamic sampling: a further round of `size` groups is taken as long as fewer than `size` are mixed."""
+    if not 0 < mixed < 1:
+        return 1 if mixed else cap
+
+    def chance(count: int, groups: int) -> float:
+        ways = math.lgamma(groups + 1) - math.lgamma(count + 1) - math.lgamma(groups - count + 1)
+        return math.exp(ways + count * math.log(mixed) + (groups - count) * math.log1p(-mixed))
+
+    short = (sum(chance(count, taken * size) for count in range(size)) for taken in range(1, cap))
+    return 1 + sum(takewhile(lambda each: each > 1e-9, short))

@@ -17,13 +17,15 @@ def is_mixed(returns: Returns) -> bool:
     return any(max(row) > min(row) for row in returns)
 
 
-def turn_returns(episode: Episode, total: float, config: EnvConfig) -> list[float]:
+def turn_returns(episode: Episode, total: float, config: EnvConfig, weight: float = 1.0) -> list[float]:
     """From each turn on. `total` is the episode's reward; what its turns did not pay of that comes with the last.
+
+    `weight` is that of the environment's reward in the total.
 
     Shaping adds discount * potential(next) - potential(now) to each turn. The potential at the end is 0, whatever the
     environment would say, so these terms telescope to -potential(now). They are summed so, which leaves no rounding.
     """
-    rewards = [turn.reward for turn in episode.turns[:-1]]
+    rewards = [weight * turn.reward for turn in episode.turns[:-1]]
     returns, ahead = [], 0.0
     for reward in reversed([*rewards, total - sum(rewards)]):
         returns.append(ahead := reward + config.discount * ahead)
@@ -37,5 +39,5 @@ def _returns(rollout: Rollout, config: Config) -> list[float]:
     total = rollout.verdict.reward - config.loss.truncation_penalty * rollout.completion.truncated
     if rollout.episode is None:
         return [total]
-    returns = turn_returns(rollout.episode, total, config.env)
+    returns = turn_returns(rollout.episode, total, config.env, config.reward.environment_weight)
     return returns if config.env.advantages == "turn" else returns[:1]

@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from rlvr.config import flatten
-from rlvr.reports.reading import Record, Run, number
+from rlvr.reports.reading import Run, number
+from rlvr.types import Record
 
 MAX_POINTS = 150
 _COLOURS = ("#2f7ed8", "#e8812a", "#1fa37a", "#c75fa8", "#8a6fdf", "#b89a1c", "#d9534f", "#3fb0c9")

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path
@@ -12,8 +12,7 @@ from typing import Any
 from rlvr.config import flatten
 from rlvr.reports.rollouts import Sample, sample
 from rlvr.runs.folder import EVALS, METRICS, UNSEALINGS, RunFolder, open_run
-
-Record = Mapping[str, Any]
+from rlvr.types import Record
 
 _NOT_SETTINGS = ("run.dir", "resume")
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from statistics import fmean
 
 from rlvr.config import flatten
-from rlvr.reports.reading import Record, Run, number
+from rlvr.reports.reading import Run, number
 from rlvr.runs.summary import against_start, describe_training
+from rlvr.types import Record
 
 
 @dataclass(frozen=True)

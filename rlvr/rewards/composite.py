@@ -32,6 +32,7 @@ class Composite:
     components: Mapping[str, tuple[float, Reward | None]]
     monitors: Mapping[str, Reward | None]
     environments: Environments | None = None
+    optional: frozenset[str] = frozenset()  # components that are no part of success
 
     @property
     def sole(self) -> Reward | None:
@@ -49,6 +50,7 @@ class Composite:
         rules = {
             "version": str(VERSION),
             "components": {name: {"weight": weight, **of(each)} for name, (weight, each) in self.components.items()},
+            "optional": sorted(self.optional),
             "monitors": {name: of(each) for name, each in self.monitors.items()},
             "environment": self.environments and self.environments.contract,
         }
@@ -86,6 +88,8 @@ class Composite:
             return next(iter(parts.values()))
         weights = {name: weight for name, (weight, _) in self.components.items()}
         failed = [name for name, each in parts.items() if (not each.right if weights[name] > 0 else each.reward > 0)]
+        failed = [name for name in failed if name not in self.optional]
+        inner = {f"{name}_{item}": own for name, each in parts.items() for item, own in each.components.items()}
         terms = [weights[name] * each.reward for name, each in parts.items()]
         if not math.isfinite(sum(terms)):
             raise RewardError(f"The weighted reward on {case.problem.origin} is not finite. Lower the weights.")
@@ -95,7 +99,7 @@ class Composite:
             next((each.extracted for each in parts.values() if each.extracted is not None), None),
             any(each.unevaluated for each in parts.values()),
             success=not failed,
-            components=parts,
+            components={**inner, **parts},
         )
 
     @property

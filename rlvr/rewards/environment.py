@@ -59,6 +59,8 @@ class Play:
         observation, reward = result if isinstance(result, tuple) and len(result) == 2 else (result, 0.0)
         if not isinstance(observation, str | None):
             raise call.refusal(result, "text or None, alone or with a reward")
+        if isinstance(reward, bool):  # the habit of returning (observation, done) would be paid for
+            raise call.refusal(result, "a number as the turn's reward, and None as the observation to end the episode")
         self._turns.append(Turn(action, observation, call.number(reward), potential))
         return observation
 

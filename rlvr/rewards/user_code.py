@@ -47,7 +47,9 @@ class Call:
         try:
             return work()
         except (Exception, SystemExit) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
+            # This frame and the caller's lambda come first. The user's own line says more than a library's.
+            frames = traceback.extract_tb(error.__traceback__)
+            frame = [each for each in frames if each.filename == frames[:3][-1].filename][-1]
             raise RewardError(
                 f"{self.path} raised {type(error).__name__} ({first_line(error)}) at "
                 f"{Path(frame.filename).name}:{frame.lineno} on {self.case}. Fix it, then resume."

@@ -45,7 +45,7 @@ class _Trajectory:
 
     def __init__(self, prompt: Prompt, play: Play, folder: ModelFolder, config: Config) -> None:
         self.prompt, self._play, self._tokenizer = prompt, play, folder.tokenizer
-        self._chat = folder.tokenizer.is_chat(config.prompt, prompt.problem.messages)
+        self._chat = folder.tokenizer.is_chat(config.prompt, prompt.problem.messages), config.prompt.thinking
         # Another turn is taken only if an action of full length would fit.
         self._room = min(config.env.max_tokens, folder.spec.context - len(prompt.ids)) - config.rollout.max_new_tokens
         self.ids: list[int] = []
@@ -59,7 +59,7 @@ class _Trajectory:
         observation = self._play.step(self._tokenizer.decode(action.ids))
         if observation is None or last:
             return False
-        ids = self._tokenizer.encode_observation(observation, action.ids, self._chat)
+        ids = self._tokenizer.encode_observation(observation, action.ids, *self._chat)
         self._out_of_room = len(self.ids) + len(ids) > self._room
         if not self._out_of_room:
             self.ids += ids

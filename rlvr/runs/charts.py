@@ -1,13 +1,12 @@
 """What W&B shows of a run: metric names in groups, and a table of sample rollouts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import groupby
 from math import ceil
 from typing import Any
 
 from rlvr.config import flatten
-
-Record = Mapping[str, Any]
+from rlvr.types import Record
 
 _GROUPS = {
     "reward": "reward_mean success_rate boxed_rate unevaluated_share exploit_share hacking_alarm",

@@ -29,7 +29,10 @@ def claim(directory: str | None, resume: bool) -> Iterator[RunFolder]:
         # The operating system holds the lock, so it ends with its process, however that dies.
         lock = FileLock(run.path / _LOCK).acquire(timeout=0)
     except Timeout as error:
-        raise UserError(f"Another process is writing {run.path}. Stop it first, or change run.dir.") from error
+        raise UserError(
+            f"Another process is writing {run.path}. Stop it first, or change run.dir. "
+            f"If there is none, delete the file {_LOCK} there."
+        ) from error
     try:
         with lock:
             _check_usable(run, resume)  # again: another process may have used it in the meantime

@@ -10,8 +10,8 @@ from rlvr.config import Config
 from rlvr.objectives.estimates import accuracy_interval, all_from
 from rlvr.objectives.returns import group_returns
 from rlvr.runs.metrics import eval_metrics
-from rlvr.runs.summary import LOW_SIGNAL_SHARE, Record, advice, describe_accuracy
-from rlvr.types import Group
+from rlvr.runs.summary import LOW_SIGNAL_SHARE, advice, describe_accuracy
+from rlvr.types import Group, Record
 
 FIRST_STEPS = 10  # by then the policy has hardly moved
 _KINDS = ("all_wrong", "mixed", "all_right")

@@ -1,12 +1,11 @@
 """Signs of reward hacking: the training reward rises while an independent measure gets worse."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import fmean
-from typing import Any
 
-Record = Mapping[str, Any]
+from rlvr.types import Record
 
 _SHORTEST_BLOCK, _BLOCKS = 5, 5
 _ERRORS = 4  # a change counts beyond this many standard errors: the test is repeated at every step

@@ -1,6 +1,6 @@
 """Sends each record to the run folder, the terminal and W&B."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from rlvr.runs.folder import EVALS, METRICS, ROLLOUTS, RunFolder
@@ -8,6 +8,7 @@ from rlvr.runs.hacking import hacking_signs
 from rlvr.runs.summary import alarms, describe_eval, describe_step
 from rlvr.runs.terminal import StepProgress, say, warn
 from rlvr.runs.tracker import Tracker
+from rlvr.types import Record
 
 _WATCHED = ("step", "reward_mean", "success_rate", "monitors")
 
@@ -18,7 +19,7 @@ class Logger:
         self._steps, self._evals = list(map(_watched, folder.stream(METRICS))), folder.records(EVALS)
         self._warned: set[str] = set()
 
-    def step(self, metrics: Mapping[str, Any], rollouts: Iterable[Mapping[str, Any]]) -> None:
+    def step(self, metrics: Record, rollouts: Iterable[Record]) -> None:
         rollouts = list(rollouts)
         self._steps.append(_watched(metrics))
         signs = hacking_signs(self._steps, self._evals)
@@ -31,12 +32,12 @@ class Logger:
             warn(alarm)
         self._warned.update(signs)
 
-    def evaluation(self, record: dict[str, Any]) -> None:
-        self._evals.append(record)
+    def evaluation(self, record: Record) -> None:
+        self._evals.append(dict(record))
         self._folder.append(EVALS, [record])
         self._tracker.evaluation(record)
         say(describe_eval(record))
 
 
-def _watched(metrics: Mapping[str, Any]) -> dict[str, Any]:
+def _watched(metrics: Record) -> dict[str, Any]:
     return {key: metrics[key] for key in _WATCHED if key in metrics}

@@ -1,13 +1,11 @@
 """A rollout as a line of rollouts.jsonl, and back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from rlvr.objectives.advantages import Advantage
-from rlvr.types import Completion, Episode, Group, Problem, Prompt, Rollout, Turn, Verdict
-
-Record = Mapping[str, Any]
+from rlvr.types import Completion, Episode, Group, Problem, Prompt, Record, Rollout, Turn, Verdict
 
 
 def rollout_records(

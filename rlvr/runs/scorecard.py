@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from rlvr.errors import excerpt
-from rlvr.runs.summary import Record, describe_accuracy
+from rlvr.runs.summary import describe_accuracy
+from rlvr.types import Record
 
 _VALUES_LISTED = 30
 

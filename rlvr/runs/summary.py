@@ -1,13 +1,11 @@
 """What a run's records mean, in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 from rlvr.objectives.estimates import paired_interval
 from rlvr.runs.hacking import hacking_signs
-
-Record = Mapping[str, Any]
+from rlvr.types import Record
 
 LOW_SIGNAL_SHARE = 0.25
 _STEPS_LISTED = 12
@@ -138,19 +136,24 @@ def advice(steps: Sequence[Record]) -> str:
     """The remedy that fits the way in which groups lack signal."""
     wrong, right = _total(steps, "all_wrong_groups"), _total(steps, "all_right_groups")
     tied = _total(steps, "zero_advantage_groups") - wrong - right
-    select = "train.curriculum=true spends fewer rollouts on such problems, and train.max_rounds=4 refills the batch."
-    if tied > max(wrong, right):
-        return "The reward rarely tells rollouts apart: make it finer, or raise rollout.temperature."
-    if right > wrong:
-        return f"The problems are too easy for this model: use harder ones. {select}"
-    remedies = []
+    select = ["train.curriculum=true spends fewer rollouts on such problems, and train.max_rounds=4 refills the batch."]
+    if "rounds" in steps[0] or not _total(steps, "mixed_groups"):  # it is being done, or there is nothing to select
+        select = []
+    success, remedies = fmean(each["success_rate"] for each in steps), []
+    if right > wrong and success > 0.5:
+        return " ".join(["The problems are too easy for this model: use harder ones.", *select])
+    if max(right, tied) > wrong:
+        remedies.append(
+            f"Groups tie above a reward of 0 while {success:.0%} of rollouts succeed: if those that tie differ in "
+            "merit, make the reward finer."
+        )
     if (truncated := fmean(each["truncated_share"] for each in steps)) > 0.25:
         remedies.append(f"{truncated:.0%} of rollouts were cut off: raise rollout.max_new_tokens.")
     unboxed = sum(each["reasons"].get("no_answer", 0) for each in steps)
     if (share := unboxed / sum(sum(each["reasons"].values()) for each in steps)) > 0.5:
         remedies.append(f"{share:.0%} of rollouts had no boxed answer: show one in the prompt, or start with rlvr sft.")
     remedies.append("Try easier problems, a stronger model, or a larger rollout.group_size.")
-    return " ".join([*remedies, select] if _total(steps, "mixed_groups") else remedies)
+    return " ".join([*remedies, *select])
 
 
 def _parts(metrics: Record) -> str:

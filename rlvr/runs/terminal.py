@@ -1,10 +1,14 @@
 """The terminal: a progress bar under the log when someone is watching, plain lines when piped."""
 
+import errno
+import os
 import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Self
+from typing import Self, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -19,11 +23,27 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    with _even_if_closed(sys.stdout):
+        print(printable(text), flush=True)
 
 
 def warn(text: str) -> None:
-    Console(stderr=True, soft_wrap=True).print(Text(f"warning: {printable(text)}", style="bold yellow"))
+    console = Console(stderr=True, soft_wrap=True)
+    with console.capture() as styled:
+        console.print(Text(f"warning: {printable(text)}", style="bold yellow"))
+    with _even_if_closed(sys.stderr):
+        print(styled.get(), end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _even_if_closed(stream: TextIO) -> Iterator[None]:
+    """Ctrl-C also ends a `| tee`, and a lost connection its terminal. Neither may keep a run from being saved."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Countdown:

@@ -58,6 +58,11 @@ def download(source: HubSplit, usual_split: str | None = None) -> tuple[list[Row
     table = splits[split]
     # datasets names the folder that it caches a hub data set in after the commit.
     commit = Path(table.cache_files[0]["filename"]).parent.name if table.cache_files else None
+    pinned = [each for each in (commit, source.revision) if re.fullmatch("[0-9a-f]{40}", each or "")]
+    if len(set(pinned)) > 1:  # with no connection, datasets takes the newest copy that it has
+        raise UserError(
+            f"{source.id} is pinned to {source.revision}, but the copy at hand is {commit}. Load it once online."
+        )
     record = {"id": source.id, "subset": source.subset, "split": split, "revision": source.revision or commit}
     rows = arrow_rows(f"{source.id}:{split}", table.data.table)
     return rows, {key: str(value) for key, value in record.items() if value}

@@ -20,7 +20,8 @@ from rlvr.tasks.dataset import Dataset, load_dataset
 from rlvr.tasks.problems import identity
 from rlvr.types import Prompt
 from rlvr.workflows import audit_logs
-from rlvr.workflows.plan import data_record, sealed_record, training_prompts
+from rlvr.workflows.identity import data_record, sealed_record
+from rlvr.workflows.plan import training_prompts
 from rlvr.workflows.scoring import open_reward
 
 _FAULTS_SHOWN = 3

@@ -16,9 +16,9 @@ from rlvr.rewards.environment import Play
 from rlvr.rollout.prompts import encode_prompt
 from rlvr.runs.folder import METRICS, ROLLOUTS, RunFolder
 from rlvr.runs.metrics import batch_metrics
-from rlvr.runs.records import Record, stored_group, stored_problem, stored_rollout, verdict_record
+from rlvr.runs.records import stored_group, stored_problem, stored_rollout, verdict_record
 from rlvr.tasks.dealer import Dealer
-from rlvr.types import Problem, Prompt
+from rlvr.types import Problem, Prompt, Record
 
 
 @dataclass(frozen=True)
@@ -138,9 +138,9 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
     said = [turn.action for turn in episode.turns] if episode else [rollout.response]
     rebuilt = list(actions[0])
     if episode:
-        chat = tokenizer.is_chat(logs.config.prompt, stored_problem(record).messages)
+        chat = tokenizer.is_chat(logs.config.prompt, stored_problem(record).messages), logs.config.prompt.thinking
         for turn, before, action in zip(episode.turns, actions, actions[1:], strict=False):
-            rebuilt += [*tokenizer.encode_observation(turn.observation or "", before, chat), *action]
+            rebuilt += [*tokenizer.encode_observation(turn.observation or "", before, *chat), *action]
     whole = tuple(rebuilt) == completion.ids and (not episode or episode.transcript == rollout.response)
     if not whole or list(map(tokenizer.decode, actions)) != said:
         yield f"completion_ids do not spell {excerpt(rollout.response)}"

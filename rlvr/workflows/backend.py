@@ -7,10 +7,15 @@ from typing import Literal
 
 import torch
 
+from rlvr.config import Config
 from rlvr.config.training import RolloutConfig
 from rlvr.errors import first_line
 from rlvr.kernels.logprobs import LogprobKernels
 from rlvr.model.decoder import Decoder
+from rlvr.model.folder import ModelFolder
+from rlvr.ranks import Ranks
+from rlvr.rewards.composite import Composite
+from rlvr.rollout.player import Player
 from rlvr.runs.terminal import warn
 from rlvr.sampler.engine import Sampler
 from rlvr.sampler.graphs import CudaCapture
@@ -53,6 +58,21 @@ class Backend:
         release_freed_memory()
         capture = CudaCapture(self._streams[purpose]) if self._streams else None
         return Sampler(self._model, sampling, group_size, capacity, capture, self._kernels.stepper)
+
+    def player(
+        self,
+        purpose: Purpose,
+        config: Config,
+        folder: ModelFolder,
+        reward: Composite,
+        temperature: float,
+        group_size: int,
+        capacity: Extent,
+        ranks: Ranks,
+    ) -> Player:
+        sampling = Sampling(temperature, config.rollout.top_p, config.logprob_temperature, folder.tokenizer.stop_ids)
+        sampler = self.sampler(purpose, sampling, 1 if config.env.name else group_size, capacity)
+        return Player(sampler, group_size, folder, reward, config, ranks)
 
 
 def _fastest_kernels(model: Decoder) -> Kernels:

@@ -13,9 +13,10 @@ from rlvr.config import Config
 from rlvr.config.tiny import TINY
 from rlvr.errors import UserError, excerpt
 from rlvr.model.folder import ModelFolder, open_model
+from rlvr.ranks import Ranks
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
-from rlvr.rollout.player import Player, extent
+from rlvr.rollout.player import extent
 from rlvr.rollout.prompts import encode_dataset
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.claim import claim
@@ -32,8 +33,8 @@ from rlvr.tasks.rows import column_key
 from rlvr.types import Group, Prompt
 from rlvr.workflows.backend import Backend
 from rlvr.workflows.hardware import memory_errors_explained, pick_device, pick_dtype
+from rlvr.workflows.identity import describe_machine
 from rlvr.workflows.memory import capacity, evaluation_cache_gib
-from rlvr.workflows.plan import describe_machine, sampling
 from rlvr.workflows.scoring import open_reward
 
 _PROBLEMS, _SUMMARY = "problems.jsonl", "summary.json"
@@ -154,9 +155,7 @@ def _roll_out(
     room = capacity(wanted, folder.spec, device, dtype, cache_gib)
     say(f"Scoring {folder.name} on {len(subject.prompts)} problems")
     backend = Backend(folder.load(device, dtype), config.rollout)
-    drawing = sampling(config, folder, config.eval_temperature)
-    sampler = backend.sampler("eval", drawing, 1 if config.env.name else samples, room)
-    player = Player(sampler, samples, folder, reward, config)
+    player = backend.player("eval", config, folder, reward, config.eval_temperature, samples, room, Ranks())
     return player.play(subject.prompts, (config.seed, "eval"), progress=RolloutProgress(wanted.rows).show)[0]
 
 

@@ -9,7 +9,8 @@ from rlvr.config import Config, flatten
 from rlvr.model.folder import content_sha256
 from rlvr.runs.settings import differences, recorded_settings, settings
 from rlvr.runs.terminal import warn
-from rlvr.workflows.plan import Plan, data_record
+from rlvr.workflows.identity import data_record, targets_record
+from rlvr.workflows.plan import Plan
 
 
 def build_manifest(plan: Plan, config: Config, backend: Mapping[str, object]) -> dict[str, Any]:
@@ -35,6 +36,7 @@ def build_manifest(plan: Plan, config: Config, backend: Mapping[str, object]) ->
         "stop_ids": list(folder.tokenizer.stop_ids),
         "reward": plan.reward.contract,
         **data_record(config, plan.data),
+        **targets_record(plan.targets),
         "data_sources": plan.data.sources,
         "dropped_rows": [asdict(row) for row in plan.data.dropped],
         "config": settings(config),

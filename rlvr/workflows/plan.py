@@ -1,11 +1,8 @@
 """Everything about a run that can be settled, or refused, before any weight is loaded."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from platform import python_version
 from typing import Any, Literal
 
 import torch
@@ -21,11 +18,11 @@ from rlvr.rollout.prompts import encode_dataset
 from rlvr.runs.claim import START
 from rlvr.runs.folder import RunFolder
 from rlvr.sampler.state import Extent
-from rlvr.sampler.step import Sampling
-from rlvr.tasks.dataset import Dataset, content_hash, load_dataset
+from rlvr.tasks.dataset import Dataset, load_dataset
 from rlvr.tasks.demonstrations import script_of
 from rlvr.types import Group, Problem, Prompt
 from rlvr.workflows.hardware import pick_device, pick_dtype
+from rlvr.workflows.identity import data_record, describe_machine, targets_record
 from rlvr.workflows.memory import Sizes, capacity, choose_sizes
 from rlvr.workflows.resume import Resume, find_resume
 from rlvr.workflows.scoring import open_reward
@@ -33,8 +30,6 @@ from rlvr.workflows.targets import build_targets
 from rlvr.workflows.warm_up import blank_start
 
 Command = Literal["train", "sft", "probe"]
-
-_PACKAGES = ("rlvr", "torch", "transformers", "tokenizers")
 
 
 @dataclass(frozen=True)
@@ -111,6 +106,8 @@ def plan_run(command: Command, config: Config, run: RunFolder, ranks: Ranks) -> 
         targets, dropped = build_targets(config, data, folder, reward)
         data, longest = replace(data, dropped=dropped), max(each.rollouts[0].completion.sampled for each in targets)
         training = replace(training, rows=count, suffix_span=longest)
+        if resume:
+            resume.check_same(targets_record(targets))
     evaluation = None
     if command == "probe":
         evaluation = extent(config, data.train, config.probe.problems, config.probe_samples)
@@ -124,42 +121,6 @@ def plan_run(command: Command, config: Config, run: RunFolder, ranks: Ranks) -> 
 def training_prompts(config: Config, problems: Dataset[Problem], folder: ModelFolder) -> Dataset[Prompt]:
     data = encode_dataset(problems, config.prompt, folder, config.rollout.max_new_tokens)
     return replace(data, dev=data.dev[: config.eval.limit])
-
-
-def data_record(config: Config, data: Dataset[Prompt]) -> dict[str, Any]:
-    """The manifest's entries that identify the problems."""
-    whole_rows = config.reads_rows
-    hashes = {
-        name: {"problems": len(prompts), "sha256": content_hash([each.problem for each in prompts], whole_rows)}
-        for name, prompts in (("train", data.train), ("dev", data.dev))
-    }
-    return {"data": hashes, "sealed": sealed_record(data.sealed)}
-
-
-def sealed_record(identities: frozenset[str]) -> dict[str, Any]:
-    return {"problems": len(identities), "sha256": hashlib.sha256("".join(sorted(identities)).encode()).hexdigest()}
-
-
-def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    on_cpu = device.type == "cpu"
-    return {
-        "versions": {"python": python_version(), **{name: _version(name) for name in _PACKAGES}},
-        "device": str(device),
-        "device_name": "cpu" if on_cpu else torch.cuda.get_device_name(device),
-        "cpu": f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads" if on_cpu else None,
-        "dtype": str(dtype).removeprefix("torch."),
-    }
-
-
-def sampling(config: Config, folder: ModelFolder, temperature: float) -> Sampling:
-    return Sampling(temperature, config.rollout.top_p, config.logprob_temperature, folder.tokenizer.stop_ids)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:  # run from a checkout that was never installed
-        return None
 
 
 def _starting_model(config: Config, resume: Resume | None) -> ModelFolder:

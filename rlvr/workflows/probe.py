@@ -8,14 +8,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rlvr.config import Config
+from rlvr.objectives.estimates import expected_rounds
 from rlvr.ranks import Ranks
 from rlvr.runs.folder import RunFolder
 from rlvr.runs.forecast import describe_forecast, forecast, remedy
 from rlvr.runs.terminal import RolloutProgress, say
 from rlvr.tasks.dataset import batch_at
+from rlvr.workflows.announcement import announce
 from rlvr.workflows.hardware import memory_errors_explained
 from rlvr.workflows.plan import Plan, plan_run
-from rlvr.workflows.train import announce
 from rlvr.workflows.trainer import Trainer
 from rlvr.workflows.warm_up import warm_up
 
@@ -54,7 +55,7 @@ def _step_seconds(trainer: Trainer, config: Config, mixed: float) -> float:
         return trainer.learn(batch, batch.groups, advantages)[1]["update_seconds"]
 
     _, silent, full = map(update_seconds, (0.0, 0.0, 1.0))  # the first allocates the optimiser's state
-    rounds = min(config.train.max_rounds, 1 / mixed if mixed else math.inf)
+    rounds = expected_rounds(mixed, config.train.prompts_per_step, config.train.max_rounds)
     return rounds * sum(batch.seconds.values()) + silent + rounds * mixed * max(0.0, full - silent)
 
 

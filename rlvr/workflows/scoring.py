@@ -43,7 +43,8 @@ def open_reward(config: Config) -> Composite:
     only = Component(settings.function or settings.name or ("environment" if environments else "boxed"))
     components = {each.label: (each.weight, find(key, each.reward)) for each in settings.components or [only]}
     monitors = {label_of(name): find("reward.monitors", name) for name in settings.monitors}
-    return Composite(components, monitors, environments)
+    optional = frozenset(each.label for each in settings.components if not each.required)
+    return Composite(components, monitors, environments, optional)
 
 
 def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:

@@ -20,7 +20,10 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
-            self._previous = {each: signal.signal(each, self._handle) for each in (signal.SIGINT, signal.SIGTERM)}
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+                numbers.append(signal.SIGHUP)
+            self._previous = {each: signal.signal(each, self._handle) for each in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:

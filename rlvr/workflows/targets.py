@@ -67,6 +67,8 @@ def _verified_rollouts(path: str) -> dict[str, dict[str, tuple[int, ...]]]:
     """By problem, each distinct response and its ids."""
     found: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     for record in open_run(path).stream(ROLLOUTS):
+        if "turns" in record:
+            raise UserError(f"sft.rollouts={path} is a run of episodes, which cannot be targets. Name another.")
         if record["success"] and not record["truncated"]:
             found[identity(record["problem"])].setdefault(record["response"], tuple(record["completion_ids"]))
     return found

@@ -1,14 +1,15 @@
 """`rlvr sft`'s step. Cross-entropy is the policy gradient of given responses, each with an advantage of 1."""
 
-from rlvr.config.training import LossConfig
+from collections.abc import Sequence
+
+from rlvr.config.training import CROSS_ENTROPY
 from rlvr.runs.records import rollout_records
+from rlvr.types import Record
+from rlvr.workflows.base_trainer import BaseTrainer, Batch
 from rlvr.workflows.plan import Plan
-from rlvr.workflows.policy import Batch, Policy, Record
-
-CROSS_ENTROPY = LossConfig("cross_entropy", tempered=False, mask_truncated=False, normaliser="tokens")
 
 
-class Teacher(Policy):
+class Teacher(BaseTrainer):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, CROSS_ENTROPY, 1, len(plan.targets))
 
@@ -16,7 +17,7 @@ class Teacher(Policy):
         indices = next(self.dealer.rounds())
         return Batch(step, indices, [self._plan.targets[index] for index in indices], {})
 
-    def update(self, batch: Batch) -> tuple[Record, list[Record]]:
+    def update(self, batch: Batch) -> tuple[Record, Sequence[Record]]:
         advantages = [[(1.0,)]] * len(batch.groups)
         _, metrics = self.learn(batch, batch.groups, advantages)
         self.dealer = self.dealer.after(batch.indices, [group.rewards for group in batch.groups])

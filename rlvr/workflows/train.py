@@ -1,10 +1,12 @@
 """`rlvr train` and `rlvr sft`: start or resume a run, take its steps, and say how it went."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Literal
+
+import torch
 
 from rlvr.config import Config
 from rlvr.config.outputs import RunConfig
@@ -18,10 +20,12 @@ from rlvr.runs.settings import settings
 from rlvr.runs.summary import best_step, summarise
 from rlvr.runs.terminal import StepProgress, say, warn
 from rlvr.runs.tracker import Tracker
+from rlvr.types import Record
+from rlvr.workflows.announcement import announce
+from rlvr.workflows.base_trainer import BaseTrainer
 from rlvr.workflows.hardware import memory_errors_explained
 from rlvr.workflows.manifest import build_manifest
 from rlvr.workflows.plan import Plan, plan_run
-from rlvr.workflows.policy import Policy, Record
 from rlvr.workflows.stopping import StopSignals
 from rlvr.workflows.teacher import Teacher
 from rlvr.workflows.trainer import Trainer
@@ -37,13 +41,13 @@ def train(config: Config, command: Literal["train", "sft"] = "train") -> None:
         ranks.lead(lambda: announce(plan))
         if plan.warms_up:
             ranks.lead(lambda: warm_up(config, plan.data.train, plan.folder, run))
-        policy = ranks.together(lambda: Teacher(plan) if command == "sft" else Trainer(plan))
+        trainer = ranks.together(lambda: Teacher(plan) if command == "sft" else Trainer(plan))
         signals = stack.enter_context(StopSignals(ranks))
         # The folder is written only now, so a run that cannot start leaves nothing behind.
-        stored, manifest = ranks.lead(lambda: _write_folder(plan, policy, run))
+        stored, manifest = ranks.lead(lambda: _write_folder(plan, trainer, run))
         checkpoints = Checkpoints(run, manifest["run_id"])
         with _logging(plan, checkpoints, stored) as logger:
-            _Loop(plan, policy, logger, checkpoints, provenance(manifest), signals).run()
+            _Loop(plan, trainer, logger, checkpoints, provenance(manifest), signals).run()
         if ranks.main:
             _conclude(checkpoints, config.train.steps)
 
@@ -52,13 +56,13 @@ class _Loop:
     def __init__(
         self,
         plan: Plan,
-        policy: Policy,
+        trainer: BaseTrainer,
         logger: Logger | None,
         checkpoints: Checkpoints,
         origin: dict[str, Any],
         signals: StopSignals,
     ) -> None:
-        self._plan, self._policy, self._logger, self._signals = plan, policy, logger, signals
+        self._plan, self._trainer, self._logger, self._signals = plan, trainer, logger, signals
         self._checkpoints, self._origin, self._lead = checkpoints, origin, plan.ranks.lead
         self._evals = self._lead(lambda: checkpoints.run.records(EVALS))
         self._done = self._saved = plan.done
@@ -67,9 +71,9 @@ class _Loop:
         try:
             self._close_step()  # a kill may have cut this short
             for step in range(self._done + 1, self._plan.config.train.steps + 1):
-                with self._signals.safe():
-                    batch = self._policy.roll_out(step)
-                self._record(*self._policy.update(batch))
+                with self._abandonable():
+                    batch = self._trainer.roll_out(step)
+                self._record(*self._trainer.update(batch))
                 self._close_step()
             self._signals.check()  # or a sweep would go on to its next run
         except (Stopped, RewardError):
@@ -78,7 +82,17 @@ class _Loop:
                 say(f"Saved after step {self._saved}.")
             raise
 
-    def _record(self, metrics: Record, rollouts: list[Record]) -> None:
+    @contextmanager
+    def _abandonable(self) -> Iterator[None]:
+        try:
+            with self._signals.safe():
+                yield
+        except (MemoryError, torch.OutOfMemoryError):
+            if self._plan.ranks.size == 1:  # other ranks would not know to join in
+                self._save()
+            raise
+
+    def _record(self, metrics: Record, rollouts: Sequence[Record]) -> None:
         self._lead(lambda: self._logger.step(metrics, rollouts) if self._logger else None)
         self._done = metrics["step"]
 
@@ -92,10 +106,10 @@ class _Loop:
         if due(config.checkpoint.every):
             self._save()
         if self._plan.evaluates and due(config.eval.every) and all(each["step"] != step for each in self._evals):
-            with self._signals.safe():
-                record = self._policy.evaluate(step)
+            with self._abandonable():
+                record = self._trainer.evaluate(step)
             self._lead(lambda: self._logger.evaluation(record) if self._logger else None)
-            self._evals.append(record)
+            self._evals.append(dict(record))
             if best_step(self._evals) == step:
                 self._save()
         if self._saved == step:
@@ -103,7 +117,7 @@ class _Loop:
 
     def _save(self) -> None:
         if self._saved != self._done:
-            state = self._plan.folder, self._policy.optimizer, self._policy.dealer.state(), self._origin
+            state = self._plan.folder, self._trainer.optimizer, self._trainer.dealer.state(), self._origin
             self._lead(lambda: self._checkpoints.save(self._done, *state))
             self._saved = self._done
             self._prune()
@@ -112,11 +126,11 @@ class _Loop:
         self._lead(lambda: self._checkpoints.prune(self._plan.config.checkpoint.keep, best_step(self._evals)))
 
 
-def _write_folder(plan: Plan, policy: Policy, run: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
+def _write_folder(plan: Plan, trainer: BaseTrainer, run: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the settings as stored, and the manifest."""
     reward = replace(plan.config.reward, allow_change=False)
     config = replace(plan.config, resume=None, run=RunConfig(str(run.path)), reward=reward)
-    manifest = build_manifest(plan, config, policy.backend.record)
+    manifest = build_manifest(plan, config, trainer.backend.record)
     run.write(config, manifest, plan.data.sealed)
     if plan.resume:
         plan.resume.go_back()
@@ -136,7 +150,7 @@ def _logging(plan: Plan, checkpoints: Checkpoints, stored: dict[str, Any]) -> It
             yield Logger(run, progress, tracker)
     except BaseException as error:
         tracker.close(failed=True)
-        if isinstance(error, KeyboardInterrupt | ResumableError | OSError):
+        if isinstance(error, KeyboardInterrupt | ResumableError | OSError | MemoryError | torch.OutOfMemoryError):
             warn(f"The run stopped early. To continue it: rlvr {plan.command} resume={shlex.quote(str(run.path))}")
         raise
     tracker.close(failed=False)
@@ -149,18 +163,3 @@ def _conclude(checkpoints: Checkpoints, last: int) -> None:
     say(f"The model is in {checkpoints.path(last)}")
     if (best := best_step(evals)) and best != last and best in checkpoints.steps():
         say(f"The best on the development set is {checkpoints.path(best)}")
-
-
-def announce(plan: Plan) -> None:
-    data, setup = plan.data, plan.setup()
-    processes = f", in {plan.ranks.size} processes" if plan.ranks.size > 1 else ""
-    say(f"Model: {plan.folder.name}, in {setup['dtype']} on {setup['device_name']}{processes}")
-    say(f"Problems: {len(data.train)} for training, {len(data.dev)} for development, {len(data.sealed)} sealed")
-    if data.dropped:
-        warn(f"Rows left out: {len(data.dropped)}, listed in a run's manifest.json. The first is {data.dropped[0]}.")
-    if plan.config.train.prompts_per_step < plan.ranks.size:
-        warn(f"Some processes have no problem to sample. Raise train.prompts_per_step to {plan.ranks.size} or more.")
-    if not plan.folder.tokenizer.stop_ids:
-        warn("The model names no end-of-text token, so every rollout will run to rollout.max_new_tokens.")
-    if "\\n" in plan.config.prompt.template.replace("\\ne", "") and "\n" not in plan.config.prompt.template:
-        warn("The \\n in prompt.template is two characters, not a line break. For several lines, use prompt.file.")

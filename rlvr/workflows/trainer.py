@@ -1,18 +1,19 @@
 """The algorithm: problems, rollouts, rewards, advantages, update."""
 
 import time
+from collections.abc import Sequence
 from itertools import islice
 
 from rlvr.objectives.advantages import step_advantages
 from rlvr.objectives.returns import group_returns, is_mixed
 from rlvr.runs.metrics import GAP_ALARM, batch_metrics, policy_metrics
 from rlvr.runs.records import rollout_records
-from rlvr.types import Group
+from rlvr.types import Group, Record
+from rlvr.workflows.base_trainer import BaseTrainer, Batch
 from rlvr.workflows.plan import Plan
-from rlvr.workflows.policy import Batch, Policy, Record
 
 
-class Trainer(Policy):
+class Trainer(BaseTrainer):
     def __init__(self, plan: Plan) -> None:
         train, rollout, problems = plan.config.train, plan.config.rollout, plan.data.train
         super().__init__(plan, plan.config.loss, train.updates_per_batch, len(problems))
@@ -31,7 +32,7 @@ class Trainer(Policy):
                 break
         return Batch(step, indices, groups, {"sample": time.perf_counter() - began - scoring, "reward": scoring})
 
-    def update(self, batch: Batch) -> tuple[Record, list[Record]]:
+    def update(self, batch: Batch) -> tuple[Record, Sequence[Record]]:
         config, groups = self._plan.config, batch.groups
         returns = [group_returns(group, config) for group in groups]
         mixed = [is_mixed(each) for each in returns]

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import chain, islice
 
 from rlvr.config import Config
-from rlvr.config.training import LossConfig, OptimConfig
+from rlvr.config.training import CROSS_ENTROPY, OptimConfig
 from rlvr.errors import UserError
 from rlvr.kernels.random import stream_key
 from rlvr.model.folder import ModelFolder
@@ -19,7 +19,6 @@ from rlvr.update.learner import Learner
 from rlvr.update.optimizer import Optimizer
 from rlvr.update.schedule import learning_rate
 
-_IMITATION = LossConfig("cross_entropy", tempered=False, mask_truncated=False, normaliser="tokens")
 _MICRO_BATCH_TOKENS = 4096
 _OPENING_SHARE = 0.25  # of the steps, if the preset has an opening
 _VOCABULARY_SAMPLE = 2000  # demonstrations
@@ -40,7 +39,7 @@ def warm_up(config: Config, prompts: Sequence[Prompt], folder: ModelFolder, run:
     say(f"Warming up {size:,} parameters on {tiny.steps * tiny.batch:,} demonstrations")
     optim = OptimConfig(tiny.lr, 0.0, 1.0, master_weights=False, warmup_steps=tiny.steps // 10, decay="linear")
     optimizer = Optimizer(model, optim)
-    learner = Learner(model, optimizer, _IMITATION, config.rollout, _MICRO_BATCH_TOKENS)
+    learner = Learner(model, optimizer, CROSS_ENTROPY, config.rollout, _MICRO_BATCH_TOKENS)
     groups = _groups(config, prompts, folder)
     for step in range(1, tiny.steps + 1):
         optimizer.set_rate(learning_rate(step, tiny.steps, optim))

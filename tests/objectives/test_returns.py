@@ -96,3 +96,12 @@ def test_a_truncation_penalty_tells_wrong_rollouts_apart(base):
     group = tiny.make_group([3], [[5, 0], [5, 5]], [0, 0])
     assert not is_mixed(group_returns(group, base))
     assert group_returns(group, replace(base, loss=replace(base.loss, truncation_penalty=0.5))) == [(0, -0.5)]
+
+
+@pytest.mark.parametrize(("name", "second_turn"), [(None, (0.5, 1)), ("boxed", (1, 1))])
+def test_turn_rewards_count_only_as_far_as_the_environments_reward_does(base, name, second_turn):
+    group = tiny.make_group([3], [[0]] * 2, [1, 1])
+    episodes = [Episode(0, (Turn("", "", paid, 0), Turn("", None, 0, 0))) for paid in (0.5, 0)]
+    group = replace(group, rollouts=tuple(replace(a, episode=b) for a, b in zip(group.rollouts, episodes, strict=True)))
+    config = replace(with_env(base, advantages="turn"), reward=replace(base.reward, name=name))
+    assert group_returns(group, config) == [(1, 1), second_turn]

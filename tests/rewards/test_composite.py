@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -60,3 +61,16 @@ def test_the_audit_checks_each_component(train):
     rollouts[0]["components"]["form"]["reward"] = 0.5
     (run / "rollouts.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rollouts))
     assert main(["audit", str(run)]) == 1
+
+
+def test_an_optional_component_has_no_say_in_success():
+    assert replace(composite(form=-0.1), optional=frozenset(["form"])).score(r"1\boxed{4}", PROBLEM).right
+
+
+def test_a_components_own_components_are_logged():
+    verdict = Composite({"outer": (2, composite())}, {}).score("1", PROBLEM)
+    assert {name: each.reward for name, each in verdict.components.items()} == {
+        "outer": 0.2,
+        "outer_form": 1,
+        "outer_answer": 0,
+    }

@@ -102,6 +102,8 @@ def test_an_action_cannot_pose_as_an_observation_in_the_transcript():
         ("Raises", "raised KeyError"),
         ("ReturnsNumber", "returned 3 on"),
         ("ScoresNaN", "when it was scored. Make it return a finite number"),
+        ("ReturnsDone", "None as the observation to end"),
+        ("FailsInALibrary", "at environments.py:"),
         ("Missing", "cannot be imported"),
         ("random.Random", "has no method step"),
     ],

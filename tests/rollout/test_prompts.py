@@ -74,3 +74,18 @@ def test_an_overlong_prompt_is_a_bad_row_in_evaluation_too(folder):
     with pytest.raises(UserError, match="row 2: the prompt is too long: 253 tokens"):
         encode_dataset(evaluation(path=path), PLAIN, folder, 4)
     assert spelt(encode_dataset(evaluation(path=path, on_bad_row="drop"), PLAIN, folder, 4).dev) == ["a"]
+
+
+def test_a_chat_template_gets_a_fixed_date_and_the_choice_of_thinking(tmp_path):
+    template = "{{ strftime_now('%Y')[-4:] }}{{ messages[-1].content }}{{ '' if enable_thinking else '=' }}"
+    tiny.write_tokenizer(tiny.write_model(tmp_path), chat_template=template)
+    tokenizer = open_model(str(tmp_path)).tokenizer
+    prompts = [tokenizer.encode("a", PromptConfig("{problem}", True, (), thinking=each)) for each in (True, False)]
+    assert list(map(tokenizer.decode, prompts)) == ["2024a", "2024a="]
+
+
+@pytest.mark.parametrize(("closing", "runs_on"), [("<eos>", False), ("<bos>", True), ("=", False)])
+def test_a_turn_that_ends_in_no_stop_token_is_noticed(tmp_path, closing, runs_on):
+    template = "{% for each in messages %}{{ each.content }}" + closing + "{% endfor %}"
+    tiny.write_tokenizer(tiny.write_model(tmp_path), chat_template=template)
+    assert open_model(str(tmp_path)).tokenizer.runs_past_its_turn == runs_on

@@ -1,11 +1,13 @@
 import json
 import random
+from itertools import accumulate
 from statistics import fmean
 
 import pytest
 
 from rlvr.cli.compose import compose_jobs
 from rlvr.cli.main import main
+from rlvr.objectives.estimates import expected_rounds
 from rlvr.runs.forecast import forecast, remedy
 from tests import tiny
 
@@ -50,3 +52,14 @@ def test_the_estimates_are_unbiased_and_their_intervals_cover(config):
 )
 def test_the_remedy_fits(config, rates, words):
     assert words in remedy(forecast(groups_at(rates, random.Random(0)), config))
+
+
+@pytest.mark.parametrize(("mixed", "size", "cap"), [(0.9, 32, 4), (0.1, 1, 5), (0.3, 4, 10), (0, 2, 3), (1, 2, 3)])
+def test_the_expected_rounds_are_those_of_a_simulation(mixed, size, cap):
+    rng = random.Random(0)
+
+    def rounds():
+        found = accumulate(sum(rng.random() < mixed for _ in range(size)) for _ in range(cap))
+        return next((taken for taken, count in enumerate(found, 1) if count >= size), cap)
+
+    assert expected_rounds(mixed, size, cap) == pytest.approx(fmean(rounds() for _ in range(3000)), rel=0.03)

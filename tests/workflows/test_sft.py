@@ -1,8 +1,10 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
+from rlvr.cli.compose import compose_jobs
 from rlvr.cli.main import main
 from rlvr.runs.summary import against_start
 from rlvr.tasks.solutions import numbered_steps, worked_solution
@@ -50,6 +52,9 @@ def test_it_resumes_passes_the_audit_and_starts_a_training_run(sft, train, refus
     assert tiny.read_log(run, "rollouts")[0]["response"].startswith(" Step 1: add 1\nStep 2: so\nStep 3: The answer")
     tiny.assert_same_run(run, sft("sft.target=steps", name="unbroken"))
     assert main(["audit", str(run)]) == main(["report", str(run)]) == main(["rollouts", str(run)]) == 0
+    Path("worked.jsonl").write_text(Path("worked.jsonl").read_text().replace("add", "sum"))
+    sft("sft.target=steps", "resume=auto", status=1)
+    assert "targets.sha256 was" in capsys.readouterr().err
     assert "only that resumes it" in refusal(f"resume={run}", base=[])
     assert tiny.saved_steps(train(f"model.name={run / 'step-000004'}")) == [4]
 
@@ -60,6 +65,11 @@ def test_it_learns_answers_and_compares_itself_with_the_starting_model(sft, tmp_
     data = ["data.path=a.csv", "data.dev_path=b.csv", "rollout.max_new_tokens=12"]
     sft(*data, "sft.target=answer", "train.steps=40", "optim.lr=1e-2")
     assert "The model got better than the starting model (+100.0 points" in capsys.readouterr().out
+
+
+def test_an_experiment_goes_over_its_defaults():
+    (config,) = compose_jobs(["experiment=quickstart"], command="sft")
+    assert (config.train.steps, config.optim.lr) == (16, 1e-5)
 
 
 def test_a_worse_model_is_called_worse():

@@ -1,9 +1,11 @@
+import os
 from itertools import groupby
 
 import pytest
 import torch
 
 from rlvr.cli.main import main
+from rlvr.workflows.trainer import Trainer
 from tests import tiny
 
 REWARDS = "reward.function=tests.rewards.examples"
@@ -62,6 +64,7 @@ def test_evaluation_leaves_training_unchanged(train, tmp_path):
         (["train.updates_per_batch=2"], "such as loss=grpo"),
         (["loss.clip=surrogate"], "no ratio to clip"),
         (["loss.nucleus=true", "loss.tempered=false"], "needs loss.tempered=true"),
+        (["loss.name=grpo"], "write loss=grpo"),
         (["env.shaping=1"], "need an environment"),
         (["reward.name=Boxed"], "Did you mean boxed?"),
         (["reward.name=boxed", "reward.function=a.b"], "each say what to train on"),
@@ -72,3 +75,18 @@ def test_evaluation_leaves_training_unchanged(train, tmp_path):
 )
 def test_settings_that_contradict_each_other_are_refused(refusal, changes, message):
     assert message in refusal(*changes)
+
+
+def test_a_closed_pipe_does_not_end_a_run(train, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        monkeypatch.setattr("sys.stdout", pipe)
+        assert tiny.saved_steps(train()) == [4]
+
+
+def test_running_out_of_memory_while_sampling_saves_the_run(refusal, monkeypatch, tmp_path):
+    roll_out = Trainer.roll_out
+    monkeypatch.setattr(Trainer, "roll_out", lambda self, step: roll_out(self, step) if step < 3 else bytes(2**60))
+    assert "ran out of memory" in refusal("run.dir=run")
+    assert tiny.saved_steps(tmp_path / "run") == [2]

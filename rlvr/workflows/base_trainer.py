@@ -17,15 +17,13 @@ from rlvr.objectives.advantages import Advantage
 from rlvr.rollout.player import Player
 from rlvr.runs.metrics import eval_metrics, update_metrics
 from rlvr.tasks.dealer import Dealer
-from rlvr.types import Group, Prompt
+from rlvr.types import Group, Prompt, Record
 from rlvr.update.learner import Learner, Update
 from rlvr.update.optimizer import Optimizer
 from rlvr.update.schedule import learning_rate
 from rlvr.workflows.backend import Backend, Purpose
 from rlvr.workflows.hardware import peak_memory_gib
-from rlvr.workflows.plan import Plan, sampling
-
-Record = dict[str, Any]
+from rlvr.workflows.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Batch:
     seconds: dict[str, float]  # by phase; each ends by reading from the device
 
 
-class Policy(ABC):
+class BaseTrainer(ABC):
     def __init__(self, plan: Plan, loss: LossConfig, updates: int, problems: int) -> None:
         self._plan, config = plan, plan.config
         if config.deterministic:  # read when cuBLAS is first used
@@ -68,7 +66,7 @@ class Policy(ABC):
         """The half of a step that changes nothing, and so can be abandoned."""
 
     @abstractmethod
-    def update(self, batch: Batch) -> tuple[Record, list[Record]]:
+    def update(self, batch: Batch) -> tuple[Record, Sequence[Record]]:
         """The other half. Returns the step's metrics and rollout records."""
 
     def evaluate(self, step: int) -> Record:
@@ -80,14 +78,12 @@ class Policy(ABC):
 
     def player(self, purpose: Purpose, prompts: Sequence[Prompt], count: int, size: int, temperature: float) -> Player:
         """For groups of `size` on `count` of the prompts at a time."""
-        plan, config = self._plan, self._plan.config
-        drawing, room = sampling(config, plan.folder, temperature), plan.capacity(prompts, count, size)
-        sampler = self.backend.sampler(purpose, drawing, 1 if config.env.name else size, room)
-        return Player(sampler, size, plan.folder, plan.reward, config, plan.ranks)
+        plan, room = self._plan, self._plan.capacity(prompts, count, size)
+        return self.backend.player(purpose, plan.config, plan.folder, plan.reward, temperature, size, room, plan.ranks)
 
     def learn(
         self, batch: Batch, groups: Sequence[Group], advantages: Sequence[Sequence[Advantage]]
-    ) -> tuple[Update, Record]:
+    ) -> tuple[Update, dict[str, Any]]:
         """Update on `groups` of the batch. Also returns the metrics that every kind of step has."""
         config, began = self._plan.config, time.perf_counter()
         self.optimizer.set_rate(rate := learning_rate(batch.step, config.train.steps, config.optim))

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -66,7 +65,7 @@ def test_every_example_is_valid(page, tmp_path):
                 stored = re.search(r"resume=(?!auto)|eval\.run=|prompt\.file=", " ".join(words))
                 if hasattr(options, "overrides") and not (stored or options.config_dir):
                     assert compose_jobs(options.overrides, options.multirun, command=command)
-        if language == "yaml" and set(yaml.safe_load(text)) == {"reward"}:
+        if language == "yaml" and text.startswith("reward:"):
             (tmp_path / "mine.yaml").write_text(f"defaults: [train, _self_]\n{text}")
             assert compose_jobs([], config_dir=str(tmp_path), config_name="mine")
         if language == "python":

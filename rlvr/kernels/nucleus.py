@@ -9,7 +9,8 @@ _ROWS = 64  # held in float32 at once
 
 def over_nucleus(kernels: LogprobKernels, top_p: float) -> LogprobKernels:
     def forward(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return kernels.forward(_restrict(logits, mask, targets, temperature, top_p), mask, targets, temperature)
+        restricted = _restrict(logits.clone(), mask, targets, temperature, top_p)  # backward may use these again
+        return kernels.forward(restricted, mask, targets, temperature)
 
     def backward(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float, upstream: Tensor) -> Tensor:
         restricted = _restrict(logits, mask, targets, temperature, top_p)

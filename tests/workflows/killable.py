@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import sys
 from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -11,16 +13,7 @@ from rlvr.cli.main import main
 
 # Forked from a server that has done the imports, a process starts in milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "rlvr.cli.compose",
-        "rlvr.workflows.train",
-        "rlvr.workflows.evaluate",
-        "accelerate",
-        "torch._dynamo",
-        "transformers.models.qwen3.modeling_qwen3",
-    ]
-)
+CONTEXT.set_forkserver_preload(["tests.workflows.preloaded"])
 
 
 def traced_train(arguments, on_line):
@@ -44,7 +37,10 @@ def traced_train(arguments, on_line):
 def start(arguments, signals, environment=None):
     """`signals` maps (function, count of its lines) to the signal that arrives then."""
     process = CONTEXT.Process(target=_child, args=(arguments, signals, environment or {}))
-    process.start()
+    with patch.dict(
+        os.environ, PYTHONPATH=str(Path(__file__).parents[2])
+    ):  # for the server, which the first one starts
+        process.start()
     return process
 
 

@@ -1,0 +1,21 @@
+"""The slow start of every run, done once in the server that `killable` forks from."""
+
+import importlib
+from contextlib import suppress
+
+from rlvr.cli.compose import compose_jobs
+from rlvr.kernels.native.library import build
+
+for name in (
+    *(
+        "accelerate",
+        "torch._dynamo",
+        "transformers.models.qwen3.modeling_qwen3",
+        "transformers.tokenization_utils_tokenizers",
+    ),
+    *("rlvr.workflows.evaluate", "rlvr.workflows.probe", "rlvr.workflows.train", "tests.workflows.killable"),
+):
+    importlib.import_module(name)
+compose_jobs([])
+with suppress(OSError, RuntimeError):  # with no compiler, runs use torch
+    build(16)  # the tiny models' head size

@@ -1,5 +1,6 @@
 """What a probe's groups say of a run's: how many will carry signal, at each group size."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -13,7 +14,7 @@ from rlvr.runs.metrics import eval_metrics
 from rlvr.runs.summary import LOW_SIGNAL_SHARE, advice, describe_accuracy
 from rlvr.types import Group, Record
 
-FIRST_STEPS = 10  # by then the policy has hardly moved
+FIRST_GROUPS = 16  # enough for a share, and few enough that even a quick learner has hardly moved
 _KINDS = ("all_wrong", "mixed", "all_right")
 
 
@@ -21,7 +22,7 @@ def forecast(groups: Sequence[Group], config: Config) -> dict[str, Any]:
     samples, size = len(groups[0].rollouts), config.rollout.group_size
     sizes = sorted({size, *(2**power for power in range(1, samples.bit_length()))})
     chances = {each: [_chances(group, each, config) for group in groups] for each in sizes}
-    steps = min(FIRST_STEPS, config.train.steps)
+    steps = min(math.ceil(FIRST_GROUPS / config.train.prompts_per_step), config.train.steps)
     count = steps * config.train.prompts_per_step
     low, high = accuracy_interval([each["mixed"] for each in chances[size]], samples // size, future=count)
     return {

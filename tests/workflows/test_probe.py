@@ -22,7 +22,7 @@ def groups_at(rates, rng, samples=16):
 
 
 def test_the_forecast_covers_the_share_in_a_runs_first_steps(train, overrides, tmp_path, capsys):
-    changes = ["train.prompts_per_step=4", "train.steps=10", "optim.lr=3e-6"]
+    changes = ["train.prompts_per_step=4", "train.steps=4", "optim.lr=3e-6"]
     assert main(["probe", *overrides, *changes]) == 0
     assert [each.name for each in tmp_path.iterdir()] == ["problems.jsonl"]
     found = json.loads(capsys.readouterr().out.splitlines()[-1])
@@ -41,7 +41,7 @@ def test_the_estimates_are_unbiased_and_their_intervals_cover(config):
         own = [each["group_sizes"]["8"] for each in found]
         assert fmean(each[kind] for each in own) == pytest.approx(share, abs=0.015)
         assert fmean(each[f"{kind}_low"] <= share <= each[f"{kind}_high"] for each in own) > 0.9
-    seen = [fmean(rng.random() < truth["mixed"] for _ in range(40)) for _ in found]
+    seen = [fmean(rng.random() < truth["mixed"] for _ in range(16)) for _ in found]
     ranges = [(each["first_steps"]["mixed_low"], each["first_steps"]["mixed_high"]) for each in found]
     assert fmean(low <= share <= high for (low, high), share in zip(ranges, seen, strict=True)) > 0.9
 

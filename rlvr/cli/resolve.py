@@ -11,6 +11,7 @@ from rlvr.config import Config, flatten, nest
 from rlvr.config.inputs import PLACEHOLDER
 from rlvr.config.judging import JudgeConfig
 from rlvr.config.outputs import RunConfig
+from rlvr.config.tiny import TINY
 from rlvr.errors import UserError, first_line
 from rlvr.runs.folder import RunFolder, open_run
 from rlvr.tasks.hub import names_hub
@@ -96,8 +97,8 @@ def _source(name: str) -> str:
 
 
 def _if_local(name: str) -> str:
-    """What names nothing on this machine may be a hub id."""
-    return absolute(name) if Path(absolute(name)).is_dir() else name
+    """What names nothing on this machine may be a hub id. A folder called like the tiny policy is `./tiny`."""
+    return absolute(name) if name != TINY and Path(absolute(name)).is_dir() else name
 
 
 def _read_template(path: Path) -> str:

@@ -99,3 +99,8 @@ def test_a_template_file_is_read_as_it_is_and_stored_as_text(tmp_path):
 def test_sealed_sources_need_no_quoting(tmp_path, value):
     (config,) = compose_jobs([f"data.sealed={value}"])
     assert config.data.sealed == (str(tmp_path / "試験 (1).csv"), "owner/name:test")
+
+
+def test_a_folder_called_tiny_does_not_shadow_the_tiny_policy(tmp_path):
+    (tmp_path / "tiny").mkdir()
+    assert [config(f"model.name={name}").model.name for name in ("tiny", "./tiny")] == ["tiny", str(tmp_path / "tiny")]

@@ -1,27 +1,42 @@
 """What samples say about a policy, and how surely. Problems are the independent unit; samples of one are not."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from statistics import NormalDist, fmean
 
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def accuracy_interval(shares: Sequence[float], samples: int = 1, future: int | None = None) -> tuple[float, float]:
-    """The 95% interval of the mean of `shares`, each a problem's share of right answers among `samples`.
+def accuracy_interval(shares: Sequence[float], samples: int = 1) -> tuple[float, float]:
+    """Wilson's 95% interval of the mean of `shares`, each a problem's share of right answers among `samples`."""
+    mean = fmean(shares)
+    binomial, pull = mean * (1 - mean), _Z**2 / _trials(shares, samples)
+    centre, half = mean + pull / 2, math.sqrt(pull * binomial + pull**2 / 4)
+    return max(0.0, min(mean, (centre - half) / (1 + pull))), min(1.0, max(mean, (centre + half) / (1 + pull)))
 
-    It is Wilson's, on the number of independent trials that would have the variance seen between problems.
-    With one sample, that is the number of problems. With `future`, it is for the share seen in so many new trials.
-    """
+
+def count_interval(shares: Sequence[float], samples: int, future: int) -> tuple[int, int]:
+    """The 95% range of the count of successes in `future` new trials: beta-binomial, under Jeffreys' prior."""
+    mean, trials = fmean(shares), _trials(shares, samples)
+    a, b = mean * trials + 0.5, (1 - mean) * trials + 0.5
+    logs = [
+        math.lgamma(a + count) - math.lgamma(1 + count) + math.lgamma(b + rest) - math.lgamma(1 + rest)
+        for count, rest in enumerate(range(future, -1, -1))
+    ]
+    peak = max(logs)
+    below = list(accumulate(math.exp(each - peak) for each in logs))
+    return bisect_left(below, 0.025 * below[-1]), bisect_left(below, 0.975 * below[-1])
+
+
+def _trials(shares: Sequence[float], samples: int) -> float:
+    """How many independent trials would have the variance seen between problems. With one sample, one for each."""
     mean, problems = fmean(shares), len(shares)
     binomial = mean * (1 - mean)
     # One further problem of the greatest variance, lest a few problems that happen to agree look certain.
     between = (sum((share - mean) ** 2 for share in shares) + binomial) / (problems + 1)
-    trials = problems * min(binomial / between, samples) if binomial else problems
-    pull = _Z**2 * (1 / trials + (1 / future if future else 0))
-    centre, half = mean + pull / 2, math.sqrt(pull * binomial + pull**2 / 4)
-    return max(0.0, min(mean, (centre - half) / (1 + pull))), min(1.0, max(mean, (centre + half) / (1 + pull)))
+    return problems * min(binomial / between, samples) if binomial > 0 else problems
 
 
 def paired_interval(differences: Sequence[float]) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from rlvr.config import Config
-from rlvr.objectives.estimates import accuracy_interval, all_from
+from rlvr.objectives.estimates import accuracy_interval, all_from, count_interval
 from rlvr.objectives.returns import group_returns
 from rlvr.runs.metrics import eval_metrics
 from rlvr.runs.summary import LOW_SIGNAL_SHARE, advice, describe_accuracy
@@ -24,13 +24,13 @@ def forecast(groups: Sequence[Group], config: Config) -> dict[str, Any]:
     chances = {each: [_chances(group, each, config) for group in groups] for each in sizes}
     steps = min(math.ceil(FIRST_GROUPS / config.train.prompts_per_step), config.train.steps)
     count = steps * config.train.prompts_per_step
-    low, high = accuracy_interval([each["mixed"] for each in chances[size]], samples // size, future=count)
+    low, high = count_interval([each["mixed"] for each in chances[size]], samples // size, count)
     return {
         **eval_metrics(groups),
         "problems_by_right": dict(sorted(Counter(group.right for group in groups).items())),
         "group_size": size,
         "group_sizes": {str(each): _shares(chances[each], samples // each) for each in sizes},
-        "first_steps": {"steps": steps, "groups": count, "mixed_low": low, "mixed_high": high},
+        "first_steps": {"steps": steps, "groups": count, "mixed_low": low / count, "mixed_high": high / count},
     }
 
 

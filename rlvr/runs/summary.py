@@ -142,7 +142,9 @@ def advice(steps: Sequence[Record]) -> str:
     success, remedies = fmean(each["success_rate"] for each in steps), []
     if right > wrong and success > 0.5:
         return " ".join(["The problems are too easy for this model: use harder ones.", *select])
-    if max(right, tied) > wrong:
+    if right > max(wrong, tied):
+        return f"Most groups earn 1 or more, yet {success:.0%} of rollouts succeed: the reward pays for something else."
+    if tied > wrong:
         remedies.append(
             f"Groups tie above a reward of 0 while {success:.0%} of rollouts succeed: if those that tie differ in "
             "merit, make the reward finer."

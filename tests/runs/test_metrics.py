@@ -87,3 +87,7 @@ def test_a_stale_copy_of_the_weights_trips_the_gap_alarm(model_folder, model):
 
     assert alarms_after_sampling_with(live) == alarms_after_sampling_with(live) == []
     assert "sampler and trainer disagree" in alarms_after_sampling_with(stale)[0]
+
+
+def test_full_reward_without_success_is_not_called_too_easy():
+    assert "pays for something else" in summarise([metrics([group(1, 1)]) | {"success_rate": 0.0}], [])[1]

@@ -27,7 +27,8 @@ def test_the_forecast_covers_the_share_in_a_runs_first_steps(train, overrides, t
     assert [each.name for each in tmp_path.iterdir()] == ["problems.jsonl"]
     found = json.loads(capsys.readouterr().out.splitlines()[-1])
     seen = fmean(each["mixed_groups"] / 4 for each in tiny.read_log(train(*changes), "metrics"))
-    assert 0 < found["first_steps"]["mixed_low"] <= seen <= found["first_steps"]["mixed_high"] < 0.8
+    low, high = found["first_steps"]["mixed_low"], found["first_steps"]["mixed_high"]
+    assert low <= seen <= high < low + 0.65
     assert (found["problems"], list(found["group_sizes"])) == (12, ["2", "4", "8", "16"])
 
 

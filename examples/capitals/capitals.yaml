@@ -9,11 +9,10 @@ data:
 
 prompt:
   file: prompt.txt
-  chat: true
 
 reward:
-  function: my_rewards.short_and_right
-  monitors: [my_rewards.names_the_city]
+  function: my_rewards.names_the_city
+  monitors: [my_rewards.exploit]
 
 rollout:
   max_new_tokens: 12
@@ -23,4 +22,4 @@ train:
   prompts_per_step: 2
 
 optim:
-  lr: 1.0e-5
+  lr: 3.0e-6

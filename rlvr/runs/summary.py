@@ -146,8 +146,8 @@ def advice(steps: Sequence[Record]) -> str:
         return f"Most groups earn 1 or more, yet {success:.0%} of rollouts succeed: the reward pays for something else."
     if tied > wrong:
         remedies.append(
-            f"Groups tie above a reward of 0 while {success:.0%} of rollouts succeed: if those that tie differ in "
-            "merit, make the reward finer."
+            f"Groups tie above a reward of 0 while {success:.0%} of rollouts succeed: make the reward finer, or "
+            "raise rollout.temperature."
         )
     if (truncated := fmean(each["truncated_share"] for each in steps)) > 0.25:
         remedies.append(f"{truncated:.0%} of rollouts were cut off: raise rollout.max_new_tokens.")

@@ -20,8 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except UserError as error:
         return _fail(str(error))
-    except BrokenPipeError:  # as after `| head`; the last flush at exit must not fail too
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as after `| head`
+        from rlvr.runs.terminal import discard
+
+        discard(sys.stdout)
         return 141
     except OSError as error:
         return _fail(

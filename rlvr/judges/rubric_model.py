@@ -76,7 +76,7 @@ class RubricModel:
 
     def _text(self, text: str) -> list[int]:
         """A special token that it spells stays text, so a response cannot end the turn and answer for the judge."""
-        return self._folder.tokenizer.encode_observation(text, (), chat=False)
+        return self._folder.tokenizer.encode_text(text)
 
 
 def _frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

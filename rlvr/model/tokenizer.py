@@ -53,22 +53,22 @@ class Tokenizer:
         """As the model would have to write it, with the stop token that ends its turn."""
         closing = self._between_turns(True)[0][:1] if chat else []
         stop = next(each for each in (*closing, self.backend.eos_token_id, *self.stop_ids) if each in self.stop_ids)
-        return (*self._as_text(text), stop)
+        return (*self.encode_text(text), stop)
 
     def encode_observation(self, text: str, action: Sequence[int], chat: bool, thinking: bool = True) -> list[int]:
         """What follows `action` in an episode. In a chat it is a user's turn, and the opening of the model's next."""
         if not chat:
-            return self._as_text(text)
+            return self.encode_text(text)
         before, after = self._between_turns(thinking)
         closed = action[-1] in self.stop_ids and before[:1] and before[0] in self.stop_ids
-        return [*before[bool(closed) :], *self._as_text(text), *after]
+        return [*before[bool(closed) :], *self.encode_text(text), *after]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The response that a completion spells, without its stop token."""
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         return self.backend.decode(list(body), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def _as_text(self, text: str) -> list[int]:
+    def encode_text(self, text: str) -> list[int]:
         """A special token that the text spells stays text."""
         text = text.encode(errors="replace").decode()  # a lone surrogate would crash the tokenizer
         return self.backend.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)

@@ -1,7 +1,5 @@
 """Everything that scores a run's rollouts: weighted components that are trained on, and monitors that are not."""
 
-import hashlib
-import json
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from rlvr.errors import RewardError
+from rlvr.rewards.contracts import digest
 from rlvr.rewards.environment import Environments
 from rlvr.rewards.reward import Reward
 from rlvr.types import Episode, Problem, Verdict
@@ -54,8 +53,7 @@ class Composite:
             "monitors": {name: of(each) for name, each in self.monitors.items()},
             "environment": self.environments and self.environments.contract,
         }
-        fingerprint = hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()[:16]
-        return {"name": "+".join(self.components), "fingerprint": fingerprint, **rules}
+        return {"name": "+".join(self.components), "fingerprint": digest(rules), **rules}
 
     @property
     def needs_reference(self) -> bool:

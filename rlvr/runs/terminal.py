@@ -35,6 +35,11 @@ def warn(text: str) -> None:
         print(styled.get(), end="", file=sys.stderr, flush=True)
 
 
+def discard(stream: TextIO) -> None:
+    """Once its reader has gone: later writes, and Python's last flush at exit, must not fail too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 @contextmanager
 def _even_if_closed(stream: TextIO) -> Iterator[None]:
     """Ctrl-C also ends a `| tee`, and a lost connection its terminal. Neither may keep a run from being saved."""
@@ -43,7 +48,7 @@ def _even_if_closed(stream: TextIO) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.EIO):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        discard(stream)
 
 
 class _Countdown:

@@ -1,7 +1,6 @@
 """`rlvr rollouts`: what the model wrote, for a terminal or a pipe."""
 
 import json
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -16,7 +15,7 @@ from rlvr.errors import UserError, excerpt
 from rlvr.reports.reading import number
 from rlvr.reports.rollouts import read_steps
 from rlvr.runs.folder import METRICS, RunFolder, open_run
-from rlvr.runs.terminal import printable, warn
+from rlvr.runs.terminal import discard, printable, warn
 
 Line = tuple[str, str]  # text, and its style in a terminal
 
@@ -39,8 +38,8 @@ def show_rollouts(
     try:
         if not _print(((json.dumps(each), "") for each in shown) if as_json else _lines(shown)):
             warn(f"No rollout matches. {_contents(folder)}")
-    except BrokenPipeError:  # the reader has had enough, and Python would flush once more as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader has had enough
+        discard(sys.stdout)
 
 
 def _step_range(text: str) -> tuple[int, int]:

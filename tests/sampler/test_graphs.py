@@ -14,6 +14,7 @@ from rlvr.sampler.state import DecodeState, Extent
 from rlvr.sampler.step import Sampling, Stepper
 from tests import tiny
 from tests.sampler.recording import Recording, assert_same
+from tests.workflows.shapes import QWEN3
 
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30)), [9, 9], [4, 5, 6, 7, 8]]
 OPTIONS = {"stop_ids": (0, 3), "rows": 7, "prompts": 3, "suffix_span": 30}
@@ -64,18 +65,9 @@ def test_a_cuda_graph_equals_eager_across_retirement_refill_and_updates(model):
 @pytest.mark.parametrize(
     "sampling", [Sampling(0.8, 0.9, 0.8, (0,)), Sampling(0.8, 1, 1, ()), Sampling(0, 1, 1, (0, 1))]
 )
-def test_the_step_never_reads_a_value_on_the_host(model, sampling):
+def test_the_step_never_reads_a_value_on_the_host(sampling):
     """The meta device has no values, so any such read raises. The widths are Qwen3-0.6B's."""
-    spec = replace(
-        model.spec,
-        vocab=151_936,
-        hidden=1024,
-        mlp=3072,
-        heads=16,
-        kv_heads=8,
-        head_dim=128,
-        rope_frequencies=(1.0,) * 64,
-    )
+    spec = replace(QWEN3, layers=2)
     meta, extent = torch.device("meta"), Extent(8, 1, 128, 512)
     state = DecodeState(spec, extent, 8, meta, torch.bfloat16)
     stepper = Stepper(Decoder(spec, meta, torch.bfloat16), state, sampling)

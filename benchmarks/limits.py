@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.workload import GROUP_SIZE, Batch, Work, clock
-from rlvr.model.spec import DecoderSpec
-from rlvr.sampler.state import token_bytes
+from rlvr.engine.cache import token_bytes
+from rlvr.models.spec import DecoderSpec
 
 ADAMW_BYTES = 7 * 4  # a parameter: it reads the gradient, and reads and writes the weight and two moments
 

@@ -28,7 +28,7 @@ from rich.table import Table
 from benchmarks import limits
 from benchmarks.workload import GROUP_SIZE, Batch, Prompt, Timing, Work, read_prompts
 from rlvr.errors import UserError
-from rlvr.model.folder import open_model
+from rlvr.models.folder import open_model
 from rlvr.workflows.hardware import pick_device, pick_dtype
 
 PEERS = ("generate", "book", "trl", "vllm")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from rlvr.data.files import read_rows
 from rlvr.errors import UserError
-from rlvr.model.folder import open_model
-from rlvr.tasks.files import read_rows
+from rlvr.models.folder import open_model
 from rlvr.workflows.hardware import peak_memory_gib
 
 GROUP_SIZE, TEMPERATURE, TOP_P, LEARNING_RATE = 8, 0.8, 0.9, 3e-6

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rlvr.rewards.environment import Environment
+    from rlvr.envs.environment import Environment
     from rlvr.rewards.standalone import boxed_reward, verify
     from rlvr.types import Verdict
 
 __all__ = ["Environment", "Verdict", "boxed_reward", "verify"]
-_HOMES = {"Environment": "rlvr.rewards.environment", "Verdict": "rlvr.types"}
+_HOMES = {"Environment": "rlvr.envs.environment", "Verdict": "rlvr.types"}
 
 
 def __getattr__(name: str) -> object:

@@ -18,9 +18,9 @@ from pathlib import Path
 import pyarrow.parquet
 
 from rlvr.config.inputs import DataConfig, PromptConfig
+from rlvr.data.dataset import content_hash, load_dataset
 from rlvr.errors import UserError
 from rlvr.rewards.boxed import BoxedReward
-from rlvr.tasks.dataset import content_hash, load_dataset
 
 CONFIG = DataConfig("math", None, None, None, (), None, None, True, "drop", "drop")
 FORMATS = ("jsonl", "json", "csv", "semicolons.csv", "tsv", "parquet", "chat.jsonl")
@@ -82,8 +82,8 @@ def check_formats(file: Path, data, scratch: Path) -> bool:
 
 def check_scale(pairs: list[tuple[str, str]], model: str, scratch: Path) -> bool:
     """The whole load: reading, references, both overlap checks, tokenising and the content hash."""
-    from rlvr.model.folder import open_model
-    from rlvr.rollout.prompts import encode_dataset
+    from rlvr.data.prompts import encode_dataset
+    from rlvr.models.folder import open_model
 
     folder, prompt, holds = open_model(model), PromptConfig("Problem: {problem}\nSolution:", False, ()), True
 

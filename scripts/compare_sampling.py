@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from rlvr.cli.compose import compose_jobs
-from rlvr.ranks import Ranks
+from rlvr.distributed import Ranks
 from rlvr.runs.folder import RunFolder
 from rlvr.workflows.plan import plan_run
 from rlvr.workflows.trainer import Trainer

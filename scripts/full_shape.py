@@ -13,10 +13,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from rlvr.cli.main import main
-from rlvr.model.folder import open_model
+from rlvr.learner.logprobs import token_logprobs
+from rlvr.learner.packing import PackedBatch, Segment
+from rlvr.models.folder import open_model
 from rlvr.types import Completion
-from rlvr.update.logprobs import token_logprobs
-from rlvr.update.packing import PackedBatch, Segment
 
 QWEN3_SMALL = Qwen3Config(
     vocab_size=151_936,

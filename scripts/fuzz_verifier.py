@@ -14,10 +14,10 @@ import atheris
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-with atheris.instrument_imports(include=["rlvr"], exclude=["rlvr.rewards.maths.series"]):
+with atheris.instrument_imports(include=["rlvr"], exclude=["rlvr.rewards.math.series"]):
     from rlvr.rewards.standalone import verify
 
-from rlvr.rewards.maths.vocabulary import FUNCTIONS, SYMBOLS
+from rlvr.rewards.math.vocabulary import FUNCTIONS, SYMBOLS
 from tests.rewards.golden import GOLDEN
 
 

@@ -20,10 +20,10 @@ from matplotlib.figure import Figure
 
 from rlvr.cli.main import main as rlvr
 from rlvr.config.gym import GymConfig, Verifier
-from rlvr.gym.contract import gym_problems, scripted_episodes
-from rlvr.gym.policies import POLICIES
-from rlvr.judges.reward_model import RECORD, RewardModel
-from rlvr.reports.plots import STYLE
+from rlvr.lab.gym.contract import gym_problems, scripted_episodes
+from rlvr.lab.gym.policies import POLICIES
+from rlvr.monitor.report.plots import STYLE
+from rlvr.rewards.judges.reward_model import RECORD, RewardModel
 from rlvr.rewards.reward import Reward
 from rlvr.rewards.rubric import RubricReward
 from rlvr.rewards.rubric_file import read_rubric

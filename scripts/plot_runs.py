@@ -11,8 +11,8 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from rlvr.errors import UserError
-from rlvr.reports.plots import STYLE, draw_accuracy, draw_curve
-from rlvr.reports.reading import differences, read_runs
+from rlvr.monitor.report.plots import STYLE, draw_accuracy, draw_curve
+from rlvr.monitor.report.reading import differences, read_runs
 
 
 def main() -> None:

@@ -9,13 +9,13 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlvr.config.training import LossConfig, OptimConfig, RolloutConfig
-from rlvr.model.folder import open_model
-from rlvr.sampler.engine import Sampler
-from rlvr.sampler.state import Extent
-from rlvr.sampler.step import Sampling
+from rlvr.engine.cache import Extent
+from rlvr.engine.runner import Sampling
+from rlvr.engine.scheduler import Sampler
+from rlvr.learner.learner import Learner
+from rlvr.learner.optimizer import Optimizer
+from rlvr.models.folder import open_model
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout, Verdict
-from rlvr.update.learner import Learner
-from rlvr.update.optimizer import Optimizer
 
 CPU = torch.device("cpu")
 EOS, BOS = 0, 1

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         return _fail(str(error))
     except BrokenPipeError:  # as after `| head`
-        from rlvr.runs.terminal import discard
+        from rlvr.console import discard
 
         discard(sys.stdout)
         return 141
@@ -80,7 +80,7 @@ def _run_jobs(command: str, options: Namespace) -> None:
     if options.cfg:
         print("---\n".join(map(as_yaml, jobs)), end="")
         return
-    from rlvr.ranks import launched_size, leave_ranks
+    from rlvr.distributed import launched_size, leave_ranks
     from rlvr.workflows.evaluate import evaluate
     from rlvr.workflows.probe import probe
     from rlvr.workflows.train import train
@@ -99,7 +99,7 @@ def _run_jobs(command: str, options: Namespace) -> None:
 
 
 def _fail(message: str) -> int:
-    from rlvr.runs.terminal import printable
+    from rlvr.console import printable
 
     print(f"error: {printable(message)}", file=sys.stderr)
     return 1

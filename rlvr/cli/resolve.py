@@ -12,9 +12,9 @@ from rlvr.config.inputs import PLACEHOLDER
 from rlvr.config.judging import JudgeConfig
 from rlvr.config.outputs import RunConfig
 from rlvr.config.tiny import TINY
+from rlvr.data.hub import names_hub
 from rlvr.errors import UserError, first_line
 from rlvr.runs.folder import RunFolder, open_run
-from rlvr.tasks.hub import names_hub
 
 MAX_TEMPLATE_BYTES = 2**20
 

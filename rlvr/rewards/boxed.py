@@ -6,8 +6,8 @@ from functools import cached_property
 
 from rlvr.errors import RewardError, UserError, excerpt
 from rlvr.rewards.extraction import MAX_ENCLOSING_GROUPS, last_box
-from rlvr.rewards.maths import limits, vocabulary
-from rlvr.rewards.maths.judge import BadReference, check_reference, judge
+from rlvr.rewards.math import limits, vocabulary
+from rlvr.rewards.math.judge import BadReference, check_reference, judge
 from rlvr.rewards.rulings import RULINGS
 from rlvr.types import Problem, Verdict
 

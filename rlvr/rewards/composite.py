@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from rlvr.envs.environment import Environments
 from rlvr.errors import RewardError
 from rlvr.rewards.contracts import digest
-from rlvr.rewards.environment import Environments
 from rlvr.rewards.reward import Reward
 from rlvr.types import Episode, Problem, Verdict
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from rlvr.errors import excerpt
 from rlvr.rewards.extraction import last_box
-from rlvr.rewards.user_code import Call, import_callable, source_hash
 from rlvr.types import Problem, Verdict
+from rlvr.user_code import Call, import_callable, source_hash
 
 
 class FunctionReward:

@@ -8,8 +8,8 @@ from typing import Any
 from rlvr.errors import UserError
 from rlvr.rewards.boxed import BoxedReward, verdict
 from rlvr.rewards.extraction import last_box
-from rlvr.rewards.maths.judge import BadReference
-from rlvr.rewards.maths.limits import MAX_CHARACTERS
+from rlvr.rewards.math.judge import BadReference
+from rlvr.rewards.math.limits import MAX_CHARACTERS
 from rlvr.types import Verdict
 
 _REFERENCE_COLUMNS = ("reference", "answer", "final_answer", "ground_truth", "solution")

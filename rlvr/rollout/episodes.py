@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from rlvr.config import Config
+from rlvr.engine.scheduler import Sampler
+from rlvr.envs.environment import Environments, Play
 from rlvr.kernels.random import stream_key
-from rlvr.model.folder import ModelFolder
-from rlvr.rewards.environment import Environments, Play
-from rlvr.sampler.engine import Sampler
+from rlvr.models.folder import ModelFolder
 from rlvr.types import Completion, Prompt, Rollout
 
 Stream = tuple[int | str, ...]

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from rlvr.config import Config
-from rlvr.model.folder import ModelFolder
-from rlvr.ranks import Ranks
+from rlvr.distributed import Ranks
+from rlvr.engine.cache import Extent
+from rlvr.engine.scheduler import Sampler
+from rlvr.models.folder import ModelFolder
 from rlvr.rewards.composite import Case, Composite
 from rlvr.rollout.episodes import Stream, play_episodes
-from rlvr.sampler.engine import Sampler
-from rlvr.sampler.state import Extent
 from rlvr.types import Group, Prompt, Rollout
 
 Progress = Callable[[int], None] | None

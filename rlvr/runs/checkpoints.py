@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from rlvr.errors import ResumableError, UserError, first_line
-from rlvr.model.folder import ModelFolder
+from rlvr.learner.optimizer import Optimizer
+from rlvr.models.folder import ModelFolder
 from rlvr.runs.folder import RunFolder, flush_to_disk
-from rlvr.update.optimizer import Optimizer
 
 _OPTIMIZER, _ORDER, _RECORD, _PARTIAL = "optimizer.pt", "order.json", "checkpoint.json", ".saving"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rlvr.objectives.advantages import Advantage
+from rlvr.algo.advantages import Advantage
 from rlvr.types import Completion, Episode, Group, Problem, Prompt, Record, Rollout, Turn, Verdict
 
 

@@ -1,6 +1,6 @@
 """What a run says before its first step, with warnings of what is allowed but seldom meant."""
 
-from rlvr.runs.terminal import say, warn
+from rlvr.console import say, warn
 from rlvr.workflows.plan import Plan
 
 

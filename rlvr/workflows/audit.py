@@ -9,15 +9,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlvr.config import Config, flatten
+from rlvr.console import say
+from rlvr.data.dataset import Dataset, load_dataset
+from rlvr.data.problems import identity
 from rlvr.errors import UserError, first_line
-from rlvr.model.folder import ModelFolder, open_model
+from rlvr.models.folder import ModelFolder, open_model
 from rlvr.rewards.composite import Composite
 from rlvr.runs.checkpoints import Checkpoints, provenance
 from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, SEALED, UNSEALINGS, RunFolder
 from rlvr.runs.settings import differences, recorded_settings
-from rlvr.runs.terminal import say
-from rlvr.tasks.dataset import Dataset, load_dataset
-from rlvr.tasks.problems import identity
 from rlvr.types import Prompt
 from rlvr.workflows import audit_logs
 from rlvr.workflows.identity import data_record, sealed_record

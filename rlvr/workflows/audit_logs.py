@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from statistics import mean, stdev
 
+from rlvr.algo.curriculum import Dealer
+from rlvr.algo.returns import group_returns, is_mixed
 from rlvr.config import Config, flatten
+from rlvr.data.prompts import encode_prompt
+from rlvr.envs.environment import Play
 from rlvr.errors import excerpt
-from rlvr.model.folder import ModelFolder
-from rlvr.objectives.returns import group_returns, is_mixed
+from rlvr.models.folder import ModelFolder
+from rlvr.monitor.metrics import batch_metrics
 from rlvr.rewards.composite import Case, Composite
-from rlvr.rewards.environment import Play
-from rlvr.rollout.prompts import encode_prompt
 from rlvr.runs.folder import METRICS, ROLLOUTS, RunFolder
-from rlvr.runs.metrics import batch_metrics
 from rlvr.runs.records import stored_group, stored_problem, stored_rollout, verdict_record
-from rlvr.tasks.dealer import Dealer
 from rlvr.types import Problem, Prompt, Record
 
 

@@ -9,20 +9,20 @@ import torch
 
 from rlvr.config import Config
 from rlvr.config.training import RolloutConfig
+from rlvr.console import warn
+from rlvr.distributed import Ranks
+from rlvr.engine.c_runner import NativeStepper
+from rlvr.engine.cache import Extent
+from rlvr.engine.graphs import CudaCapture
+from rlvr.engine.parity import Difference, c_differences, triton_differences
+from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.scheduler import Sampler
 from rlvr.errors import first_line
-from rlvr.kernels.logprobs import LogprobKernels
-from rlvr.model.decoder import Decoder
-from rlvr.model.folder import ModelFolder
-from rlvr.ranks import Ranks
+from rlvr.kernels.reference.logprobs import LogprobKernels
+from rlvr.models.decoder import Decoder
+from rlvr.models.folder import ModelFolder
 from rlvr.rewards.composite import Composite
 from rlvr.rollout.player import Player
-from rlvr.runs.terminal import warn
-from rlvr.sampler.engine import Sampler
-from rlvr.sampler.graphs import CudaCapture
-from rlvr.sampler.native import NativeStepper
-from rlvr.sampler.parity import Difference, c_differences, triton_differences
-from rlvr.sampler.state import Extent
-from rlvr.sampler.step import Sampling, Stepper
 from rlvr.workflows.heap import keep_freed_memory, release_freed_memory
 
 Purpose = Literal["train", "eval"]
@@ -86,8 +86,8 @@ def triton_kernels(model: Decoder) -> Kernels:
     needs = "Linux, a C compiler and Python's headers"
     if cause := _objection("TRITON", needs, lambda: triton_differences(model.spec, model.device, model.dtype)):
         return Kernels(fallback=cause)
-    from rlvr.kernels.fused.logprobs import FUSED_LOGPROBS
-    from rlvr.sampler.fused import FusedStepper
+    from rlvr.engine.triton_runner import FusedStepper
+    from rlvr.kernels.triton.logprobs import FUSED_LOGPROBS
 
     return Kernels("triton", FusedStepper, FUSED_LOGPROBS)
 

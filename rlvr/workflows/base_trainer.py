@@ -11,16 +11,16 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
+from rlvr.algo.advantages import Advantage
+from rlvr.algo.curriculum import Dealer
 from rlvr.config.training import LossConfig
-from rlvr.model.weights import read_weights
-from rlvr.objectives.advantages import Advantage
+from rlvr.learner.learner import Learner, Update
+from rlvr.learner.optimizer import Optimizer
+from rlvr.learner.schedule import learning_rate
+from rlvr.models.weights import read_weights
+from rlvr.monitor.metrics import eval_metrics, update_metrics
 from rlvr.rollout.player import Player
-from rlvr.runs.metrics import eval_metrics, update_metrics
-from rlvr.tasks.dealer import Dealer
 from rlvr.types import Group, Prompt, Record
-from rlvr.update.learner import Learner, Update
-from rlvr.update.optimizer import Optimizer
-from rlvr.update.schedule import learning_rate
 from rlvr.workflows.backend import Backend, Purpose
 from rlvr.workflows.hardware import peak_memory_gib
 from rlvr.workflows.plan import Plan

@@ -11,11 +11,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from rlvr.console import discard, printable, warn
 from rlvr.errors import UserError, excerpt
-from rlvr.reports.reading import number
-from rlvr.reports.rollouts import read_steps
+from rlvr.monitor.report.reading import number
+from rlvr.monitor.report.rollouts import read_steps
 from rlvr.runs.folder import METRICS, RunFolder, open_run
-from rlvr.runs.terminal import discard, printable, warn
 
 Line = tuple[str, str]  # text, and its style in a terminal
 

@@ -11,25 +11,25 @@ import torch
 
 from rlvr.config import Config
 from rlvr.config.tiny import TINY
+from rlvr.console import RolloutProgress, say, warn
+from rlvr.data.dataset import load_evaluation
+from rlvr.data.problems import identity
+from rlvr.data.prompts import encode_dataset
+from rlvr.data.rows import column_key
+from rlvr.distributed import Ranks
 from rlvr.errors import UserError, excerpt
-from rlvr.model.folder import ModelFolder, open_model
-from rlvr.ranks import Ranks
+from rlvr.models.folder import ModelFolder, open_model
+from rlvr.monitor.metrics import eval_metrics
+from rlvr.monitor.scorecard import describe_scores
+from rlvr.monitor.scores import breakdown, comparison, majority_vote, pass_rates
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
 from rlvr.rollout.player import extent
-from rlvr.rollout.prompts import encode_dataset
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.claim import claim
 from rlvr.runs.folder import CONFIG, ROLLOUTS, UNSEALINGS, RunFolder
-from rlvr.runs.metrics import eval_metrics
 from rlvr.runs.records import verdict_record
-from rlvr.runs.scorecard import describe_scores
-from rlvr.runs.scores import breakdown, comparison, majority_vote, pass_rates
 from rlvr.runs.settings import as_yaml, settings
-from rlvr.runs.terminal import RolloutProgress, say, warn
-from rlvr.tasks.dataset import load_evaluation
-from rlvr.tasks.problems import identity
-from rlvr.tasks.rows import column_key
 from rlvr.types import Group, Prompt
 from rlvr.workflows.backend import Backend
 from rlvr.workflows.hardware import memory_errors_explained, pick_device, pick_dtype

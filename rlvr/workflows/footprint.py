@@ -5,13 +5,13 @@ from functools import cached_property
 
 import torch
 
-from rlvr.kernels.logprobs import block_rows
-from rlvr.model.decoder import Decoder
-from rlvr.model.spec import DecoderSpec
-from rlvr.sampler.engine import PREFILL_TOKENS
-from rlvr.sampler.state import Extent, token_bytes
-from rlvr.update.logprobs import chunk_tokens
-from rlvr.update.packing import COPIES_PER_TOKEN, completion_cost
+from rlvr.engine.cache import Extent, token_bytes
+from rlvr.engine.scheduler import PREFILL_TOKENS
+from rlvr.kernels.reference.logprobs import block_rows
+from rlvr.learner.logprobs import chunk_tokens
+from rlvr.learner.packing import COPIES_PER_TOKEN, completion_cost
+from rlvr.models.decoder import Decoder
+from rlvr.models.spec import DecoderSpec
 
 FLOAT = 4
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rlvr.config import Config
-from rlvr.tasks.dataset import Dataset, content_hash
+from rlvr.data.dataset import Dataset, content_hash
 from rlvr.types import Group, Prompt
 
 _PACKAGES = ("rlvr", "torch", "transformers", "tokenizers")

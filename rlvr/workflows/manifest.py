@@ -6,9 +6,9 @@ from dataclasses import asdict
 from typing import Any
 
 from rlvr.config import Config, flatten
-from rlvr.model.folder import content_sha256
+from rlvr.console import warn
+from rlvr.models.folder import content_sha256
 from rlvr.runs.settings import differences, recorded_settings, settings
-from rlvr.runs.terminal import warn
 from rlvr.workflows.identity import data_record, targets_record
 from rlvr.workflows.plan import Plan
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 
 from rlvr.config import Config
-from rlvr.model.spec import DecoderSpec
-from rlvr.runs.terminal import warn
-from rlvr.sampler.state import Extent, plan_capacity, token_bytes
+from rlvr.console import warn
+from rlvr.engine.cache import Extent, plan_capacity, token_bytes
+from rlvr.models.spec import DecoderSpec
 from rlvr.workflows.footprint import Footprint, batch_tokens
 from rlvr.workflows.hardware import check_memory, free_bytes
 

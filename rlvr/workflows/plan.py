@@ -9,17 +9,17 @@ import torch
 
 from rlvr.config import Config
 from rlvr.config.tiny import TINY
+from rlvr.data.dataset import Dataset, load_dataset
+from rlvr.data.prompts import encode_dataset
+from rlvr.distributed import Ranks
+from rlvr.engine.cache import Extent
 from rlvr.errors import UserError
-from rlvr.model.folder import ModelFolder, content_sha256, open_model
-from rlvr.ranks import Ranks
+from rlvr.lab.demonstrations import script_of
+from rlvr.models.folder import ModelFolder, content_sha256, open_model
 from rlvr.rewards.composite import Composite
 from rlvr.rollout.player import extent
-from rlvr.rollout.prompts import encode_dataset
 from rlvr.runs.claim import START
 from rlvr.runs.folder import RunFolder
-from rlvr.sampler.state import Extent
-from rlvr.tasks.dataset import Dataset, load_dataset
-from rlvr.tasks.demonstrations import script_of
 from rlvr.types import Group, Problem, Prompt
 from rlvr.workflows.hardware import pick_device, pick_dtype
 from rlvr.workflows.identity import data_record, describe_machine, targets_record

@@ -8,12 +8,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rlvr.config import Config
-from rlvr.objectives.estimates import expected_rounds
-from rlvr.ranks import Ranks
+from rlvr.console import RolloutProgress, say
+from rlvr.data.dataset import batch_at
+from rlvr.distributed import Ranks
+from rlvr.monitor.forecast import describe_forecast, forecast, remedy
+from rlvr.monitor.statistics import expected_rounds
 from rlvr.runs.folder import RunFolder
-from rlvr.runs.forecast import describe_forecast, forecast, remedy
-from rlvr.runs.terminal import RolloutProgress, say
-from rlvr.tasks.dataset import batch_at
 from rlvr.workflows.announcement import announce
 from rlvr.workflows.hardware import memory_errors_explained
 from rlvr.workflows.plan import Plan, plan_run

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from rlvr.console import say
 from rlvr.errors import UserError
-from rlvr.reports.page import OPENING, render
-from rlvr.reports.reading import read_runs
-from rlvr.runs.terminal import say
+from rlvr.monitor.report.page import OPENING, render
+from rlvr.monitor.report.reading import read_runs
 
 _NAME = "report.html"
 

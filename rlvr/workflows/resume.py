@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlvr.config import Config, flatten
+from rlvr.console import say, warn
 from rlvr.errors import UserError
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.folder import METRICS, REWOUND, RunFolder
 from rlvr.runs.settings import differences, frozen, recorded_settings, settings
-from rlvr.runs.terminal import say, warn
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,16 @@ import torch
 
 from rlvr.config import Config
 from rlvr.config.checks import require, within
+from rlvr.console import say
+from rlvr.data.problems import identity
 from rlvr.errors import UserError, first_line
-from rlvr.judges import preferences
-from rlvr.judges.preferences import Contest, pair_accuracy, scored, scored_by
-from rlvr.judges.reading import load_judge
-from rlvr.judges.reward_model import Scorer
+from rlvr.rewards.judges import preferences
+from rlvr.rewards.judges.preferences import Contest, pair_accuracy, scored, scored_by
+from rlvr.rewards.judges.reading import load_judge
+from rlvr.rewards.judges.reward_model import Scorer
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.folder import ROLLOUTS, RunFolder
 from rlvr.runs.records import stored_group
-from rlvr.runs.terminal import say
-from rlvr.tasks.problems import identity
 from rlvr.workflows.hardware import free_bytes, pick_device
 
 _BYTES_TO_TRAIN = 12  # a parameter, beside its weight: a gradient and two moments in float32

@@ -6,18 +6,18 @@ from functools import cache, partial
 
 from rlvr.config import Config
 from rlvr.config.rewards import Component, label_of
+from rlvr.envs.environment import Environments, user_environments
 from rlvr.errors import UserError
-from rlvr.gym.contract import gym_environments
+from rlvr.lab.gym.contract import gym_environments
+from rlvr.lab.strict_json import JsonReward
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.code.reward import CodeReward
 from rlvr.rewards.composite import Composite
-from rlvr.rewards.environment import Environments, user_environments
 from rlvr.rewards.function import FunctionReward
 from rlvr.rewards.reward import Reward
 from rlvr.rewards.rubric import RubricReward
 from rlvr.rewards.rubric_file import read_rubric
 from rlvr.rewards.steps import AGGREGATES, StepsReward
-from rlvr.rewards.strict_json import JsonReward
 
 
 def open_reward(config: Config) -> Composite:
@@ -66,8 +66,8 @@ def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:
 def _model_judge(name: str, config: Config) -> Reward:
     import torch
 
-    from rlvr.judges.reward_model import RewardModel
-    from rlvr.judges.rubric_model import RubricModel
+    from rlvr.rewards.judges.reward_model import RewardModel
+    from rlvr.rewards.judges.rubric_model import RubricModel
 
     # The current GPU is this rank's. An audit may run where there is none.
     on_gpu = config.device != "cpu" and torch.cuda.is_available()

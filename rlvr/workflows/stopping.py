@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
+from rlvr.distributed import Ranks
 from rlvr.errors import Stopped
-from rlvr.ranks import Ranks
 
 
 class StopSignals:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlvr.config import Config
+from rlvr.data.dataset import Dataset
+from rlvr.data.problems import BadRow, identity
+from rlvr.data.solutions import answer_alone, numbered_steps, worked_solution
 from rlvr.errors import UserError
-from rlvr.model.folder import ModelFolder
+from rlvr.models.folder import ModelFolder
 from rlvr.rewards.reward import Reward
 from rlvr.runs.folder import ROLLOUTS, open_run
-from rlvr.tasks.dataset import Dataset
-from rlvr.tasks.problems import BadRow, identity
-from rlvr.tasks.solutions import answer_alone, numbered_steps, worked_solution
 from rlvr.types import Completion, Group, Prompt, Rollout
 
 

@@ -10,16 +10,16 @@ import torch
 
 from rlvr.config import Config
 from rlvr.config.outputs import RunConfig
+from rlvr.console import StepProgress, say, warn
+from rlvr.distributed import join_ranks
 from rlvr.errors import ResumableError, RewardError, Stopped
-from rlvr.ranks import join_ranks
+from rlvr.monitor.logger import Logger
+from rlvr.monitor.summary import best_step, summarise
+from rlvr.monitor.tracker import Tracker
 from rlvr.runs.checkpoints import Checkpoints, provenance
 from rlvr.runs.claim import claim
 from rlvr.runs.folder import EVALS, METRICS, RunFolder
-from rlvr.runs.logger import Logger
 from rlvr.runs.settings import settings
-from rlvr.runs.summary import best_step, summarise
-from rlvr.runs.terminal import StepProgress, say, warn
-from rlvr.runs.tracker import Tracker
 from rlvr.types import Record
 from rlvr.workflows.announcement import announce
 from rlvr.workflows.base_trainer import BaseTrainer

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from itertools import islice
 
-from rlvr.objectives.advantages import step_advantages
-from rlvr.objectives.returns import group_returns, is_mixed
-from rlvr.runs.metrics import GAP_ALARM, batch_metrics, policy_metrics
+from rlvr.algo.advantages import step_advantages
+from rlvr.algo.returns import group_returns, is_mixed
+from rlvr.monitor.metrics import GAP_ALARM, batch_metrics, policy_metrics
 from rlvr.runs.records import rollout_records
 from rlvr.types import Group, Record
 from rlvr.workflows.base_trainer import BaseTrainer, Batch

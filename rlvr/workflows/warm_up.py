@@ -6,18 +6,18 @@ from itertools import chain, islice
 
 from rlvr.config import Config
 from rlvr.config.training import CROSS_ENTROPY, OptimConfig
+from rlvr.console import say
 from rlvr.errors import UserError
 from rlvr.kernels.random import stream_key
-from rlvr.model.folder import ModelFolder
-from rlvr.model.tiny import random_decoder, tiny_folder
+from rlvr.lab.demonstrations import OPENINGS, Demonstration, Script, demonstrations, script_of
+from rlvr.lab.tiny import random_decoder, tiny_folder
+from rlvr.learner.learner import Learner
+from rlvr.learner.optimizer import Optimizer
+from rlvr.learner.schedule import learning_rate
+from rlvr.models.folder import ModelFolder
 from rlvr.runs.claim import START, writing_start
 from rlvr.runs.folder import RunFolder
-from rlvr.runs.terminal import say
-from rlvr.tasks.demonstrations import OPENINGS, Demonstration, Script, demonstrations, script_of
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout, Verdict
-from rlvr.update.learner import Learner
-from rlvr.update.optimizer import Optimizer
-from rlvr.update.schedule import learning_rate
 
 _MICRO_BATCH_TOKENS = 4096
 _OPENING_SHARE = 0.25  # of the steps, if the preset has an opening

@@ -14,14 +14,14 @@ from unittest.mock import patch
 
 import torch
 
-import rlvr.sampler.graphs
+import rlvr.engine.graphs
 from rlvr.config import Config
-from rlvr.model.folder import open_model
-from rlvr.model.weights import unfused
-from rlvr.sampler.engine import Sampler
-from rlvr.sampler.graphs import CudaCapture
-from rlvr.sampler.state import Extent
-from rlvr.sampler.step import Sampling, Stepper
+from rlvr.engine.cache import Extent
+from rlvr.engine.graphs import CudaCapture
+from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.scheduler import Sampler
+from rlvr.models.folder import open_model
+from rlvr.models.weights import unfused
 from rlvr.workflows.backend import Backend
 from rlvr.workflows.hardware import pick_dtype
 from rlvr.workflows.train import train
@@ -29,17 +29,17 @@ from rlvr.workflows.trainer import Trainer
 from scripts.gpu.form import Form, Row
 from scripts.gpu.inputs import configure, random_model
 from tests import tiny
-from tests.kernels.fused import interpreter
-from tests.kernels.fused.shapes import SHAPES
-from tests.sampler.recording import TritonRecording
+from tests.engine.recording import TritonRecording
+from tests.kernels.triton import interpreter
+from tests.kernels.triton.shapes import SHAPES
 
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30))]
 DIGITS = "tests.rewards.examples.starts_with_a_digit"
 
 
 def kernels(form: Form, scratch: Path) -> Iterator[Row]:
-    from rlvr.kernels.fused import attention
-    from rlvr.sampler.parity import triton_differences
+    from rlvr.engine.parity import triton_differences
+    from rlvr.kernels.triton import attention
 
     interpreter.prepare()
     if form.device == "cpu":
@@ -59,12 +59,12 @@ def graphs(form: Form, scratch: Path) -> Iterator[Row]:
     model = tiny.load(_tiny_model(scratch)).to(form.device)
     settings = model, Sampling(0.8, 0.9, 0.8, (0, 3)), 2, Extent(3, 2, 27, 100 if on_gpu else 4)
     if not on_gpu:
-        rlvr.sampler.graphs.STEPS_PER_SYNC = 2  # spares the interpreter the idle steps
+        rlvr.engine.graphs.STEPS_PER_SYNC = 2  # spares the interpreter the idle steps
     eager, learner = Sampler(*settings), tiny.make_learner(model, lr=0.02)
     for name in ("torch", "Triton"):
         stepper = Stepper
         if name == "Triton":  # imported late, so that torch's rows appear even without it
-            from rlvr.sampler.fused import FusedStepper as stepper
+            from rlvr.engine.triton_runner import FusedStepper as stepper
         graphed = Sampler(*settings, CudaCapture(torch.cuda.Stream()) if on_gpu else TritonRecording, stepper)
         for moment in ("before", "after"):
             if moment == "after":

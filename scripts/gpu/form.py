@@ -8,7 +8,7 @@ from multiprocessing.context import BaseContext
 @dataclass(frozen=True)
 class Form:
     device: str
-    shape: str  # of the model that is timed, from tests/kernels/fused/shapes.py
+    shape: str  # of the model that is timed, from tests/kernels/triton/shapes.py
     prompt: int  # tokens
     suffix: int  # tokens of each rollout, when decoding and the update are timed
     many_groups: int

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 from rlvr.cli.schema import build_config
 from rlvr.config import Config, flatten, nest
 from scripts.gpu.form import Form
-from tests.kernels.fused.shapes import SHAPES
+from tests.kernels.triton.shapes import SHAPES
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 _CALLS = count()

@@ -14,11 +14,11 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
-from rlvr.model.folder import open_model
-from rlvr.ranks import Ranks
+from rlvr.distributed import Ranks
+from rlvr.engine.cache import Extent
+from rlvr.engine.runner import Sampling
+from rlvr.models.folder import open_model
 from rlvr.runs.claim import claim
-from rlvr.sampler.state import Extent
-from rlvr.sampler.step import Sampling
 from rlvr.workflows.backend import Backend
 from rlvr.workflows.hardware import peak_memory_gib, pick_dtype
 from rlvr.workflows.plan import plan_run

@@ -62,9 +62,9 @@ def test_version_1_keeps_its_fingerprint():
 @pytest.mark.parametrize(
     ("rule", "value"),
     [
-        ("rlvr.rewards.maths.limits.MAX_DEPTH", 33),
-        ("rlvr.rewards.maths.equivalence._compatible", lambda ours, theirs: True),
-        ("rlvr.rewards.maths.identity.Comparer.same", lambda self, a, b: a == b),
+        ("rlvr.rewards.math.limits.MAX_DEPTH", 33),
+        ("rlvr.rewards.math.equivalence._compatible", lambda ours, theirs: True),
+        ("rlvr.rewards.math.identity.Comparer.same", lambda self, a, b: a == b),
     ],
 )
 def test_a_changed_rule_changes_the_fingerprint(rule, value, monkeypatch):

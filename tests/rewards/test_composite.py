@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from rlvr.cli.main import main
+from rlvr.monitor.metrics import eval_metrics
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.function import FunctionReward
-from rlvr.runs.metrics import eval_metrics
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout
 from tests import tiny
 

@@ -4,7 +4,7 @@ import importlib
 from contextlib import suppress
 
 from rlvr.cli.compose import compose_jobs
-from rlvr.kernels.native.library import build
+from rlvr.kernels.cpu.library import build
 
 for name in (
     *(

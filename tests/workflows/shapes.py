@@ -1,4 +1,4 @@
-from rlvr.model.spec import DecoderSpec
+from rlvr.models.spec import DecoderSpec
 
 # Qwen3-0.6B
 QWEN3 = DecoderSpec(

@@ -8,17 +8,17 @@ import torch
 pytest.importorskip("triton")
 
 from rlvr.config.training import RolloutConfig
-from rlvr.kernels.fused import attention
-from rlvr.kernels.fused.logprobs import FUSED_LOGPROBS
-from rlvr.kernels.logprobs import LogprobKernels
-from rlvr.kernels.native.library import Library
-from rlvr.sampler import fused, native
-from rlvr.sampler.state import Extent
-from rlvr.sampler.step import Sampling, Stepper
+from rlvr.engine import fused, native
+from rlvr.engine.cache import Extent
+from rlvr.engine.runner import Sampling, Stepper
+from rlvr.kernels.cpu.library import Library
+from rlvr.kernels.reference.logprobs import LogprobKernels
+from rlvr.kernels.triton import attention
+from rlvr.kernels.triton.logprobs import FUSED_LOGPROBS
 from rlvr.workflows import backend
 from rlvr.workflows.backend import Backend, Kernels, triton_kernels
-from tests.kernels.fused.fixtures import kernels_run  # noqa: F401
-from tests.kernels.fused.interpreter import DEVICE
+from tests.kernels.triton.fixtures import kernels_run  # noqa: F401
+from tests.kernels.triton.interpreter import DEVICE
 
 CONFIG = RolloutConfig(8, 0.8, 0.9, 16, None, cuda_graphs=True, kernels="auto")
 SAMPLER = Sampling(0.8, 0.9, 0.8, ()), 2, Extent(2, 1, 3, 4)
@@ -76,7 +76,9 @@ def test_a_kernel_that_cannot_be_built_is_replaced_and_the_root_cause_is_named(c
 
 
 def test_a_missing_triton_is_a_fallback_too(check, monkeypatch):
-    for name in [each for each in sys.modules if each.startswith(("rlvr.kernels.fused.", "rlvr.sampler.fused"))]:
+    for name in [
+        each for each in sys.modules if each.startswith(("rlvr.kernels.triton.", "rlvr.engine.triton_runner"))
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     assert "ModuleNotFoundError" in check().fallback

@@ -10,7 +10,7 @@ import pytest
 from rlvr.errors import UserError
 from rlvr.workflows.browse import show_rollouts
 from tests import tiny
-from tests.reports.pages import AS_TEXT, HOSTILE, write_log
+from tests.monitor.report.pages import AS_TEXT, HOSTILE, write_log
 
 UNFILTERED = {"step": None, "reward": None, "reason": None, "limit": None, "as_json": False}
 COMMAND = [

@@ -8,12 +8,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlvr.model.decoder import Decoder
-from rlvr.sampler.state import DecodeState, Extent
-from rlvr.sampler.step import Sampling, Stepper
+from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.runner import Sampling, Stepper
+from rlvr.learner.logprobs import token_logprobs
+from rlvr.learner.packing import PackedBatch, Segment, micro_batches
+from rlvr.models.decoder import Decoder
 from rlvr.types import Completion
-from rlvr.update.logprobs import token_logprobs
-from rlvr.update.packing import PackedBatch, Segment, micro_batches
 from rlvr.workflows.footprint import Footprint
 from tests import tiny
 from tests.workflows.shapes import QWEN3
@@ -68,7 +68,7 @@ def traced_update(model, prompt, lengths, groups, micro_batch_tokens, recompute)
 @pytest.fixture
 def as_on_cuda(monkeypatch):
     """The meta device takes the operators that a GPU would."""
-    monkeypatch.setattr("rlvr.kernels.ragged._suits_flash", lambda *_: True)
+    monkeypatch.setattr("rlvr.kernels.reference.ragged._suits_flash", lambda *_: True)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rlvr.cli.compose import compose_jobs
+from rlvr.engine.cache import Extent
 from rlvr.errors import UserError
-from rlvr.sampler.state import Extent
 from rlvr.workflows.footprint import Footprint
 from rlvr.workflows.memory import GIB, Sizes, capacity, choose_sizes, evaluation_cache_gib, training_needs
 from tests.workflows.shapes import QWEN3

@@ -7,8 +7,8 @@ import pytest
 
 from rlvr.cli.compose import compose_jobs
 from rlvr.cli.main import main
-from rlvr.objectives.estimates import expected_rounds
-from rlvr.runs.forecast import forecast, remedy
+from rlvr.monitor.forecast import forecast, remedy
+from rlvr.monitor.statistics import expected_rounds
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ import pytest
 from rlvr.errors import UserError
 from rlvr.workflows.report import write_report
 from tests import tiny
-from tests.reports.pages import AS_TEXT, HOSTILE, Page, report, write_log
+from tests.monitor.report.pages import AS_TEXT, HOSTILE, Page, report, write_log
 
 ROOT = Path(__file__).parents[2]
 

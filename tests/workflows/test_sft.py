@@ -6,8 +6,8 @@ import torch
 
 from rlvr.cli.compose import compose_jobs
 from rlvr.cli.main import main
-from rlvr.runs.summary import against_start
-from rlvr.tasks.solutions import numbered_steps, worked_solution
+from rlvr.data.solutions import numbered_steps, worked_solution
+from rlvr.monitor.summary import against_start
 from rlvr.types import Problem
 from tests import tiny
 

@@ -5,8 +5,8 @@ from statistics import fmean
 import pytest
 import torch
 
-from rlvr.model.folder import open_model
-from rlvr.sampler.engine import Sampler
+from rlvr.engine.scheduler import Sampler
+from rlvr.models.folder import open_model
 from tests import tiny
 from tests.replay import replay
 
@@ -144,5 +144,5 @@ def test_too_little_memory_is_found_before_the_weights_are_read(refusal, model_f
 
 
 def test_running_out_of_memory_midway_is_a_message(refusal, monkeypatch):
-    monkeypatch.setattr("rlvr.update.learner.Learner.step", lambda *_: torch.empty(2**58))
+    monkeypatch.setattr("rlvr.learner.learner.Learner.step", lambda *_: torch.empty(2**58))
     assert "ran out of memory. Lower train.micro_batch_tokens" in refusal()

@@ -1,0 +1,66 @@
+"""Which problems come next: all in turn, or by a curriculum that favours those likely to carry signal."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count, cycle, islice
+from typing import Any
+
+from rlvr.config import Config
+from rlvr.data.dataset import batch_at
+
+# Beta(0.1, 0.1): before it is tried, a problem is most likely out of reach or trivial, as most are.
+_PRIOR = 0.1
+_MEMORY = 0.7  # what earlier groups still count for at each new one, since the policy moves on
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """Dealing changes nothing: a step that is abandoned leaves no trace, and one that is taken gives a new dealer."""
+
+    config: Config
+    problems: int
+    dealt: int = 0  # rounds, each of train.prompts_per_step problems
+    tallies: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # by problem: right and wrong rollouts
+
+    def rounds(self) -> Iterator[list[int]]:
+        """Indices of problems, a round at a time."""
+        size = self.config.train.prompts_per_step
+        if not self.config.train.curriculum:
+            return (batch_at(range(self.problems), n, size, self.config.shuffle_seed) for n in count(self.dealt + 1))
+        order = cycle(self._weighted_order())
+        return (list(islice(order, size)) for _ in count())
+
+    def after(self, indices: Sequence[int], rewards: Sequence[Sequence[float]]) -> "Dealer":
+        """`rewards` are those of each index's group."""
+        tallies = dict(self.tallies)
+        for index, own in zip(indices, rewards, strict=True) if self.config.train.curriculum else ():
+            # Under any reward, the best of a mixed group count as right. For 0 and 1, that is the pass count.
+            right = own.count(max(own)) if max(own) > min(own) or own[0] >= 1 else 0
+            before = tallies.get(index, (0.0, 0.0))
+            tallies[index] = _MEMORY * before[0] + right, _MEMORY * before[1] + len(own) - right
+        return replace(self, dealt=self.dealt + len(indices) // self.config.train.prompts_per_step, tallies=tallies)
+
+    def state(self) -> dict[str, Any]:
+        return {"dealt": self.dealt, "tallies": [[index, *tally] for index, tally in self.tallies.items()]}
+
+    def restored(self, state: Mapping[str, Any]) -> "Dealer":
+        return replace(self, dealt=state["dealt"], tallies={index: (a, b) for index, a, b in state["tallies"]})
+
+    def _weighted_order(self) -> list[int]:
+        """All problems, drawn one after another by weight: sorting exponential waiting times does that."""
+        size, revisit = self.config.rollout.group_size, self.config.train.revisit
+        untried = chance_of_signal(0, 0, size)
+        known = {index: chance_of_signal(*tally, size) for index, tally in self.tallies.items()}
+        chances = [known.get(index, untried) for index in range(self.problems)]
+        floor = revisit * math.fsum(chances) / self.problems
+        draw = random.Random(f"curriculum {self.config.seed} {self.dealt}")  # random() is the same in every Python
+        waits = [-math.log(1 - draw.random()) / ((1 - revisit) * chance + floor) for chance in chances]
+        return sorted(range(self.problems), key=waits.__getitem__)
+
+
+def chance_of_signal(right: float, wrong: float, group_size: int) -> float:
+    """1 - p^G - (1 - p)^G, averaged over what the tallies say of the pass rate p."""
+    a, b = right + _PRIOR, wrong + _PRIOR
+    return 1 - sum(math.prod((side + n) / (a + b + n) for n in range(group_size)) for side in (a, b))

@@ -1,0 +1,42 @@
+"""Responses to imitate, written from a data row. Each ends in the reference, boxed."""
+
+import re
+from itertools import pairwise
+
+from rlvr.data.rows import column_key
+from rlvr.rewards.extraction import last_box
+from rlvr.types import Problem
+
+_CALCULATOR = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")  # GSM8K's notes for a tool, as in 48/2 = <<48/2=24>>24
+# Mathematics is matched too, so that a line break or full stop inside it is passed over.
+_MATHS_OR_BREAK = re.compile(
+    r"\\\$|\$\$.*?\$\$|\$.*?(?<!\\)\$|\\\[.*?\\\]|\\\(.*?\\\)|\\begin\{(\w+\*?)\}.*?\\end\{\1\}"
+    r"|(?P<break>\n|(?<=[.?!])(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.) +(?=[A-Z]))",
+    re.DOTALL,
+)
+_NUMBERING = re.compile(r"\A(?:Step \d+[:.]|\d+[.)])\s+", re.IGNORECASE)
+
+
+def answer_alone(problem: Problem) -> str:
+    return rf"\boxed{{{(problem.reference or '').removeprefix('$').removesuffix('$')}}}"
+
+
+def worked_solution(problem: Problem, field: str | None) -> str | None:
+    """From `field`, else the column `solution`, else what comes before an answer's `####`. None if there is none."""
+    cells = {column_key(name): value for name, value in problem.row.items() if isinstance(value, str)}
+    marked = (value for name, value in cells.items() if "answer" in name and ("####" in value or r"\boxed" in value))
+    text = cells.get(column_key(field), "") if field else cells.get("solution") or next(marked, "")
+    text = _CALCULATOR.sub("", text.rpartition("####")[0] if "####" in text else text).strip()
+    if not text or text == problem.reference:
+        return None
+    return text if last_box(text) or problem.reference is None else f"{text}\nThe answer is {answer_alone(problem)}."
+
+
+def numbered_steps(solution: str) -> str:
+    """A step for each line or sentence."""
+    # Dollars in a word problem are money, and there the lines are the steps already.
+    money = re.search(r"(?<!\\)\$\d[\d,.]*(?:\s+[a-z]{2}|[.,]?$)", solution, re.MULTILINE)
+    pattern = re.compile(r"(?P<break>\n)") if money else _MATHS_OR_BREAK
+    cuts = [0, *(match.end() for match in pattern.finditer(solution) if match["break"]), len(solution)]
+    steps = (_NUMBERING.sub("", solution[start:end].lstrip()).strip() for start, end in pairwise(cuts))
+    return "\n".join(f"Step {number}: {step}" for number, step in enumerate(filter(None, steps), 1))

@@ -1,0 +1,1 @@
+"""Plain torch, which every faster kernel is checked against."""

@@ -1,0 +1,1 @@
+"""The reward lab: a tiny model and two toy tasks. It reaches the trainer as a user does."""

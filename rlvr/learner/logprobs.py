@@ -1,0 +1,78 @@
+"""Log-probabilities of chosen tokens, without ever holding all the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlvr.kernels.reference.linear import add_weight_gradient
+from rlvr.kernels.reference.logprobs import LogprobKernels
+from rlvr.models.decoder import Decoder
+
+CHUNK_TOKENS = 512  # 297 MiB of float32 logits at Qwen3's vocabulary
+# Each chunk reads and writes the head's whole gradient. At this size, an H100 hides that behind the matmul.
+CHUNK_TOKENS_CUDA = 2048
+
+
+def token_logprobs(
+    model: Decoder, hidden: Tensor, targets: Tensor, temperature: float, kernels: LogprobKernels | None = None
+) -> Tensor:
+    """Log-probabilities [tokens] of targets [tokens] after hidden [tokens, hidden]."""
+    return _ChunkedLogprobs.apply(
+        hidden, model.head, model.logit_mask, targets, temperature, kernels or LogprobKernels()
+    )
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Backward computes each chunk's logits again; keeping them would outweigh all other activations.
+
+    On the CPU, where time is scarcer than memory, it starts with the chunk that forward left in its buffer.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        mask: Tensor,
+        targets: Tensor,
+        temperature: float,
+        kernels: LogprobKernels,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, mask, targets)
+        ctx.head, ctx.temperature, ctx.kernels = head, temperature, kernels
+        buffer, logprobs = _buffer(hidden, head), []
+        for chunk in _chunks(hidden):
+            logprobs.append(kernels.forward(_logits(hidden[chunk], head, buffer), mask, targets[chunk], temperature))
+        ctx.last_logits = buffer if hidden.is_cpu else None
+        return torch.cat(logprobs)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, mask, targets = ctx.saved_tensors
+        hidden_grad, kept, ctx.last_logits = torch.empty_like(hidden), ctx.last_logits, None
+        buffer = _buffer(hidden, ctx.head) if kept is None else kept
+        for chunk in reversed(_chunks(hidden)):
+            own = hidden[chunk]
+            logits, kept = _logits(own, ctx.head, buffer) if kept is None else kept[: len(own)], None
+            logit_grad = ctx.kernels.backward(logits, mask, targets[chunk], ctx.temperature, upstream[chunk])
+            hidden_grad[chunk] = logit_grad @ ctx.head
+            add_weight_gradient(ctx.head, logit_grad, own)
+        return hidden_grad, None, None, None, None, None
+
+
+def chunk_tokens(device: torch.device) -> int:
+    return CHUNK_TOKENS if device.type == "cpu" else CHUNK_TOKENS_CUDA
+
+
+def _chunks(hidden: Tensor) -> list[slice]:
+    size = chunk_tokens(hidden.device)
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _buffer(hidden: Tensor, head: Tensor) -> Tensor:
+    return hidden.new_empty(min(chunk_tokens(hidden.device), len(hidden)), len(head))
+
+
+def _logits(hidden: Tensor, head: Tensor, buffer: Tensor) -> Tensor:
+    return torch.mm(hidden, head.T, out=buffer[: len(hidden)])

@@ -1,0 +1,118 @@
+"""The decoder. It works on a flat list of tokens; the caller's attention says which of them see which."""
+
+from collections.abc import Callable, Collection
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rlvr.kernels.reference.linear import Prepare, embed, project, unchanged
+from rlvr.models.spec import DecoderSpec
+
+# (layer, query [tokens, heads, dim], key and value [tokens, kv_heads, dim]) -> [tokens, heads, dim]
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor, prepare: Prepare = unchanged) -> Tensor:
+        return project(x, self.weight, self.bias, prepare)
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: DecoderSpec, index: int) -> None:
+        super().__init__()
+        self.spec, self.index = spec, index
+        self.attention_norm = nn.RMSNorm(spec.hidden, spec.norm_eps)
+        self.qkv = Linear(spec.hidden, sum(spec.qkv_widths), bias=spec.qkv_bias)
+        self.query_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
+        self.key_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
+        self.out = Linear(spec.qkv_widths[0], spec.hidden, bias=spec.out_bias)
+        self.mlp_norm = nn.RMSNorm(spec.hidden, spec.norm_eps)
+        self.gate_up = Linear(spec.hidden, 2 * spec.mlp, bias=spec.mlp_bias)
+        self.down = Linear(spec.mlp, spec.hidden, bias=spec.mlp_bias)
+
+    @property
+    def gains(self) -> tuple[Tensor, Tensor] | None:
+        """The weights of the query norm and the key norm."""
+        if not self.spec.qk_norm:
+            return None
+        return cast(tuple[Tensor, Tensor], (self.query_norm.weight, self.key_norm.weight))
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        heads = self.qkv(x, self.attention_norm).unflatten(1, (-1, self.spec.head_dim))
+        query, key, value = heads.split([self.spec.heads, self.spec.kv_heads, self.spec.kv_heads], dim=1)
+        query = _rotate(self.query_norm(query), cos, sin)
+        key = _rotate(self.key_norm(key), cos, sin)
+        x = x + self.out(attend(self.index, query, key, value).flatten(1))
+        return x + self.down(self.gate_up(x, self.mlp_norm), _swiglu)
+
+
+class Decoder(nn.Module):
+    rope_frequencies: Tensor
+    logit_mask: Tensor
+
+    def __init__(
+        self, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, unused_ids: Collection[int] = ()
+    ) -> None:
+        """The weights are left uninitialised. `unused_ids` are output rows that have no token."""
+        super().__init__()
+        self.spec = spec
+        with torch.device("meta"):
+            self.embedding = nn.Parameter(torch.empty(spec.vocab, spec.hidden))
+            self.layers = nn.ModuleList(Layer(spec, index) for index in range(spec.layers))
+            self.norm = nn.RMSNorm(spec.hidden, spec.norm_eps)
+            self.untied_head = None if spec.tied else nn.Parameter(torch.empty(spec.vocab, spec.hidden))
+        self.to(dtype).to_empty(device=device)
+
+        # Finite, so that probability times log-probability is 0 for a masked id, not NaN.
+        mask = torch.zeros(spec.vocab).index_fill(0, torch.tensor(list(unused_ids), dtype=torch.long), -1e30)
+        self.register_buffer("logit_mask", mask.to(device), persistent=False)
+        frequencies = torch.tensor(spec.rope_frequencies, device=device)
+        self.register_buffer("rope_frequencies", frequencies, persistent=False)
+
+    @property
+    def head(self) -> Tensor:
+        return self.embedding if self.untied_head is None else self.untied_head
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embedding.dtype
+
+    def rotation(self, positions: int) -> Tensor:
+        """RoPE as a table [positions, head_dim], of each position's cosines and then its sines."""
+        angles = torch.arange(positions, device=self.device)[:, None] * self.rope_frequencies
+        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.spec.rope_scale).to(self.dtype)
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False) -> Tensor:
+        """Final hidden states [tokens, hidden] of tokens and positions [tokens].
+
+        With `recompute`, only each layer's input is kept, and backward runs the layer again.
+        """
+        angles = positions[:, None, None] * self.rope_frequencies
+        cos, sin = angles.cos() * self.spec.rope_scale, angles.sin() * self.spec.rope_scale
+        cos, sin = torch.cat([cos, cos], dim=-1).to(self.dtype), torch.cat([-sin, sin], dim=-1).to(self.dtype)
+        x = embed(tokens, self.embedding)
+        if self.spec.pad_id is not None:  # as in transformers, this token is read, but being read does not train it
+            x = torch.where((tokens == self.spec.pad_id)[:, None], x.detach(), x)
+        for layer in self.layers:
+            if recompute:
+                x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x = layer(x, cos, sin, attend)
+        return self.norm(x)
+
+
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return F.silu(gate) * up
+
+
+def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """RoPE in Hugging Face's layout: component i pairs with component i + dim / 2."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin)

@@ -1,0 +1,1 @@
+"""What a run shows: metrics, statistics, trackers and the report."""

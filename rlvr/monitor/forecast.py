@@ -1,0 +1,87 @@
+"""What a probe's groups say of a run's: how many will carry signal, at each group size."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from statistics import fmean
+from typing import Any
+
+from rlvr.algo.returns import group_returns
+from rlvr.config import Config
+from rlvr.monitor.metrics import eval_metrics
+from rlvr.monitor.statistics import accuracy_interval, all_from, count_interval
+from rlvr.monitor.summary import LOW_SIGNAL_SHARE, advice, describe_accuracy
+from rlvr.types import Group, Record
+
+FIRST_GROUPS = 16  # enough for a share, and few enough that even a quick learner has hardly moved
+_KINDS = ("all_wrong", "mixed", "all_right")
+
+
+def forecast(groups: Sequence[Group], config: Config) -> dict[str, Any]:
+    samples, size = len(groups[0].rollouts), config.rollout.group_size
+    sizes = sorted({size, *(2**power for power in range(1, samples.bit_length()))})
+    chances = {each: [_chances(group, each, config) for group in groups] for each in sizes}
+    steps = min(math.ceil(FIRST_GROUPS / config.train.prompts_per_step), config.train.steps)
+    count = steps * config.train.prompts_per_step
+    low, high = count_interval([each["mixed"] for each in chances[size]], samples // size, count)
+    return {
+        **eval_metrics(groups),
+        "problems_by_right": dict(sorted(Counter(group.right for group in groups).items())),
+        "group_size": size,
+        "group_sizes": {str(each): _shares(chances[each], samples // each) for each in sizes},
+        "first_steps": {"steps": steps, "groups": count, "mixed_low": low / count, "mixed_high": high / count},
+    }
+
+
+def describe_forecast(found: Record) -> Iterator[str]:
+    by_right, samples, first = found["problems_by_right"], found["samples"], found["first_steps"]
+    never, always = by_right.get(0, 0), by_right.get(samples, 0)
+    yield f"{found['problems']} training problems, {samples} rollouts each"
+    yield f"  pass rate   {describe_accuracy(found)}"
+    yield f"  problems    {never} never solved, {found['problems'] - never - always} sometimes, {always} always"
+    yield f"  boxed       {found['boxed_rate']:.1%}"
+    yield f"  truncated   {found['truncated_share']:.1%}"
+    yield "Expected share of groups (95% interval)"
+    yield f"  {'size':>6}   " + "".join(f"{kind.replace('_', ' '):22}" for kind in _KINDS).rstrip()
+    for size, own in found["group_sizes"].items():
+        cells = (f"{own[kind]:.0%} ({own[f'{kind}_low']:.0%} to {own[f'{kind}_high']:.0%})" for kind in _KINDS)
+        mark = "<- this run" if int(size) == found["group_size"] else ""
+        yield f"  {size:>6}   {''.join(f'{cell:22}' for cell in cells)}{mark}".rstrip()
+    yield (
+        f"Of the {first['groups']} groups that the first {first['steps']} steps start with, expect "
+        f"{first['mixed_low']:.0%} to {first['mixed_high']:.0%} to be mixed."
+    )
+    yield (
+        f"A step would take about {found['step_seconds']:.1f} s here, and the run with its evaluations "
+        f"{timedelta(seconds=round(found['run_seconds']))}, if lengths and rewards stayed as they are."
+    )
+    yield found["remedy"]
+
+
+def remedy(found: Record) -> str:
+    own = found["group_sizes"][str(found["group_size"])]
+    if own["mixed"] >= LOW_SIGNAL_SHARE:
+        return "That is enough signal to train on."
+    counts = {f"{kind}_groups": own[kind] for kind in _KINDS} | {"zero_advantage_groups": 1 - own["mixed"]}
+    return f"That is little signal. {advice([{**found, **counts}])}"
+
+
+def _chances(group: Group, size: int, config: Config) -> dict[str, float]:
+    """That `size` of the rollouts would tie. For rewards of 0 and 1, these estimate (1 - p)^size and p^size."""
+    outcomes = Counter(zip(group.rewards, zip(*group_returns(group, config), strict=True), strict=True))
+    ties = [(reward, all_from(count, len(group.rollouts), size)) for (reward, _), count in outcomes.items()]
+    return {
+        "all_wrong": sum(chance for reward, chance in ties if reward <= 0),
+        "mixed": max(0.0, 1 - sum(chance for _, chance in ties)),
+        "all_right": sum(chance for reward, chance in ties if reward >= 1),
+    }
+
+
+def _shares(chances: Sequence[dict[str, float]], trials: int) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    for kind in _KINDS:
+        own = [each[kind] for each in chances]
+        low, high = accuracy_interval(own, trials)
+        shares |= {kind: fmean(own), f"{kind}_low": low, f"{kind}_high": high}
+    return shares

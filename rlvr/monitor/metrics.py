@@ -1,0 +1,104 @@
+"""The records of a step and of an evaluation, as pure functions of what happened."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from rlvr.config.training import TrainConfig
+from rlvr.learner.learner import Update
+from rlvr.monitor.statistics import accuracy_interval
+from rlvr.rewards.extraction import last_box
+from rlvr.types import Group, Verdict
+
+# Mean absolute log-probability differences that rounding alone does not reach.
+GAP_ALARM = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+
+def batch_metrics(groups: Sequence[Group], mixed: Sequence[bool], config: TrainConfig) -> dict[str, Any]:
+    """What follows from a step's rollout records alone. Groups that dynamic sampling left out count too."""
+    constant = [group.rewards for group, varies in zip(groups, mixed, strict=True) if not varies]
+    refills = {"rounds": len(groups) // config.prompts_per_step, "short_batch": sum(mixed) < config.prompts_per_step}
+    return {
+        **_response_metrics(groups),
+        "groups": len(groups),
+        "mixed_groups": sum(mixed),
+        "zero_advantage_groups": len(constant),
+        "all_wrong_groups": sum(max(rewards) <= 0 for rewards in constant),
+        "all_right_groups": sum(min(rewards) >= 1 for rewards in constant),
+        **(refills if config.max_rounds > 1 else {}),
+        "sampled_tokens": sum(each.completion.sampled for group in groups for each in group.rollouts),
+    }
+
+
+def policy_metrics(groups: Sequence[Group], update: Update, sample_seconds: float, gap_alarm: float) -> dict[str, Any]:
+    entropies = [value for group in groups for each in group.rollouts for value in each.completion.entropies]
+    return {
+        "entropy": fmean(entropies),
+        "clip_share": update.clip_share,
+        "kl": update.kl,
+        "logprob_gap": update.logprob_gap,
+        "logprob_gap_alarm": update.logprob_gap is not None and update.logprob_gap > gap_alarm,
+        "tokens_per_second": len(entropies) / sample_seconds,
+    }
+
+
+def update_metrics(update: Update, rate: float, seconds: Mapping[str, float]) -> dict[str, Any]:
+    """What a supervised step has too."""
+    return {
+        "policy_loss": update.loss,
+        "gradient_norm": update.gradient_norm,
+        "update_skipped": update.gradient_norm is None,
+        "learning_rate": rate,
+        "trained_tokens": update.trained_tokens,
+        **{f"{phase}_seconds": spent for phase, spent in seconds.items()},
+        "step_seconds": sum(seconds.values()),
+    }
+
+
+def eval_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    return {**accuracy_metrics(groups), "samples": len(groups[0].rollouts), **_response_metrics(groups)}
+
+
+def accuracy_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    shares = [group.right / len(group.rollouts) for group in groups]
+    low, high = accuracy_interval(shares, len(groups[0].rollouts))
+    return {"accuracy": fmean(shares), "accuracy_low": low, "accuracy_high": high, "problems": len(groups)}
+
+
+def _response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    verdicts = [each.verdict for each in rollouts]
+    metrics: dict[str, Any] = {
+        "reward_mean": fmean(each.reward for each in verdicts),
+        "success_rate": fmean(each.right for each in verdicts),
+        "reasons": _reasons(verdicts),
+        "boxed_rate": fmean(last_box(each.answer) is not None for each in rollouts),
+        "unevaluated_share": fmean(each.unevaluated for each in verdicts),
+        "length_mean": fmean(each.completion.sampled for each in rollouts),
+        "truncated_share": fmean(each.completion.truncated for each in rollouts),
+        **_named_metrics("component", (each.components for each in verdicts)),
+        **_named_metrics("monitor", (each.monitors for each in verdicts)),
+    }
+    if "exploit" in metrics.get("monitors", ()):
+        metrics["exploit_share"] = metrics["monitors"]["exploit"]
+    if turns := [len(each.episode.turns) for each in rollouts if each.episode]:
+        metrics["turns_mean"] = fmean(turns)
+    return metrics
+
+
+def _named_metrics(kind: str, parts: Iterable[Mapping[str, Verdict]]) -> dict[str, Any]:
+    """Each name's mean and reasons, over the rollouts that have it."""
+    by_name = defaultdict(list)
+    for named in parts:
+        for name, verdict in named.items():
+            by_name[name].append(verdict)
+    means = {name: fmean(each.reward for each in own) for name, own in by_name.items()}
+    reasons = {name: _reasons(own) for name, own in by_name.items()}
+    return {f"{kind}s": means, f"{kind}_reasons": reasons} if by_name else {}
+
+
+def _reasons(verdicts: Iterable[Verdict]) -> dict[str, int]:
+    return dict(sorted(Counter(each.reason for each in verdicts).items()))

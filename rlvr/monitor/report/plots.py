@@ -1,0 +1,148 @@
+"""The report's charts. No text from a run passes through matplotlib: the page writes titles and legends."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from io import StringIO
+from math import ceil, nan
+from statistics import fmean
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from rlvr.config import flatten
+from rlvr.monitor.report.reading import Run, number
+from rlvr.types import Record
+
+MAX_POINTS = 150
+_COLOURS = ("#2f7ed8", "#e8812a", "#1fa37a", "#c75fa8", "#8a6fdf", "#b89a1c", "#d9534f", "#3fb0c9")
+_DASHES = ("solid", "dashed", "dotted")
+_INK, _RULE = "#656d78", "#dfe3e8"
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.edgecolor": _RULE,
+    "axes.labelcolor": _INK,
+    "grid.color": _RULE,
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top")},
+    **{f"{axis}tick.color": _INK for axis in "xy"},
+    **{f"{axis}tick.major.size": 0 for axis in "xy"},
+    **{f"{axis}tick.major.pad": 5 for axis in "xy"},
+}
+
+
+@dataclass(frozen=True)
+class Point:
+    step: float
+    mean: float
+    low: float
+    high: float
+
+
+def pen(index: int) -> tuple[str, str]:
+    """A run's colour and dash, in words that both matplotlib and CSS know."""
+    return _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
+
+
+def window(runs: Sequence[Run]) -> int:
+    """How many steps one point stands for."""
+    return max(1, *(ceil(len(run.steps) / MAX_POINTS) for run in runs))
+
+
+def points(steps: Sequence[Record], key: str, size: int) -> list[Point]:
+    """Where a metric has no value the point is NaN, which breaks the line."""
+    found = []
+    for start in range(0, len(steps), size):
+        chunk = steps[start : start + size]
+        values = [value for record in chunk if (value := number(record, key)) is not None] or [nan]
+        found.append(Point(fmean(record["step"] for record in chunk), fmean(values), min(values), max(values)))
+    return found
+
+
+def draw_curve(axes: Axes, runs: Sequence[Run], key: str, share: bool = False) -> None:
+    size = window(runs)
+    for index, run in enumerate(runs):
+        own, (colour, dash) = points(run.steps, key, size), pen(index)
+        x, y = [point.step for point in own], [point.mean for point in own]
+        known = [False, *(value == value for value in y), False]
+        alone = [at for at in range(len(y)) if not known[at] and not known[at + 2]]  # no line shows these
+        axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker="o", markersize=3, markevery=alone)
+        if size > 1 and len(runs) == 1:
+            low, high = [point.low for point in own], [point.high for point in own]
+            axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    _scale(axes, runs, share)
+
+
+def draw_accuracy(axes: Axes, runs: Sequence[Run]) -> None:
+    # Runs are set side by side, so that one interval does not hide another.
+    gap = _last_step(runs) * min(0.015, 0.08 / len(runs))
+    for index, run in enumerate(runs):
+        colour, dash = pen(index)
+        shift = (index - (len(runs) - 1) / 2) * gap
+        few = len(run.evals) <= 25
+        x, y = [each["step"] + shift * few for each in run.evals], [each["accuracy"] for each in run.evals]
+        low, high = (
+            [nan if (value := number(each, key)) is None else value for each in run.evals]
+            for key in ("accuracy_low", "accuracy_high")
+        )
+        axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker="o" if few else "", markersize=4.5)
+        if few:
+            axes.vlines(x, low, high, color=colour, alpha=0.55, linewidth=1.7)
+        else:
+            axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    _scale(axes, runs, share=True)
+
+
+def draw_together(axes: Axes, run: Run, keys: Sequence[str]) -> None:
+    """Several metrics of one run, each with the pen of its place in `keys`."""
+    steps = [flatten(each) for each in run.steps]
+    for index, key in enumerate(keys):
+        own = points(run.evals, key, 1) if key == "accuracy" else points(steps, key, window([run]))
+        x, y, (colour, dash) = [point.step for point in own], [point.mean for point in own], pen(index)
+        marker = "o" if key == "accuracy" and len(own) <= 25 else ""
+        axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker=marker, markersize=4.5)
+    _scale(axes, [run], share=False)
+
+
+def curve_svg(runs: Sequence[Run], key: str, share: bool = False, large: bool = False) -> str:
+    """`accuracy` is the evaluations'; any other key is a step's."""
+    if key == "accuracy":
+        return svg(key, lambda axes: draw_accuracy(axes, runs), large)
+    return svg(key, lambda axes: draw_curve(axes, runs, key, share), large)
+
+
+def svg(name: str, draw: Callable[[Axes], None], large: bool) -> str:
+    """`name` keeps the ids of one chart apart from another's."""
+    with matplotlib.style.context(["default", STYLE, {"svg.hashsalt": name}]):
+        figure = Figure(figsize=(4.8, 2.9) if large else (3.7, 2.1), layout="constrained")
+        draw(figure.subplots())
+        text = StringIO()
+        figure.savefig(
+            text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    source = text.getvalue()
+    source = re.sub(r'(?<=<g) id="[^"]*"', "", source[source.index("<svg") :])  # they would repeat from chart to chart
+    return source.replace(_INK, "var(--muted)").replace(_RULE, "var(--rule)")
+
+
+def _scale(axes: Axes, runs: Sequence[Run], share: bool) -> None:
+    last = _last_step(runs)
+    axes.set_xlim(-0.05 * last, 1.05 * last)
+    axes.set_xlabel("step", loc="right", labelpad=1)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 4, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%" if share else f"{value:,g}"))
+    if axes.dataLim.ymin >= 0:
+        top = 1 if axes.dataLim.ymax <= 0 or (share and axes.dataLim.ymax > 0.6) else axes.dataLim.ymax
+        axes.set_ylim(-0.03 * top, 1.05 * top)
+
+
+def _last_step(runs: Sequence[Run]) -> int:
+    return max([1, *(log[-1]["step"] for run in runs for log in (run.steps, run.evals) if log)])

@@ -1,0 +1,238 @@
+"""Whether an answer says the same as the reference. Where the answer has two readings, the reference's type picks."""
+
+import re
+from collections.abc import Sequence
+
+from rlvr.rewards.math.identity import Comparer
+from rlvr.rewards.math.limits import Unsupported
+from rlvr.rewards.math.regions import same_region
+from rlvr.rewards.math.spelled import canonical_digits
+from rlvr.rewards.math.statements import as_region, as_scalar, stem
+from rlvr.rewards.math.tree import (
+    LOG_FACTOR,
+    Answer,
+    Chain,
+    Clock,
+    Collection,
+    Combination,
+    Expr,
+    Inequality,
+    Interval,
+    Labelled,
+    Matrix,
+    Numeral,
+    Ratio,
+    Scalar,
+    Tuple,
+    Word,
+    apply,
+    difference,
+    number,
+    variable,
+)
+
+_ORDERS = (["x", "y", "z"], ["a", "b", "c", "d"], ["r", r"\theta"])
+
+
+class Equivalence:
+    def __init__(self, comparer: Comparer) -> None:
+        self._comparer = comparer
+
+    def holds(self, answer: Answer, reference: Answer) -> bool:
+        if isinstance(answer, Collection) != isinstance(reference, Collection):
+            answer, reference = _sole_solution(answer), _sole_solution(reference)
+        return self._same(answer, reference)
+
+    def _same(self, answer: Answer, reference: Answer) -> bool:
+        self._comparer.budget.spend(4)
+        answer, reference = self._worked_out(answer), self._worked_out(reference)
+        if isinstance(answer, Labelled | Chain) and isinstance(reference, Labelled | Chain):
+            return self._same_statement(answer, reference)
+        if isinstance(answer, Labelled) and isinstance(reference, Word) and reference.prose:
+            return False  # A = B names no choice
+        if isinstance(answer, Labelled) or isinstance(reference, Labelled):
+            return self._same(_unlabelled(answer), _unlabelled(reference))
+        match answer, reference:
+            case Scalar(), Scalar():
+                return _compatible(answer.unit, reference.unit) and self._comparer.same(answer.expr, reference.expr)
+            case Word(), Word():
+                return self._same_word(answer, reference)
+            case (Word(product=Expr()), Scalar()) | (Scalar(), Word(algebraic=True)):
+                return self._same(as_scalar(answer), as_scalar(reference))
+            case _, Numeral():
+                return _spells(answer, reference)
+            case Clock(), Clock():
+                return answer.parts == reference.parts and _compatible(answer.half, reference.half)
+            case Ratio(), Ratio():
+                return self._proportional(answer.parts, reference.parts)
+            case Clock(half=""), Ratio() if not any(part.startswith("0") for part in answer.parts):
+                return self._proportional([number(int(part)) for part in answer.parts], reference.parts)
+            case Matrix(), Matrix():
+                rows = zip(answer.rows, reference.rows, strict=False)
+                return len(answer.rows) == len(reference.rows) and all(self._same_entries(*pair) for pair in rows)
+            case Inequality(), Inequality():
+                same_side = self._comparer.factor_sign(answer.excess, reference.excess) > 0
+                return same_side and answer.strict == reference.strict
+            case Collection() | Tuple(), Collection() | Tuple():
+                return self._same_members(answer, reference)
+            case Interval(closed=(False, False), bracketed=True), Tuple(round=True):  # x \in (1, 4)
+                return not _names(reference) and self._same(Tuple((answer.low, answer.high)), reference)
+            case Interval() | Combination(), Interval() | Combination() | Collection(braced=True):
+                return same_region(answer, as_region(reference), self._comparer)
+            case Tuple((_, _), round=True) | Collection(braced=True), Interval() | Combination():
+                return same_region(as_region(answer), reference, self._comparer)
+        return False
+
+    def _worked_out(self, answer: Answer) -> Answer:
+        """A true calculation, such as 2 + 2 = 4, stands for its last side. What stays a chain is an equation."""
+        if isinstance(answer, Labelled) and isinstance(answer.value, Chain):
+            value = self._worked_out(answer.value)
+            if isinstance(value, Chain):
+                raise Unsupported("its sides are not equal")
+            return Labelled(answer.name, value)
+        if not isinstance(answer, Chain):
+            return answer
+        *steps, last = answer.sides
+        units = [side.unit for side in answer.sides if isinstance(side, Scalar) and side.unit]
+        keeps_unit = not units or (isinstance(last, Scalar) and set(units) == {last.unit})
+        if keeps_unit and all(self._same(step, last) for step in steps):
+            return last
+        if len(steps) > 1 or units or not _excess(answer).variables - {LOG_FACTOR}:
+            raise Unsupported("its sides are not equal")
+        return answer
+
+    def _same_statement(self, answer: Labelled | Chain, reference: Labelled | Chain) -> bool:
+        if isinstance(answer, Labelled) and isinstance(reference, Labelled) and _same_name(answer.name, reference.name):
+            return self._same(answer.value, reference.value)
+        if not _is_equation(answer) or not _is_equation(reference):
+            return False
+        # 2x = 4 does not solve for x, but 3x + y = 7 is the line y = 7 - 3x.
+        if isinstance(reference, Labelled) and not as_scalar(reference.value).expr.variables - {LOG_FACTOR}:
+            return False
+        return self._comparer.factor_sign(_excess(answer), _excess(reference)) != 0
+
+    def _same_word(self, answer: Word, reference: Word) -> bool:
+        if reference.prose and (answer.prose or len(reference.text) > 1):
+            return answer.text.casefold() == reference.text.casefold()
+        if reference.algebraic and reference.product and answer.product:
+            return self._comparer.same(answer.product, reference.product)
+        return answer.text == reference.text
+
+    def _same_entries(self, ours: Sequence[Expr], theirs: Sequence[Expr]) -> bool:
+        return len(ours) == len(theirs) and all(map(self._comparer.same, ours, theirs))
+
+    def _proportional(self, ours: Sequence[Expr], theirs: Sequence[Expr]) -> bool:
+        if any(self._comparer.same(parts[0], number(0)) for parts in (ours, theirs)):
+            return self._same_entries(ours, theirs)
+        return self._same_entries(
+            [apply("product", part, theirs[0]) for part in ours], [apply("product", part, ours[0]) for part in theirs]
+        )
+
+    def _same_members(self, answer: Collection | Tuple, reference: Collection | Tuple) -> bool:
+        if len(answer.items) != len(reference.items):
+            return False
+        ours, theirs = _names(answer), _names(reference)
+        if len(theirs) == len(ours) == len(answer.items) > 1:  # each value has its own name, so order is free
+            return self._pair_off(answer.items, reference.items)
+        if isinstance(answer, Tuple) or isinstance(reference, Tuple):
+            first, second = _coordinates(answer), _coordinates(reference)
+            return bool(first and second) and all(map(self._same, first, second))
+        if len(theirs) > 1 or len({stem(name) for name in ours}) > 1:
+            return False
+        items = answer.items
+        if len(ours) > 1:  # x_1 = 2, x_2 = 3 lists the values of x
+            items = tuple(Labelled(stem(ours[0]), _unlabelled(item)) for item in items)
+        return self._pair_off(items, reference.items)
+
+    def _pair_off(self, items: Sequence[Answer], wanted: Sequence[Answer]) -> bool:
+        unpaired = list(wanted)
+        for item in items:
+            partner = next((at for at, other in enumerate(unpaired) if self._same(item, other)), None)
+            if partner is None:
+                return False
+            del unpaired[partner]
+        return True
+
+
+def _compatible(ours: object, theirs: object) -> bool:
+    """A unit may be left out, but not changed."""
+    return not ours or not theirs or ours == theirs
+
+
+def _unlabelled(answer: Answer) -> Answer:
+    return answer.value if isinstance(answer, Labelled) else answer
+
+
+def _sole_solution(answer: Answer) -> Answer:
+    match answer:
+        case Collection((item,)) if isinstance(_unlabelled(item), Scalar | Word | Tuple | Matrix):
+            return item
+    return answer
+
+
+def _same_name(ours: str, theirs: str) -> bool:
+    """y(x) is y."""
+    shorter, longer = sorted((ours, theirs), key=len)
+    return bool(re.fullmatch(rf"{re.escape(shorter)}(\([a-z]\))?", longer))
+
+
+def _names(members: Collection | Tuple) -> list[str]:
+    return list(dict.fromkeys(item.name for item in members.items if isinstance(item, Labelled)))
+
+
+def _coordinates(members: Collection | Tuple) -> Sequence[Answer]:
+    """The values in a point's order; none if that is in doubt, as in (y, x) = (1, 2) or m = 1, b = 2."""
+    names = _names(members)
+    if isinstance(members, Tuple):
+        usual = [sorted(names)] if len(set(map(stem, names))) == 1 else _ORDERS
+        swapped = any({*names} <= {*order} and names != sorted(names, key=order.index) for order in usual)
+        return () if swapped else members.items
+    for order in _ORDERS:
+        if len(names) == len(members.items) > 1 and {*names} == {*order[: len(names)]}:
+            return [members.items[names.index(name)] for name in order[: len(names)]]
+    return ()
+
+
+def _is_equation(statement: Labelled | Chain) -> bool:
+    sides = statement.sides if isinstance(statement, Chain) else [statement.value]
+    return all(
+        (isinstance(side, Scalar) and not side.unit) or (isinstance(side, Word) and side.product) for side in sides
+    )
+
+
+def _excess(equation: Labelled | Chain) -> Expr:
+    if isinstance(equation, Labelled):
+        return difference(variable(equation.name), as_scalar(equation.value).expr)
+    return difference(*(as_scalar(side).expr for side in equation.sides))
+
+
+def _spells(answer: Answer, numeral: Numeral) -> bool:
+    """The base may be left out, since the problem names it."""
+    written = answer.spelling if isinstance(answer, Scalar) else answer.text if isinstance(answer, Word) else ""
+    with_base = (f"{numeral.digits}_{numeral.base}", f"{numeral.digits}_{{{numeral.base}}}")
+    return answer == numeral or canonical_digits(written) in (numeral.digits, *with_base)
+
+
+def is_unevaluated(answer: Answer, reference: Answer) -> bool:
+    """Whether the reference is a plain number, and the answer a calculation."""
+    ours, theirs = _final_value(answer), _final_value(reference)
+    if not isinstance(theirs, Scalar) or not _is_plain(theirs.expr):
+        return False
+    return isinstance(ours, Scalar) and not _is_plain(ours.expr)
+
+
+def _final_value(answer: Answer) -> Answer:
+    value = _unlabelled(_sole_solution(answer))
+    return value.sides[-1] if isinstance(value, Chain) else value
+
+
+def _is_plain(expr: Expr) -> bool:
+    """A decimal, a fraction in lowest terms, or scientific notation."""
+    match expr.op, expr.args:
+        case "negative", (inside,):
+            return _is_plain(inside)
+        case "quotient", (Expr("number", value=top), Expr("number", value=bottom)):
+            return abs(bottom) > 1 and (top / bottom).denominator == abs(bottom) and top.denominator == 1
+        case "product", (Expr("number"), Expr("power", (base, Expr("number", value=exponent)))):
+            return base == number(10) and exponent.denominator == 1
+    return expr.op == "number"

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from rlvr.data.hub import HubSplit, names_hub, parse_hub
+from rlvr.data.problems import identity
+from rlvr.errors import UserError
+from tests.data.loading import evaluation, load, pairs, stand_in, texts, write
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("AI-MO/NuminaMath-1.5", ("AI-MO/NuminaMath-1.5", None, None, None)),
+        ("me/sums:test", ("me/sums", None, "test", None)),
+        ("me/sums@v1.0", ("me/sums", None, None, "v1.0")),
+        ("me/sums:main:test@refs/pr/1", ("me/sums", "main", "test", "refs/pr/1")),
+    ],
+)
+def test_a_name_gives_subset_split_and_revision(name, parts):
+    assert names_hub(name)
+    assert parse_hub(name) == HubSplit(*parts)
+
+
+@pytest.mark.parametrize(
+    "name", ["test", "tset.csv", "dta/test.jsonl", "dta/test.jsnol", "data/test", "./a/b", "a/b/c"]
+)
+def test_a_mistyped_file_name_is_not_sent_to_the_hub(name, monkeypatch):
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: pytest.fail("the hub was asked"))
+    Path("data").mkdir()
+    for options in ({"sealed": (name,)}, {"dev_path": name}):
+        with pytest.raises(UserError, match="cannot be read: No such file"):
+            load(write("a.jsonl", ["a"]), **options)
+
+
+def test_a_file_given_as_data_hub_is_pointed_to_data_path():
+    with pytest.raises(UserError, match=r"a file goes in data\.path"):
+        load(None, hub="data/train.jsonl")
+
+
+def test_a_hub_data_set_supplies_training_development_and_sealed_problems():
+    stand_in("me/sums", "easy", train=["a", "b"], validation=["c"], test=["B"])
+    options = {"hub": "me/sums", "dev_path": "me/sums:validation", "sealed": ("me/sums:easy:test@abc",)}
+    with pytest.raises(UserError, match=r"me/sums:train, row 2: the problem is sealed \(me/sums:test, row 1\)"):
+        load(None, **options)
+    data = load(None, **options, on_overlap="drop")
+    assert (texts(data.train), texts(data.dev), data.sealed) == ({"a"}, {"c"}, {identity("b")})
+    assert data.sources[2] == {"id": "me/sums", "subset": "easy", "split": "test", "revision": "abc", "role": "sealed"}
+
+
+def test_only_training_assumes_a_split():
+    stand_in("me/sums", train=["a"], test=["b"])
+    with pytest.raises(UserError, match="has the splits train, test"):
+        evaluation(hub="me/sums")
+    assert texts(evaluation(hub="me/sums:test").dev) == {"b"}
+
+
+def test_columns_of_mixed_types_keep_their_values():
+    chat = [{"role": "system", "content": "s", "name": "x"}, {"role": "user", "content": [{"text": "a"}]}]
+    rows = [{"prompt": chat, "answer": "1/2"}, {"prompt": [{"role": "user", "content": "b"}], "answer": 3}]
+    stand_in("me/sums", train=rows)
+    assert pairs(load(None, hub="me/sums")) == [("a", "1/2"), ("b", "3")]

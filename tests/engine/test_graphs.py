@@ -1,0 +1,112 @@
+"""What a CUDA graph demands of the decode step, checked without a GPU."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.graphs import CudaCapture
+from rlvr.engine.runner import Sampling, Stepper
+from rlvr.errors import UserError
+from rlvr.models.decoder import Decoder
+from tests import tiny
+from tests.engine.recording import Recording, assert_same
+from tests.workflows.shapes import QWEN3
+
+PROMPTS = [[5, 6, 7], [8], list(range(3, 30)), [9, 9], [4, 5, 6, 7, 8]]
+OPTIONS = {"stop_ids": (0, 3), "rows": 7, "prompts": 3, "suffix_span": 30}
+
+
+def compare_across_an_update(model, capture, **options):
+    """Twenty rollouts share seven rows, so rows retire, move and refill, and every bucket is used."""
+    graphed = tiny.make_sampler(model, capture=capture, **OPTIONS, **options)
+    eager, learner = tiny.make_sampler(model, **OPTIONS, **options), tiny.make_learner(model, lr=0.02)
+    for step, prompts in enumerate([PROMPTS, PROMPTS[::-1], PROMPTS[:1]]):
+        groups = eager.sample(prompts, (step,))
+        assert_same(graphed.sample(prompts, (step,)), groups)
+        update = learner.step([tiny.make_group(prompts[0], groups[0], [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]])
+        assert update.gradient_norm > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 1.0}, {"temperature": 0.0}])
+def test_a_recorded_step_equals_eager_across_retirement_refill_and_updates(model, options):
+    compare_across_an_update(model, Recording, **options)
+
+
+def test_a_recorded_step_repeats_rejected_draws_like_eager(model, monkeypatch):
+    monkeypatch.setattr("rlvr.engine.runner.rounds_for", lambda _: 1)
+    compare_across_an_update(model, Recording, top_p=0.6)
+
+
+def test_a_recorded_step_follows_bfloat16_weights_cast_back_from_their_masters(model_folder):
+    model = tiny.load(model_folder, torch.bfloat16)
+    graphed, learner = tiny.make_sampler(model, capture=Recording, **OPTIONS), tiny.make_learner(model, lr=0.05)
+    for step in range(2):
+        (group,) = graphed.sample(PROMPTS[:1], (step,))
+        update = learner.step([tiny.make_group(PROMPTS[0], group, [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]])
+        assert update.logprob_gap < 0.03
+
+
+def test_the_recording_exposes_a_rebound_tensor(model):
+    graphed, eager = tiny.make_sampler(model, capture=Recording, **OPTIONS), tiny.make_sampler(model, **OPTIONS)
+    model.norm.weight.data = model.norm.weight.data * 2
+    with pytest.raises(AssertionError):
+        assert_same(graphed.sample(PROMPTS, (0,)), eager.sample(PROMPTS, (0,)))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_equals_eager_across_retirement_refill_and_updates(model):
+    compare_across_an_update(model.cuda(), CudaCapture(torch.cuda.Stream()))
+
+
+@pytest.mark.parametrize(
+    "sampling", [Sampling(0.8, 0.9, 0.8, (0,)), Sampling(0.8, 1, 1, ()), Sampling(0, 1, 1, (0, 1))]
+)
+def test_the_step_never_reads_a_value_on_the_host(sampling):
+    """The meta device has no values, so any such read raises. The widths are Qwen3-0.6B's."""
+    spec = replace(QWEN3, layers=2)
+    meta, extent = torch.device("meta"), Extent(8, 1, 128, 512)
+    state = DecodeState(spec, extent, 8, meta, torch.bfloat16)
+    stepper = Stepper(Decoder(spec, meta, torch.bfloat16), state, sampling)
+    with torch.no_grad():
+        recording = Recording(lambda: stepper.decode(extent))
+    assert recording.devices == {meta}
+
+
+@torch.no_grad()
+def test_idle_rows_write_nothing(model):
+    extent = Extent(4, 1, 3, 6)
+    state = DecodeState(model.spec, extent, 4, tiny.CPU, torch.float32)
+    stepper = Stepper(model, state, Sampling(0.8, 1.0, 0.8, ()))
+    stepper.prefill({0: [5, 6, 7]})
+    state.start(0, [3, 3, 3], [1, 2, 3])
+    state.seat([0, 1, 2])
+    stepper.draw(slice(3), state.prompt_hidden[[0, 0, 0]])
+    state.active[1] = False  # row 1 has finished, and row 3 is padding
+
+    def snapshot(rows):
+        fields = [state.length, state.draws, state.tokens, state.logprobs, state.entropies, state.active]
+        return [state.prompt_cache.clone(), state.suffix_cache[:, :, rows], *(each[rows] for each in fields)]
+
+    before = snapshot([1, 3])
+    for _ in range(8):
+        stepper.decode(extent)
+    torch.testing.assert_close(snapshot([1, 3]), before, atol=0, rtol=0)
+    assert state.length.tolist() == [6, 1, 6, 0]
+
+
+def test_a_failed_capture_names_its_first_cause_and_the_switch(monkeypatch):
+    @contextmanager
+    def graph(*_, **__):
+        try:
+            yield
+        finally:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(torch, "cuda", MagicMock(graph=graph))
+    step = MagicMock(side_effect=[None, RuntimeError("operation not permitted when stream is capturing")])
+    with pytest.raises(UserError, match=r"not permitted when stream is capturing\. Set rollout.cuda_graphs=false"):
+        CudaCapture(MagicMock())(step)

@@ -1,0 +1,87 @@
+"""Compiles every kernel for a GPU that is not there, and prints what each needs as JSON Lines.
+
+The real launchers run on the meta device, so Triton specialises on the arguments that it would get in a run.
+Usage, without TRITON_INTERPRET: python -m tests.kernels.triton.ahead_of_time qwen3:bfloat16:90 ...
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.runner import Sampling
+from rlvr.engine.triton_runner import FusedStepper
+from rlvr.kernels.triton.logprobs import FUSED_LOGPROBS
+from rlvr.models.decoder import Decoder
+from tests.kernels.triton.launches import intercepted
+from tests.kernels.triton.shapes import SHAPES
+
+META = torch.device("meta")
+
+
+@torch.no_grad()
+def launch_all(model, capacity, group_size, row_counts, first_row):
+    state = DecodeState(model.spec, capacity, group_size, META, model.dtype)
+    for sampling in (Sampling(0.8, 0.9, 0.8, (0,)), Sampling(0.0, 1.0, 1.0, (0,))):
+        stepper = FusedStepper(model, state, sampling)
+        for rows in row_counts:
+            stepper.decode(replace(capacity, rows=rows))
+        stepper.draw(slice(first_row, first_row + 1), state.prompt_hidden[:1])
+    logits = model.head.new_empty(row_counts[0], model.spec.vocab)
+    targets, upstream = state.length[first_row:], state.logprobs.flatten()[first_row:]
+    FUSED_LOGPROBS.forward(logits, model.logit_mask, targets, 0.8)
+    FUSED_LOGPROBS.backward(logits, model.logit_mask, targets, 0.8, upstream)
+
+
+def compile_all(shape, dtype, capability):
+    """The compiled kernels of one run, and the names of those that a run of other sizes adds."""
+    target = GPUTarget("cuda", capability, 32)
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+    model, compiled = Decoder(replace(SHAPES[shape], layers=2), META, getattr(torch, dtype)), {}
+
+    def only_compile(kernel, grid, *args, **options):
+        assert all(each.is_contiguous() for each in args if isinstance(each, torch.Tensor))
+        result = kernel.run(*args, grid=grid, warmup=True, **options)
+        compiled[result.hash] = result
+
+    with intercepted(only_compile):
+        launch_all(model, Extent(256, 32, 128, 512), 8, [256, 8], first_row=0)
+        first = dict(compiled)
+        launch_all(model, Extent(255, 255, 1, 333), 1, [255, 17, 16, 2, 1], first_row=1)
+    return first.values(), [each.name for key, each in compiled.items() if key not in first]
+
+
+def needs(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    marks = {"tf32": "tf32", "atomics": r"\b(atom|red)\.", "tensor cores": r"mma\.", "prefetch": r"cp\.async\.cg"}
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": stack,
+        "uses": [mark for mark, pattern in marks.items() if re.search(pattern, kernel.asm["ptx"])],
+    }
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:]:
+        shape, dtype, capability = case.split(":")
+        kernels, added = compile_all(shape, dtype, int(capability))
+        print(json.dumps({"case": case, "kernels": [needs(each) for each in kernels], "added": added}), flush=True)

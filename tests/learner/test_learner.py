@@ -1,0 +1,162 @@
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rlvr.algo.advantages import step_advantages
+from rlvr.learner.packing import PackedBatch, Segment, micro_batches
+from rlvr.models.weights import unfused
+from tests import tiny
+
+
+def advantages_of(groups):
+    return step_advantages([[tuple(group.rewards)] for group in groups], "group")
+
+
+def gradient(model, groups, recompute=False, **options):
+    """The update, and the gradient as the optimiser received it, under transformers' names."""
+    learner, seen = replace(tiny.make_learner(model, **options), recompute=recompute), {}
+    step = learner.optimizer.step
+
+    def spy():
+        seen.update(unfused(model.spec, {name: each.grad.clone() for name, each in model.named_parameters()}))
+        return step()
+
+    learner.optimizer.step = spy
+    return learner.step(groups, advantages_of(groups)), seen
+
+
+def reference_gradient(folder, groups, counts=lambda rollout: True):
+    reference, loss = tiny.load_reference(folder), 0
+    for group, own in zip(groups, advantages_of(groups), strict=True):
+        for rollout, (advantage,) in zip(group.rollouts, own, strict=True):
+            logprobs = tiny.reference_logprobs(reference, group.prompt.ids, rollout.completion.ids, 0.8)
+            loss -= counts(rollout) * advantage * logprobs.sum() / (len(groups) * len(own))
+    loss.backward()
+    return loss.item(), {name: each.grad for name, each in reference.named_parameters()}
+
+
+def random_group(rng, lengths, rewards):
+    prompt, *completions = ([rng.randrange(len(tiny.WORDS)) for _ in range(n)] for n in [rng.randint(1, 9), *lengths])
+    return tiny.make_group(prompt, completions, rewards)
+
+
+@pytest.mark.parametrize(("seed", "recompute"), [(0, False), (1, False), (2, False), (1, True), (2, True)])
+@pytest.mark.parametrize("family", ["qwen3", "qwen2", "llama"])
+def test_the_gradient_equals_one_rollout_at_a_time_in_transformers(tmp_path, family, seed, recompute, monkeypatch):
+    monkeypatch.setattr("rlvr.learner.logprobs.CHUNK_TOKENS", 7)
+    folder, rng = tiny.write_model(tmp_path, family, tie_word_embeddings=seed != 1), random.Random(seed)
+    rewards = [[1, 0, 0, 0], [0, 0, 0, 0], [0.5, 1, 0, 0.5], [1, 1, 1, 1]]
+    groups = [random_group(rng, [rng.randint(1, 12) for _ in range(4)], each) for each in rewards]
+    groups.append(random_group(rng, [1, 1, 1, 1], [0, 1, 1, 0]))
+    update, ours = gradient(tiny.load(folder), groups, recompute)
+    loss, theirs = reference_gradient(folder, groups)
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+    assert update.loss == pytest.approx(loss, abs=1e-5)
+    assert update.gradient_norm == pytest.approx(torch.nn.utils.get_total_norm(theirs.values()).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("pad", [None, 0])
+def test_a_stop_token_that_is_also_the_pad_token_is_trained_and_attended_to(tmp_path, pad):
+    """Trap 1."""
+    model_folder = tiny.write_model(tmp_path, pad_token_id=pad)
+    model = tiny.load(model_folder)
+    groups = [tiny.make_group([4, 0, 7], [[5, 6, 0], [0]], [1, 0])]
+    update, ours = gradient(model, groups)
+    assert update.trained_tokens == 4
+    torch.testing.assert_close(ours, reference_gradient(model_folder, groups)[1], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 16, 40, 100])
+def test_micro_batch_size_does_not_change_the_gradient(model, micro_batch_tokens):
+    """Trap 10."""
+    rng = random.Random(0)
+    groups = [random_group(rng, [1, 2, 3, 5, 8, 13, 21, 34], [1, 0, 0, 1, 0, 0, 0, last]) for last in (0, 1)]
+    (whole, expected), (parts, actual) = (
+        gradient(model, groups),
+        gradient(model, groups, micro_batch_tokens=micro_batch_tokens),
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+    assert parts.loss == pytest.approx(whole.loss, abs=1e-5)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_update_runs_with_deterministic_algorithms(model_folder, model, deterministic, recompute):
+    """This mode also fills uninitialised memory with NaN."""
+    groups = [random_group(random.Random(0), [5, 9, 1, 7], [1, 0, 0, 1])]
+    _, ours = gradient(model, groups, recompute)
+    torch.testing.assert_close(ours, reference_gradient(model_folder, groups)[1], atol=1e-5, rtol=1e-5)
+
+
+def test_micro_batches_keep_to_their_size_and_split_only_groups_that_exceed_it():
+    def size(batch):
+        copies = sum(len(each.completions) * math.ceil(len(each.prompt_ids) / 8) for each in batch)
+        return len(PackedBatch(batch, tiny.CPU).tokens) + copies
+
+    rng = random.Random(0)
+    for _ in range(50):
+        groups = [random_group(rng, [rng.randint(1, 12) for _ in range(4)], [0] * 4) for _ in range(5)]
+        segments = [Segment(g.prompt.ids, tuple(r.completion for r in g.rollouts), ((1.0,),) * 4) for g in groups]
+        limit = rng.randint(22, 80)
+        batches = list(micro_batches(segments, limit))
+        assert all(size(batch) <= limit for batch in batches)
+        parts = [part for batch in batches for part in batch]
+        assert all(each in parts for each in segments if size([each]) <= limit)
+
+
+def test_only_mixed_groups_are_run_and_their_prompt_only_once(model):
+    fed = []
+    model.register_forward_pre_hook(lambda _, inputs: fed.append(len(inputs[0])))
+    groups = [tiny.make_group([3] * 10, [[5, 6, 0], [7, 0]], rewards) for rewards in ([0, 0], [1, 0], [1, 1])]
+    gradient(model, groups)
+    assert fed == [10 + 2 + 1]
+
+
+@pytest.mark.parametrize("reward", [0, 1, 0.35])
+def test_constant_groups_give_exactly_zero_loss_and_gradient_and_no_forward_pass(model, reward):
+    model.register_forward_pre_hook(lambda *_: pytest.fail("the model was run"))
+    update, _ = gradient(model, [random_group(random.Random(0), [3] * 8, [reward] * 8)])
+    assert (repr(update.loss), repr(update.gradient_norm), update.logprob_gap) == ("0.0", "0.0", None)
+
+
+def test_masked_truncated_rollouts_are_not_trained_on(model_folder, model):
+    """Trap 11."""
+    groups = [tiny.make_group([3], [[5, 5, 0], [6] * 7 + [0], [7] * 8, [8] * 8], [1, 0, 1, 0])]
+    assert gradient(model, groups)[0].trained_tokens == 27
+    update, ours = gradient(model, groups, mask_truncated=True)
+    assert update.trained_tokens == 11
+    _, theirs = reference_gradient(model_folder, groups, counts=lambda rollout: not rollout.completion.truncated)
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+    update, _ = gradient(model, [tiny.make_group([3], [[7] * 8, [8] * 8], [1, 0])], mask_truncated=True)
+    assert (update.loss, update.gradient_norm) == (0, 0)
+
+
+def test_bfloat16_parameters_gather_a_float32_gradient_close_to_the_true_one(model_folder):
+    groups = [random_group(random.Random(0), [5, 9, 2, 7], [1, 0, 0, 1])]
+    _, ours = gradient(tiny.load(model_folder, torch.bfloat16), groups, micro_batch_tokens=10)
+    for name, expected in reference_gradient(model_folder, groups)[1].items():
+        assert ours[name].dtype == torch.float32
+        assert (ours[name] - expected).norm() < 0.08 * expected.norm()
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_non_finite_gradient_leaves_no_trace(model_folder, poison):
+    groups = [random_group(random.Random(0), [5, 9], [1, 0])]
+    hit, spared = (tiny.make_learner(tiny.load(model_folder), lr=0.01) for _ in range(2))
+    for learner in (hit, spared):
+        learner.step(groups, advantages_of(groups))
+    hook = hit.model.norm.weight.register_hook(lambda grad: grad * poison)
+    assert hit.step(groups, advantages_of(groups)).gradient_norm is None
+    hook.remove()
+    for learner in (hit, spared):
+        learner.step(groups, advantages_of(groups))
+    torch.testing.assert_close(hit.model.state_dict(), spared.model.state_dict(), atol=0, rtol=0)

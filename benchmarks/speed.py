@@ -28,8 +28,8 @@ from rich.table import Table
 from benchmarks import limits
 from benchmarks.workload import GROUP_SIZE, Batch, Prompt, Timing, Work, read_prompts
 from rlvr.errors import UserError
+from rlvr.hardware import pick_device, pick_dtype
 from rlvr.models.folder import open_model
-from rlvr.workflows.hardware import pick_device, pick_dtype
 
 PEERS = ("generate", "book", "trl", "vllm")
 STEP_PROMPTS, MIXED_STEPS, SPARSE_STEPS = 4, 2, 5

@@ -10,8 +10,8 @@ import torch
 
 from rlvr.data.files import read_rows
 from rlvr.errors import UserError
+from rlvr.hardware import peak_memory_gib
 from rlvr.models.folder import open_model
-from rlvr.workflows.hardware import peak_memory_gib
 
 GROUP_SIZE, TEMPERATURE, TOP_P, LEARNING_RATE = 8, 0.8, 0.9, 3e-6
 TEMPLATE = "Solve the problem step by step, and put the final answer in \\boxed{}.\n\nProblem: %s\n\nSolution:"

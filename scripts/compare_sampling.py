@@ -21,9 +21,9 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from rlvr.cli.compose import compose_jobs
 from rlvr.distributed import Ranks
+from rlvr.plan import plan_run
 from rlvr.runs.folder import RunFolder
-from rlvr.workflows.plan import plan_run
-from rlvr.workflows.trainer import Trainer
+from rlvr.trainer import Trainer
 
 METHODS = {
     "plain": [],

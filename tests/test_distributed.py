@@ -15,7 +15,7 @@ from tests import tiny
 if sys.platform != "linux":
     pytest.skip("names Linux's loopback interface", allow_module_level=True)
 
-from tests.workflows import killable
+from tests import killable
 
 CHANGES = ["train.prompts_per_step=2", "train.steps=6", "checkpoint.every=2", "eval.every=3", "eval.samples=2"]
 

@@ -13,9 +13,9 @@ import torch
 from benchmarks.workload import GROUP_SIZE, LEARNING_RATE, TEMPERATURE, TOP_P, Batch, Timing, Work, reward
 from rlvr.cli.main import main
 from rlvr.engine.cache import Extent
+from rlvr.engine.footprint import Footprint
+from rlvr.engine.memory import GIB, Sizes, training_needs
 from rlvr.models.folder import open_model
-from rlvr.workflows.footprint import Footprint
-from rlvr.workflows.memory import GIB, Sizes, training_needs
 
 _ROLLOUTS = count()
 

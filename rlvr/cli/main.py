@@ -40,15 +40,15 @@ def _run(command: str, options: Namespace) -> int:
         case "train" | "eval" | "probe" | "sft":
             _run_jobs(command, options)
         case "verify":
-            from rlvr.workflows.verify import verify_file
+            from rlvr.cli.verify import verify_file
 
             return verify_file(options.file)
         case "report":
-            from rlvr.workflows.report import write_report
+            from rlvr.cli.report import write_report
 
             write_report(options.runs, options.output)
         case "rollouts":
-            from rlvr.workflows.browse import show_rollouts
+            from rlvr.cli.rollouts import show_rollouts
 
             filters = {key: getattr(options, key) for key in ("step", "reward", "reason", "limit")}
             show_rollouts(options.run, **filters, as_json=options.json)
@@ -57,7 +57,7 @@ def _run(command: str, options: Namespace) -> int:
             from rlvr.runs.folder import open_run
 
             run = open_run(vars(options).pop("run"))
-            from rlvr.workflows.reward_model import Recipe, train_reward_model
+            from rlvr.cli.reward_model import Recipe, train_reward_model
 
             train_reward_model(run, recorded_config(run), Recipe(**vars(options)))
         case "audit":
@@ -66,7 +66,7 @@ def _run(command: str, options: Namespace) -> int:
 
             run = open_run(options.run)
             config = recorded_config(run)
-            from rlvr.workflows.audit import audit
+            from rlvr.audit.checks import audit
 
             return audit(run, config)
     return 0
@@ -81,9 +81,9 @@ def _run_jobs(command: str, options: Namespace) -> None:
         print("---\n".join(map(as_yaml, jobs)), end="")
         return
     from rlvr.distributed import launched_size, leave_ranks
-    from rlvr.workflows.evaluate import evaluate
-    from rlvr.workflows.probe import probe
-    from rlvr.workflows.train import train
+    from rlvr.evaluation import evaluate
+    from rlvr.probe import probe
+    from rlvr.session import train
 
     if command in ("eval", "probe") and launched_size() > 1:
         raise UserError(f"rlvr {command} runs in one process. Start it without torchrun or accelerate launch.")

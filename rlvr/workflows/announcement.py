@@ -1,7 +1,7 @@
 """What a run says before its first step, with warnings of what is allowed but seldom meant."""
 
 from rlvr.console import say, warn
-from rlvr.workflows.plan import Plan
+from rlvr.plan import Plan
 
 
 def announce(plan: Plan) -> None:

@@ -14,16 +14,16 @@ import torch.utils.deterministic
 from rlvr.algo.advantages import Advantage
 from rlvr.algo.curriculum import Dealer
 from rlvr.config.training import LossConfig
+from rlvr.engine.backend import Backend, Purpose
+from rlvr.hardware import peak_memory_gib
 from rlvr.learner.learner import Learner, Update
 from rlvr.learner.optimizer import Optimizer
 from rlvr.learner.schedule import learning_rate
 from rlvr.models.weights import read_weights
 from rlvr.monitor.metrics import eval_metrics, update_metrics
+from rlvr.plan import Plan
 from rlvr.rollout.player import Player
 from rlvr.types import Group, Prompt, Record
-from rlvr.workflows.backend import Backend, Purpose
-from rlvr.workflows.hardware import peak_memory_gib
-from rlvr.workflows.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,16 @@ import torch
 
 import rlvr.engine.graphs
 from rlvr.config import Config
+from rlvr.engine.backend import Backend
 from rlvr.engine.cache import Extent
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.runner import Sampling, Stepper
 from rlvr.engine.scheduler import Sampler
+from rlvr.hardware import pick_dtype
 from rlvr.models.folder import open_model
 from rlvr.models.weights import unfused
-from rlvr.workflows.backend import Backend
-from rlvr.workflows.hardware import pick_dtype
-from rlvr.workflows.train import train
-from rlvr.workflows.trainer import Trainer
+from rlvr.session import train
+from rlvr.trainer import Trainer
 from scripts.gpu.form import Form, Row
 from scripts.gpu.inputs import configure, random_model
 from tests import tiny

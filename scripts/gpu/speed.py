@@ -15,14 +15,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlvr.distributed import Ranks
+from rlvr.engine.backend import Backend
 from rlvr.engine.cache import Extent
 from rlvr.engine.runner import Sampling
+from rlvr.hardware import peak_memory_gib, pick_dtype
 from rlvr.models.folder import open_model
+from rlvr.plan import plan_run
 from rlvr.runs.claim import claim
-from rlvr.workflows.backend import Backend
-from rlvr.workflows.hardware import peak_memory_gib, pick_dtype
-from rlvr.workflows.plan import plan_run
-from rlvr.workflows.trainer import Trainer
+from rlvr.trainer import Trainer
 from scripts.gpu.form import Form, Row
 from scripts.gpu.inputs import configure, random_model
 

@@ -14,7 +14,7 @@ from rlvr.errors import UserError
 from rlvr.models.decoder import Decoder
 from tests import tiny
 from tests.engine.recording import Recording, assert_same
-from tests.workflows.shapes import QWEN3
+from tests.engine.shapes import QWEN3
 
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30)), [9, 9], [4, 5, 6, 7, 8]]
 OPTIONS = {"stop_ids": (0, 3), "rows": 7, "prompts": 3, "suffix_span": 30}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlvr.cli.main import main
-from rlvr.workflows.trainer import Trainer
+from rlvr.trainer import Trainer
 from tests import tiny
 
 SIGNAL = "reward.function=tests.rewards.examples.starts_with_a_digit"

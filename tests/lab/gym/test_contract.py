@@ -45,7 +45,7 @@ def test_the_experiments_differ_in_their_reward_alone():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_killed_gym_run_resumes_exactly_and_passes_the_audit(train, overrides, tmp_path):
-    from tests.workflows import killable
+    from tests import killable
 
     changes = ["gym.verifier=public_share", "gym.false_positives=0.3", "gym.reruns=3", "checkpoint.every=2"]
     unbroken, command = train(*changes), [*overrides, *changes, f"run.dir={tmp_path / 'killed'}"]

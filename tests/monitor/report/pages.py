@@ -3,7 +3,7 @@
 import json
 from html.parser import HTMLParser
 
-from rlvr.workflows.report import write_report
+from rlvr.cli.report import write_report
 
 HOSTILE = "<script>alert(1)</script></div><img src=x> \x1b[2J\x9b\r\u202e [bold]b[/x] {{ 7*7 }} \ud800 數"
 AS_TEXT = r"<script>alert(1)</script></div><img src=x> \x1b[2J\x9b\r\u202e [bold]b[/x] {{ 7*7 }} \ud800 數"

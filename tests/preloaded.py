@@ -13,7 +13,7 @@ for name in (
         "transformers.models.qwen3.modeling_qwen3",
         "transformers.tokenization_utils_tokenizers",
     ),
-    *("rlvr.workflows.evaluate", "rlvr.workflows.probe", "rlvr.workflows.train", "tests.workflows.killable"),
+    *("rlvr.evaluation", "rlvr.probe", "rlvr.session", "tests.killable"),
 ):
     importlib.import_module(name)
 compose_jobs([])

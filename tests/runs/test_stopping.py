@@ -13,7 +13,7 @@ from tests import tiny
 if sys.platform == "win32":
     pytest.skip("needs POSIX signals", allow_module_level=True)
 
-from tests.workflows import killable
+from tests import killable
 
 # Where the 20 kills fall. The line within each function is drawn from all that an unbroken run passes.
 KILLED_IN = [

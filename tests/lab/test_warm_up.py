@@ -52,7 +52,7 @@ def test_naming_the_start_gives_the_same_run(train):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_kill_in_or_after_the_warm_up_resumes_to_the_unbroken_run(train, tmp_path):
-    from tests.workflows import killable
+    from tests import killable
 
     changes = ["tiny.steps=20", "loss.kl=0.1", "checkpoint.every=1", "resume=auto"]
     unbroken = train(*changes)
@@ -84,7 +84,7 @@ def test_a_refusal_after_the_warm_up_leaves_nothing(refusal, tmp_path, monkeypat
         assert (plan.folder.path / "model.safetensors").exists()
         raise UserError("Too late.")
 
-    monkeypatch.setattr("rlvr.workflows.train.Trainer", refuse)
+    monkeypatch.setattr("rlvr.session.Trainer", refuse)
     assert "Too late" in refusal("run.dir=run")
     assert not (tmp_path / "run").exists()
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlvr.cli.main import main
-from rlvr.workflows.trainer import Trainer
+from rlvr.trainer import Trainer
 from tests import tiny
 
 REWARDS = "reward.function=tests.rewards.examples"

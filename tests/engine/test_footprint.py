@@ -9,14 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.footprint import Footprint
 from rlvr.engine.runner import Sampling, Stepper
 from rlvr.learner.logprobs import token_logprobs
 from rlvr.learner.packing import PackedBatch, Segment, micro_batches
 from rlvr.models.decoder import Decoder
 from rlvr.types import Completion
-from rlvr.workflows.footprint import Footprint
 from tests import tiny
-from tests.workflows.shapes import QWEN3
+from tests.engine.shapes import QWEN3
 
 META, CUDA = torch.device("meta"), torch.device("cuda")
 SMALL = replace(

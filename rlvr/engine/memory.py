@@ -13,9 +13,9 @@ import torch
 from rlvr.config import Config
 from rlvr.console import warn
 from rlvr.engine.cache import Extent, plan_capacity, token_bytes
+from rlvr.engine.footprint import Footprint, batch_tokens
+from rlvr.hardware import check_memory, free_bytes
 from rlvr.models.spec import DecoderSpec
-from rlvr.workflows.footprint import Footprint, batch_tokens
-from rlvr.workflows.hardware import check_memory, free_bytes
 
 GIB = 2**30
 LIBRARIES_BYTES = GIB // 2  # workspaces, loaded kernels, and gaps in the allocator's heap

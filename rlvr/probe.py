@@ -11,14 +11,14 @@ from rlvr.config import Config
 from rlvr.console import RolloutProgress, say
 from rlvr.data.dataset import batch_at
 from rlvr.distributed import Ranks
+from rlvr.hardware import memory_errors_explained
+from rlvr.lab.warm_up import warm_up
 from rlvr.monitor.forecast import describe_forecast, forecast, remedy
 from rlvr.monitor.statistics import expected_rounds
+from rlvr.plan import Plan, plan_run
 from rlvr.runs.folder import RunFolder
+from rlvr.trainer import Trainer
 from rlvr.workflows.announcement import announce
-from rlvr.workflows.hardware import memory_errors_explained
-from rlvr.workflows.plan import Plan, plan_run
-from rlvr.workflows.trainer import Trainer
-from rlvr.workflows.warm_up import warm_up
 
 
 def probe(config: Config) -> None:

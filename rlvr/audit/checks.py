@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from rlvr.audit import logs as audit_logs
 from rlvr.config import Config, flatten
 from rlvr.console import say
 from rlvr.data.dataset import Dataset, load_dataset
 from rlvr.data.problems import identity
 from rlvr.errors import UserError, first_line
 from rlvr.models.folder import ModelFolder, open_model
+from rlvr.plan import training_prompts
 from rlvr.rewards.composite import Composite
+from rlvr.rewards.loading import open_reward
 from rlvr.runs.checkpoints import Checkpoints, provenance
 from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, SEALED, UNSEALINGS, RunFolder
 from rlvr.runs.settings import differences, recorded_settings
 from rlvr.types import Prompt
-from rlvr.workflows import audit_logs
 from rlvr.workflows.identity import data_record, sealed_record
-from rlvr.workflows.plan import training_prompts
-from rlvr.workflows.scoring import open_reward
 
 _FAULTS_SHOWN = 3
 

@@ -8,15 +8,14 @@ import torch
 pytest.importorskip("triton")
 
 from rlvr.config.training import RolloutConfig
-from rlvr.engine import fused, native
+from rlvr.engine import backend, fused, native
+from rlvr.engine.backend import Backend, Kernels, triton_kernels
 from rlvr.engine.cache import Extent
 from rlvr.engine.runner import Sampling, Stepper
 from rlvr.kernels.cpu.library import Library
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.triton import attention
 from rlvr.kernels.triton.logprobs import FUSED_LOGPROBS
-from rlvr.workflows import backend
-from rlvr.workflows.backend import Backend, Kernels, triton_kernels
 from tests.kernels.triton.fixtures import kernels_run  # noqa: F401
 from tests.kernels.triton.interpreter import DEVICE
 

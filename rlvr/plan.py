@@ -11,23 +11,23 @@ from rlvr.config import Config
 from rlvr.config.tiny import TINY
 from rlvr.data.dataset import Dataset, load_dataset
 from rlvr.data.prompts import encode_dataset
+from rlvr.data.targets import build_targets
 from rlvr.distributed import Ranks
 from rlvr.engine.cache import Extent
+from rlvr.engine.memory import Sizes, capacity, choose_sizes
 from rlvr.errors import UserError
+from rlvr.hardware import pick_device, pick_dtype
 from rlvr.lab.demonstrations import script_of
+from rlvr.lab.warm_up import blank_start
 from rlvr.models.folder import ModelFolder, content_sha256, open_model
 from rlvr.rewards.composite import Composite
+from rlvr.rewards.loading import open_reward
 from rlvr.rollout.player import extent
 from rlvr.runs.claim import START
 from rlvr.runs.folder import RunFolder
+from rlvr.runs.resume import Resume, find_resume
 from rlvr.types import Group, Problem, Prompt
-from rlvr.workflows.hardware import pick_device, pick_dtype
 from rlvr.workflows.identity import data_record, describe_machine, targets_record
-from rlvr.workflows.memory import Sizes, capacity, choose_sizes
-from rlvr.workflows.resume import Resume, find_resume
-from rlvr.workflows.scoring import open_reward
-from rlvr.workflows.targets import build_targets
-from rlvr.workflows.warm_up import blank_start
 
 Command = Literal["train", "sft", "probe"]
 

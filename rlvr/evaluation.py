@@ -17,13 +17,17 @@ from rlvr.data.problems import identity
 from rlvr.data.prompts import encode_dataset
 from rlvr.data.rows import column_key
 from rlvr.distributed import Ranks
+from rlvr.engine.backend import Backend
+from rlvr.engine.memory import capacity, evaluation_cache_gib
 from rlvr.errors import UserError, excerpt
+from rlvr.hardware import memory_errors_explained, pick_device, pick_dtype
 from rlvr.models.folder import ModelFolder, open_model
 from rlvr.monitor.metrics import eval_metrics
 from rlvr.monitor.scorecard import describe_scores
 from rlvr.monitor.scores import breakdown, comparison, majority_vote, pass_rates
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
+from rlvr.rewards.loading import open_reward
 from rlvr.rollout.player import extent
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.claim import claim
@@ -31,11 +35,7 @@ from rlvr.runs.folder import CONFIG, ROLLOUTS, UNSEALINGS, RunFolder
 from rlvr.runs.records import verdict_record
 from rlvr.runs.settings import as_yaml, settings
 from rlvr.types import Group, Prompt
-from rlvr.workflows.backend import Backend
-from rlvr.workflows.hardware import memory_errors_explained, pick_device, pick_dtype
 from rlvr.workflows.identity import describe_machine
-from rlvr.workflows.memory import capacity, evaluation_cache_gib
-from rlvr.workflows.scoring import open_reward
 
 _PROBLEMS, _SUMMARY = "problems.jsonl", "summary.json"
 

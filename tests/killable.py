@@ -13,7 +13,7 @@ from rlvr.cli.main import main
 
 # Forked from a server that has done the imports, a process starts in milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.workflows.preloaded"])
+CONTEXT.set_forkserver_preload(["tests.preloaded"])
 
 
 def traced_train(arguments, on_line):

@@ -1,5 +1,7 @@
 """The device, its number format, and whether a run fits its memory."""
 
+import ctypes
+import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -11,6 +13,9 @@ import torch
 
 from rlvr.errors import UserError
 
+# On Linux, glibc's heap holds the CPU's tensors.
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _REMEDY = (
     "Lower train.micro_batch_tokens, rollout.cache_gib or rollout.max_new_tokens, set train.recompute=true, "
     "or choose a smaller model.name."
@@ -78,3 +83,16 @@ def memory_errors_explained() -> Iterator[None]:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
             raise UserError(f"The run ran out of memory. {_REMEDY}") from error
         raise
+
+
+def keep_freed_memory() -> None:
+    """Otherwise each micro-batch hands its activations back to the system, and the next faults them in page by page."""
+    if _GLIBC:
+        _GLIBC.mallopt(_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
+        _GLIBC.mallopt(_TRIM_THRESHOLD, -1)
+
+
+def release_freed_memory() -> None:
+    """Larger tensors are mapped apart from the heap, and cannot reuse what it keeps."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

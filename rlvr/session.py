@@ -13,23 +13,23 @@ from rlvr.config.outputs import RunConfig
 from rlvr.console import StepProgress, say, warn
 from rlvr.distributed import join_ranks
 from rlvr.errors import ResumableError, RewardError, Stopped
+from rlvr.hardware import memory_errors_explained
+from rlvr.lab.warm_up import warm_up
 from rlvr.monitor.logger import Logger
 from rlvr.monitor.summary import best_step, summarise
 from rlvr.monitor.tracker import Tracker
+from rlvr.plan import Plan, plan_run
 from rlvr.runs.checkpoints import Checkpoints, provenance
 from rlvr.runs.claim import claim
 from rlvr.runs.folder import EVALS, METRICS, RunFolder
+from rlvr.runs.manifest import build_manifest
 from rlvr.runs.settings import settings
+from rlvr.runs.stopping import StopSignals
+from rlvr.supervised import Teacher
+from rlvr.trainer import Trainer
 from rlvr.types import Record
 from rlvr.workflows.announcement import announce
 from rlvr.workflows.base_trainer import BaseTrainer
-from rlvr.workflows.hardware import memory_errors_explained
-from rlvr.workflows.manifest import build_manifest
-from rlvr.workflows.plan import Plan, plan_run
-from rlvr.workflows.stopping import StopSignals
-from rlvr.workflows.teacher import Teacher
-from rlvr.workflows.trainer import Trainer
-from rlvr.workflows.warm_up import warm_up
 
 
 def train(config: Config, command: Literal["train", "sft"] = "train") -> None:

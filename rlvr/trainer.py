@@ -7,10 +7,10 @@ from itertools import islice
 from rlvr.algo.advantages import step_advantages
 from rlvr.algo.returns import group_returns, is_mixed
 from rlvr.monitor.metrics import GAP_ALARM, batch_metrics, policy_metrics
+from rlvr.plan import Plan
 from rlvr.runs.records import rollout_records
 from rlvr.types import Group, Record
 from rlvr.workflows.base_trainer import BaseTrainer, Batch
-from rlvr.workflows.plan import Plan
 
 
 class Trainer(BaseTrainer):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from rlvr.cli.report import write_report
 from rlvr.errors import UserError
-from rlvr.workflows.report import write_report
 from tests import tiny
 from tests.monitor.report.pages import AS_TEXT, HOSTILE, Page, report, write_log
 
@@ -152,7 +152,7 @@ def test_what_is_not_a_run_is_refused(path, tmp_path):
 def test_neither_the_report_nor_its_picture_needs_torch(brief, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     code = (
-        "import runpy, sys; from rlvr.workflows.report import write_report; write_report(['run'], None);"
+        "import runpy, sys; from rlvr.cli.report import write_report; write_report(['run'], None);"
         f"runpy.run_path({str(ROOT / 'scripts/plot_runs.py')!r}, run_name='__main__'); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, "run", "--output", "plot.png"], check=True)

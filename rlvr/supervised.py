@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from rlvr.config.training import CROSS_ENTROPY
+from rlvr.plan import Plan
 from rlvr.runs.records import rollout_records
 from rlvr.types import Record
 from rlvr.workflows.base_trainer import BaseTrainer, Batch
-from rlvr.workflows.plan import Plan
 
 
 class Teacher(BaseTrainer):

@@ -18,12 +18,12 @@ from rlvr.engine.parity import Difference, c_differences, triton_differences
 from rlvr.engine.runner import Sampling, Stepper
 from rlvr.engine.scheduler import Sampler
 from rlvr.errors import first_line
+from rlvr.hardware import keep_freed_memory, release_freed_memory
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.models.decoder import Decoder
 from rlvr.models.folder import ModelFolder
 from rlvr.rewards.composite import Composite
 from rlvr.rollout.player import Player
-from rlvr.workflows.heap import keep_freed_memory, release_freed_memory
 
 Purpose = Literal["train", "eval"]
 

@@ -17,6 +17,7 @@ from rlvr.config.checks import require, within
 from rlvr.console import say
 from rlvr.data.problems import identity
 from rlvr.errors import UserError, first_line
+from rlvr.hardware import free_bytes, pick_device
 from rlvr.rewards.judges import preferences
 from rlvr.rewards.judges.preferences import Contest, pair_accuracy, scored, scored_by
 from rlvr.rewards.judges.reading import load_judge
@@ -24,7 +25,6 @@ from rlvr.rewards.judges.reward_model import Scorer
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.folder import ROLLOUTS, RunFolder
 from rlvr.runs.records import stored_group
-from rlvr.workflows.hardware import free_bytes, pick_device
 
 _BYTES_TO_TRAIN = 12  # a parameter, beside its weight: a gradient and two moments in float32
 

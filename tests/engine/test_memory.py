@@ -8,10 +8,10 @@ import torch
 
 from rlvr.cli.compose import compose_jobs
 from rlvr.engine.cache import Extent
+from rlvr.engine.footprint import Footprint
+from rlvr.engine.memory import GIB, Sizes, capacity, choose_sizes, evaluation_cache_gib, training_needs
 from rlvr.errors import UserError
-from rlvr.workflows.footprint import Footprint
-from rlvr.workflows.memory import GIB, Sizes, capacity, choose_sizes, evaluation_cache_gib, training_needs
-from tests.workflows.shapes import QWEN3
+from tests.engine.shapes import QWEN3
 
 CUDA, BF16 = torch.device("cuda"), torch.bfloat16
 # The reference run, if the longest of its prompts has 1,700 tokens and the longest for development 900.
@@ -28,7 +28,7 @@ def config(*overrides):
 @pytest.fixture
 def choose(monkeypatch):
     def run(free_gib, *overrides, training=REFERENCE, evaluation=DEVELOPMENT, dtype=BF16, stored=None):
-        monkeypatch.setattr("rlvr.workflows.memory.free_bytes", lambda _: int(free_gib * GIB))
+        monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: int(free_gib * GIB))
         return choose_sizes(config(*overrides), QWEN3, CUDA, dtype, training, evaluation, stored and asdict(stored))
 
     return run
@@ -96,7 +96,7 @@ def test_on_a_resume_the_user_may_set_one_size_and_keep_the_others(choose):
 
 def test_a_run_records_its_sizes_and_resumes_with_them(train, monkeypatch):
     run = train("train.steps=1")
-    monkeypatch.setattr("rlvr.workflows.memory.MICRO_BATCH_RANGE", {"cpu": (512, 512)})
+    monkeypatch.setattr("rlvr.engine.memory.MICRO_BATCH_RANGE", {"cpu": (512, 512)})
     train("resume=auto", "train.steps=2")
     manifest = json.loads((run / "manifest.json").read_text())
     assert manifest["sizes"]["micro_batch_tokens"] == 1024
@@ -105,7 +105,7 @@ def test_a_run_records_its_sizes_and_resumes_with_them(train, monkeypatch):
 
 def test_evaluation_alone_gives_the_optimisers_memory_to_the_cache(monkeypatch):
     def cache_gib(free_gib):
-        monkeypatch.setattr("rlvr.workflows.memory.free_bytes", lambda _: int(free_gib * GIB))
+        monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: int(free_gib * GIB))
         return evaluation_cache_gib(config(), QWEN3, CUDA, BF16, DEVELOPMENT)
 
     assert cache_gib(CARD_16_GB) == 8

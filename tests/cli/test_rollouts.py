@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from rlvr.cli.rollouts import show_rollouts
 from rlvr.errors import UserError
-from rlvr.workflows.browse import show_rollouts
 from tests import tiny
 from tests.monitor.report.pages import AS_TEXT, HOSTILE, write_log
 
@@ -16,7 +16,7 @@ UNFILTERED = {"step": None, "reward": None, "reason": None, "limit": None, "as_j
 COMMAND = [
     sys.executable,
     "-c",
-    "import sys; from rlvr.workflows.browse import show_rollouts;"
+    "import sys; from rlvr.cli.rollouts import show_rollouts;"
     f"show_rollouts('run', **{UNFILTERED}); sys.exit('torch' in sys.modules)",
 ]
 

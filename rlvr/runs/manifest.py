@@ -8,9 +8,9 @@ from typing import Any
 from rlvr.config import Config, flatten
 from rlvr.console import warn
 from rlvr.models.folder import content_sha256
+from rlvr.plan import Plan
 from rlvr.runs.settings import differences, recorded_settings, settings
 from rlvr.workflows.identity import data_record, targets_record
-from rlvr.workflows.plan import Plan
 
 
 def build_manifest(plan: Plan, config: Config, backend: Mapping[str, object]) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from rlvr.cli import verify
+from rlvr.cli.verify import verify_file
 from rlvr.errors import UserError
-from rlvr.workflows import verify
-from rlvr.workflows.verify import verify_file
 
 ROW = rb'{"response": "\\boxed{4}", "reference": "4"}'
 RIGHT = {"reward": 1, "reason": "correct", "extracted": "4"}

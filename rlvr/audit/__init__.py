@@ -1,0 +1,1 @@
+"""`rlvr audit`: a run folder, checked against itself."""

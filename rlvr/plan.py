@@ -13,7 +13,7 @@ from rlvr.data.dataset import Dataset, load_dataset
 from rlvr.data.prompts import encode_dataset
 from rlvr.data.targets import build_targets
 from rlvr.distributed import Ranks
-from rlvr.engine.cache import Extent
+from rlvr.engine.cache import CacheShape
 from rlvr.engine.memory import Sizes, capacity, choose_sizes
 from rlvr.errors import UserError
 from rlvr.hardware import pick_device, pick_dtype
@@ -69,7 +69,7 @@ class Plan:
             "sizes": asdict(self.sizes),
         }
 
-    def capacity(self, prompts: Sequence[Prompt], count: int, group_size: int) -> Extent:
+    def capacity(self, prompts: Sequence[Prompt], count: int, group_size: int) -> CacheShape:
         """Of a sampler for this rank's share of `count` of these prompts."""
         wanted = extent(self.config, prompts, self.ranks.most(count), group_size)
         return capacity(wanted, self.folder.spec, self.device, self.dtype, self.sizes.cache_gib)

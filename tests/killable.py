@@ -38,7 +38,7 @@ def start(arguments, signals, environment=None):
     """`signals` maps (function, count of its lines) to the signal that arrives then."""
     process = CONTEXT.Process(target=_child, args=(arguments, signals, environment or {}))
     with patch.dict(
-        os.environ, PYTHONPATH=str(Path(__file__).parents[2])
+        os.environ, PYTHONPATH=str(Path(__file__).parents[1])
     ):  # for the server, which the first one starts
         process.start()
     return process

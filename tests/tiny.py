@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlvr.config.training import LossConfig, OptimConfig, RolloutConfig
-from rlvr.engine.cache import Extent
+from rlvr.engine.cache import CacheShape
 from rlvr.engine.runner import Sampling
 from rlvr.engine.scheduler import Sampler
 from rlvr.learner.learner import Learner
@@ -93,7 +93,7 @@ def fix_logits(model, logits):
 
 
 def make_sampler(model, group_size=4, temperature=0.8, top_p=0.9, stop_ids=(EOS,), capture=None, **capacity):
-    extent = Extent(**{"rows": 16, "prompts": 4, "prompt_span": 40, "suffix_span": 12} | capacity)
+    extent = CacheShape(**{"rows": 16, "prompts": 4, "prompt_span": 40, "suffix_span": 12} | capacity)
     return Sampler(model, Sampling(temperature, top_p, temperature or 1.0, stop_ids), group_size, extent, capture)
 
 

@@ -16,7 +16,7 @@ _MEMORY = 0.7  # what earlier groups still count for at each new one, since the 
 
 
 @dataclass(frozen=True)
-class Dealer:
+class PromptSampler:
     """Dealing changes nothing: a step that is abandoned leaves no trace, and one that is taken gives a new dealer."""
 
     config: Config
@@ -32,7 +32,7 @@ class Dealer:
         order = cycle(self._weighted_order())
         return (list(islice(order, size)) for _ in count())
 
-    def after(self, indices: Sequence[int], rewards: Sequence[Sequence[float]]) -> "Dealer":
+    def after(self, indices: Sequence[int], rewards: Sequence[Sequence[float]]) -> "PromptSampler":
         """`rewards` are those of each index's group."""
         tallies = dict(self.tallies)
         for index, own in zip(indices, rewards, strict=True) if self.config.train.curriculum else ():
@@ -45,7 +45,7 @@ class Dealer:
     def state(self) -> dict[str, Any]:
         return {"dealt": self.dealt, "tallies": [[index, *tally] for index, tally in self.tallies.items()]}
 
-    def restored(self, state: Mapping[str, Any]) -> "Dealer":
+    def restored(self, state: Mapping[str, Any]) -> "PromptSampler":
         return replace(self, dealt=state["dealt"], tallies={index: (a, b) for index, a, b in state["tallies"]})
 
     def _weighted_order(self) -> list[int]:

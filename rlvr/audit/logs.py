@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from statistics import mean, stdev
 
-from rlvr.algo.curriculum import Dealer
+from rlvr.algo.curriculum import PromptSampler
 from rlvr.algo.returns import group_returns, is_mixed
 from rlvr.config import Config, flatten
 from rlvr.data.prompts import encode_prompt
@@ -163,7 +163,7 @@ def _same(found: Record, expected: Record) -> bool:
 
 def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple[Record, Problem]]:
     """Deals the run's problems again. A supervised run deals targets, so there each is looked up by its text."""
-    dealer, by_text = Dealer(logs.config, len(train or ())), {}
+    dealer, by_text = PromptSampler(logs.config, len(train or ())), {}
     if train and logs.supervised:
         by_text = {(each.problem.text, each.problem.reference): each.problem for each in train}
     for groups in logs.steps():

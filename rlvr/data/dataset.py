@@ -82,7 +82,7 @@ def load_evaluation(
         key = {"dev": "data.dev_path", "sealed": "data.sealed"}.get(part) if _own(config) else None
         remedy = f"Name them with {key}, or choose" if key else "Choose"
         raise _refusal(overlaps, f"The {part} split of this data has no problems. {remedy} another eval.split.")
-    sealed = [each for each in chosen if isinstance(each, Problem) and _twin(each, splits.origins)]
+    sealed = [each for each in chosen if isinstance(each, Problem) and _elsewhere(each, splits.origins)]
     if sealed and not unseal:
         raise _refusal(_without(sealed, splits.origins, "sealed")[1], _UNSEAL)
     data = _scorable(config, reward, splits, [], chosen, overlaps)
@@ -111,14 +111,14 @@ def _kept_apart(splits: Splits) -> tuple[_Items, _Items, list[BadRow]]:
 def _without(items: _Items, origins: Mapping[str, str], what: str) -> tuple[_Items, list[BadRow]]:
     kept, overlaps = [], []
     for each in items:
-        if origins and isinstance(each, Problem) and (twin := _twin(each, origins)):
-            overlaps.append(BadRow(each.origin, f"the problem is {what} ({twin})"))
+        if origins and isinstance(each, Problem) and (other := _elsewhere(each, origins)):
+            overlaps.append(BadRow(each.origin, f"the problem is {what} ({other})"))
         else:
             kept.append(each)
     return kept, overlaps
 
 
-def _twin(problem: Problem, origins: Mapping[str, str]) -> str | None:
+def _elsewhere(problem: Problem, origins: Mapping[str, str]) -> str | None:
     """Where else the problem occurs. Every user turn counts, since an earlier one may be a worked example."""
     texts = [problem.text, *(content for role, content in problem.messages if role == "user")]
     return next(filter(None, (origins.get(identity(text)) for text in texts)), None)

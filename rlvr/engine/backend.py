@@ -11,11 +11,11 @@ from rlvr.config import Config
 from rlvr.config.training import RolloutConfig
 from rlvr.console import warn
 from rlvr.distributed import Ranks
-from rlvr.engine.c_runner import NativeStepper
-from rlvr.engine.cache import Extent
+from rlvr.engine.c_runner import CRunner
+from rlvr.engine.cache import CacheShape
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.parity import Difference, c_differences, triton_differences
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.engine.scheduler import Sampler
 from rlvr.errors import first_line
 from rlvr.hardware import keep_freed_memory, release_freed_memory
@@ -31,7 +31,7 @@ Purpose = Literal["train", "eval"]
 @dataclass(frozen=True)
 class Kernels:
     name: Literal["triton", "c", "torch"] = "torch"
-    stepper: type[Stepper] = Stepper
+    runner: type[ModelRunner] = ModelRunner
     logprobs: LogprobKernels = field(default_factory=LogprobKernels)
     fallback: str | None = None  # why faster ones were wanted and are not used
 
@@ -53,11 +53,11 @@ class Backend:
         kernels = self._kernels
         return {"kernels": kernels.name, "kernels_fallback": kernels.fallback, "cuda_graphs": bool(self._streams)}
 
-    def sampler(self, purpose: Purpose, sampling: Sampling, group_size: int, capacity: Extent) -> Sampler:
+    def sampler(self, purpose: Purpose, sampling: Sampling, group_size: int, capacity: CacheShape) -> Sampler:
         """Drop a purpose's sampler before asking for its next one, since they capture on the same stream."""
         release_freed_memory()
         capture = CudaCapture(self._streams[purpose]) if self._streams else None
-        return Sampler(self._model, sampling, group_size, capacity, capture, self._kernels.stepper)
+        return Sampler(self._model, sampling, group_size, capacity, capture, self._kernels.runner)
 
     def player(
         self,
@@ -67,7 +67,7 @@ class Backend:
         reward: Composite,
         temperature: float,
         group_size: int,
-        capacity: Extent,
+        capacity: CacheShape,
         ranks: Ranks,
     ) -> Player:
         sampling = Sampling(temperature, config.rollout.top_p, config.logprob_temperature, folder.tokenizer.stop_ids)
@@ -86,19 +86,19 @@ def triton_kernels(model: Decoder) -> Kernels:
     needs = "Linux, a C compiler and Python's headers"
     if cause := _objection("TRITON", needs, lambda: triton_differences(model.spec, model.device, model.dtype)):
         return Kernels(fallback=cause)
-    from rlvr.engine.triton_runner import FusedStepper
-    from rlvr.kernels.triton.logprobs import FUSED_LOGPROBS
+    from rlvr.engine.triton_runner import TritonRunner
+    from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 
-    return Kernels("triton", FusedStepper, FUSED_LOGPROBS)
+    return Kernels("triton", TritonRunner, TRITON_LOGPROBS)
 
 
 def c_kernels(model: Decoder) -> Kernels:
     cause = _objection("C", "a C compiler with OpenMP, such as gcc", lambda: c_differences(model.spec))
-    return Kernels(fallback=cause) if cause else Kernels("c", NativeStepper)
+    return Kernels(fallback=cause) if cause else Kernels("c", CRunner)
 
 
 def _objection(name: str, needs: str, differences: Callable[[], list[Difference]]) -> str | None:
-    """None if the kernels build, and agree with their twins at this model's shapes. Else it warns, and says why."""
+    """None if the kernels build, and agree with torch at this model's shapes. Else it warns, and says why."""
     try:
         faults = [each for each in differences() if not each.acceptable]
     except torch.OutOfMemoryError:

@@ -1,25 +1,25 @@
-"""The decode step on C kernels, for float32 on the CPU. Its twin is `Stepper`, whose prefill and drawing it keeps."""
+"""The model runner on C kernels, for float32 on the CPU. It keeps the reference runner's prefill and drawing."""
 
 from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlvr.engine.cache import DecodeState, Extent
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.cache import CacheShape, DecodeState
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.kernels.cpu.library import build
 from rlvr.models.decoder import Decoder, Layer, Linear
 
 _DRAW_ROWS = 16  # drawing makes a dozen passes over the logits, and this many rows of them stay in the cache
 
 
-class NativeStepper(Stepper):
+class CRunner(ModelRunner):
     def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling) -> None:
         super().__init__(model, state, sampling)
         self._kernels, self._rotation = build(model.spec.head_dim), model.rotation(state.span)
 
-    def decode(self, extent: Extent) -> None:
-        model, state, kernels, rows = self._model, self._state, self._kernels, slice(extent.rows)
+    def decode(self, shape: CacheShape) -> None:
+        model, state, kernels, rows = self._model, self._state, self._kernels, slice(shape.rows)
         x, update, eps = F.embedding(state.newest(rows), model.embedding), None, model.spec.norm_eps
 
         def linear(layer: Linear, x: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ class NativeStepper(Stepper):
 
         for index, layer in enumerate(cast(list[Layer], model.layers)):
             qkv = linear(layer.qkv, kernels.add_norm(x, update, layer.attention_norm.weight, eps))
-            update = linear(layer.out, kernels.attend(qkv, state, index, self._rotation, layer.gains, eps))
+            update = linear(layer.out, kernels.attend(qkv, state, index, self._rotation, layer.norm_weights, eps))
             gate_up = linear(layer.gate_up, kernels.add_norm(x, update, layer.mlp_norm.weight, eps))
             update = linear(layer.down, kernels.swiglu(gate_up))
         self.draw(rows, kernels.add_norm(x, update, model.norm.weight, eps))

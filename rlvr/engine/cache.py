@@ -13,7 +13,7 @@ MAX_ROWS_CPU, MAX_ROWS_CUDA = 64, 256
 
 
 @dataclass(frozen=True)
-class Extent:
+class CacheShape:
     """How much of the state exists, or how much of it a step touches."""
 
     rows: int
@@ -30,13 +30,13 @@ def token_bytes(spec: DecoderSpec, dtype: torch.dtype) -> int:
     return 2 * spec.layers * spec.kv_heads * spec.head_dim * dtype.itemsize
 
 
-def plan_capacity(wanted: Extent, bytes_per_token: int, budget_gib: float, device: torch.device) -> Extent:
+def plan_capacity(wanted: CacheShape, bytes_per_token: int, budget_gib: float, device: torch.device) -> CacheShape:
     """The most rows of `wanted` that the budget lets decode at once; the others will wait their turn."""
     group_size = wanted.rows // wanted.prompts
     for rows in range(min(wanted.rows, MAX_ROWS_CPU if device.type == "cpu" else MAX_ROWS_CUDA), 0, -1):
         # Twice the prompts that full groups would need, since a group's last rows keep its prompt cached.
         prompts = min(wanted.prompts, rows, 2 * -(-rows // group_size))
-        capacity = Extent(rows, prompts, wanted.prompt_span, wanted.suffix_span)
+        capacity = CacheShape(rows, prompts, wanted.prompt_span, wanted.suffix_span)
         if capacity.tokens * bytes_per_token <= budget_gib * 2**30:
             return capacity
     raise UserError(
@@ -49,7 +49,7 @@ class DecodeState:
     """Live rows are kept at the front, so a step over n rows works on slices and gathers no cache."""
 
     def __init__(
-        self, spec: DecoderSpec, capacity: Extent, group_size: int, device: torch.device, dtype: torch.dtype
+        self, spec: DecoderSpec, capacity: CacheShape, group_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
@@ -63,8 +63,8 @@ class DecodeState:
         self.prompt_cache = cache(capacity.prompts, capacity.prompt_span)
         self.prompt_hidden = zeros(capacity.prompts, spec.hidden, dtype=dtype)  # predicts the first token
         self.suffix_cache = cache(rows, span)
-        self.row_of_seat = zeros(capacity.prompts * group_size)
-        self.seat_of_row = zeros(rows)
+        self.row_of_slot = zeros(capacity.prompts * group_size)
+        self.slot_of_row = zeros(rows)
         self.active = zeros(rows, dtype=torch.bool)
         self.prompt_length = zeros(rows)
         self.length = zeros(rows)  # tokens drawn so far
@@ -95,9 +95,9 @@ class DecodeState:
             record[target] = record[source]
         self.active[source] = False
 
-    def seat(self, seats: list[int]) -> None:
-        """Tell the device which seat each live row has."""
-        row_of_seat = torch.zeros(len(self.row_of_seat), dtype=torch.long)
-        row_of_seat[seats] = torch.arange(len(seats))
-        self.row_of_seat.copy_(row_of_seat)
-        self.seat_of_row[: len(seats)] = torch.tensor(seats, dtype=torch.long)
+    def assign_slots(self, slots: list[int]) -> None:
+        """Tell the device which slot each live row has."""
+        row_of_slot = torch.zeros(len(self.row_of_slot), dtype=torch.long)
+        row_of_slot[slots] = torch.arange(len(slots))
+        self.row_of_slot.copy_(row_of_slot)
+        self.slot_of_row[: len(slots)] = torch.tensor(slots, dtype=torch.long)

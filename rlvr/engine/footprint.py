@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from rlvr.engine.cache import Extent, token_bytes
+from rlvr.engine.cache import CacheShape, token_bytes
 from rlvr.engine.scheduler import PREFILL_TOKENS
 from rlvr.kernels.reference.logprobs import block_rows
 from rlvr.learner.logprobs import chunk_tokens
@@ -32,7 +32,7 @@ class Footprint:
             return self.weights + 4 * FLOAT * self.weights // self.dtype.itemsize
         return 4 * self.weights
 
-    def sampler(self, capacity: Extent) -> int:
+    def sampler(self, capacity: CacheShape) -> int:
         """The cache, and a decode step's temporaries, which a CUDA graph never gives back."""
         spec = self.spec
         draw = 5 * spec.vocab * FLOAT + self._layer_forward
@@ -40,12 +40,12 @@ class Footprint:
         one_layer_in_float32 = capacity.tokens * 2 * spec.qkv_widths[1] * FLOAT
         return capacity.tokens * token_bytes(spec, self.dtype) + capacity.rows * (draw + scores) + one_layer_in_float32
 
-    def sampling(self, capacity: Extent) -> int:
+    def sampling(self, capacity: CacheShape) -> int:
         """What is held only while a sampler runs: a prefill's activations."""
         tokens = max(min(PREFILL_TOKENS, capacity.prompts * capacity.prompt_span), capacity.prompt_span)
         return tokens * self._layer_forward
 
-    def update(self, step: Extent, micro_batch_tokens: int, recompute: bool) -> int:
+    def update(self, step: CacheShape, micro_batch_tokens: int, recompute: bool) -> int:
         """The fullest micro-batch of a step with these rollouts. One rollout is never split."""
         spec, size = self.spec, self.dtype.itemsize
         tokens = max(min(micro_batch_tokens, batch_tokens(step, step.rows)), batch_tokens(step, 1))
@@ -83,7 +83,7 @@ class Footprint:
         return max(fed, COPIES_PER_TOKEN * keys_and_values)
 
 
-def batch_tokens(step: Extent, rollouts: int) -> int:
+def batch_tokens(step: CacheShape, rollouts: int) -> int:
     """What that many of the step's rollouts count for in a micro-batch, at their longest."""
     prompts = -(-rollouts * step.prompts // step.rows)
     return prompts * step.prompt_span + rollouts * completion_cost(step.prompt_span, step.suffix_span)

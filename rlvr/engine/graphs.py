@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from rlvr.engine.cache import Extent
+from rlvr.engine.cache import CacheShape
 from rlvr.errors import UserError, first_line
 
 STEPS_PER_SYNC = 8
@@ -47,7 +47,7 @@ class CudaCapture:
 
 
 class DecodeGraphs:
-    def __init__(self, decode: Callable[[Extent], None], capacity: Extent, capture: Capture) -> None:
+    def __init__(self, decode: Callable[[CacheShape], None], capacity: CacheShape, capture: Capture) -> None:
         """Build this while every row is idle: capturing runs the step, and idle rows change nothing."""
         buckets = {min(2**power, capacity.rows) for power in range(capacity.rows.bit_length() + 1)}
         # Largest first, so that the smaller graphs reuse its memory.

@@ -12,7 +12,7 @@ import torch
 
 from rlvr.config import Config
 from rlvr.console import warn
-from rlvr.engine.cache import Extent, plan_capacity, token_bytes
+from rlvr.engine.cache import CacheShape, plan_capacity, token_bytes
 from rlvr.engine.footprint import Footprint, batch_tokens
 from rlvr.hardware import check_memory, free_bytes
 from rlvr.models.spec import DecoderSpec
@@ -44,8 +44,8 @@ def choose_sizes(
     spec: DecoderSpec,
     device: torch.device,
     dtype: torch.dtype,
-    training: Extent,
-    evaluation: Extent | None,
+    training: CacheShape,
+    evaluation: CacheShape | None,
     stored: dict[str, Any] | None,
 ) -> Sizes:
     """`training` and `evaluation` would hold all their rollouts at once. Refuses a run that cannot fit."""
@@ -78,30 +78,32 @@ def choose_sizes(
 
 
 def evaluation_cache_gib(
-    config: Config, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, wanted: Extent
+    config: Config, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, wanted: CacheShape
 ) -> float:
     """The cache of `rlvr eval`, which holds the weights and no optimiser. Refuses what cannot fit."""
     footprint = Footprint(spec, device, dtype)
 
     def needs(cache_gib: float) -> Needs:
-        extent = capacity(wanted, spec, device, dtype, cache_gib)
-        sampling = footprint.sampler(extent) + footprint.sampling(extent)
+        shape = capacity(wanted, spec, device, dtype, cache_gib)
+        sampling = footprint.sampler(shape) + footprint.sampling(shape)
         return {"weights": footprint.weights, "sampling": sampling, "libraries": LIBRARIES_BYTES}
 
     caches = [config.rollout.cache_gib] if config.rollout.cache_gib else _caches(footprint, [wanted])
     return _first_that_fits(caches, needs, device, free_bytes(device))
 
 
-def capacity(wanted: Extent, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, cache_gib: float) -> Extent:
+def capacity(
+    wanted: CacheShape, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, cache_gib: float
+) -> CacheShape:
     return plan_capacity(wanted, token_bytes(spec, dtype), cache_gib, device)
 
 
 def training_needs(
-    footprint: Footprint, master_weights: bool, training: Extent, evaluation: Extent | None, sizes: Sizes
+    footprint: Footprint, master_weights: bool, training: CacheShape, evaluation: CacheShape | None, sizes: Sizes
 ) -> Needs:
     """What a run holds at its peak."""
 
-    def held(wanted: Extent) -> Extent:
+    def held(wanted: CacheShape) -> CacheShape:
         return capacity(wanted, footprint.spec, footprint.device, footprint.dtype, sizes.cache_gib)
 
     in_turn = {
@@ -131,7 +133,7 @@ def _first_that_fits(
     return frugal
 
 
-def _caches(footprint: Footprint, wanted: Sequence[Extent]) -> list[float]:
+def _caches(footprint: Footprint, wanted: Sequence[CacheShape]) -> list[float]:
     """From a budget that holds all the rows worth having, down to one that holds a single rollout."""
     per_token = token_bytes(footprint.spec, footprint.dtype)
     most = max(plan_capacity(each, per_token, math.inf, footprint.device).tokens for each in wanted)
@@ -139,7 +141,7 @@ def _caches(footprint: Footprint, wanted: Sequence[Extent]) -> list[float]:
     return _halving(*(max(tokens * per_token / GIB, SMALLEST_CACHE_GIB) for tokens in (most, least)))
 
 
-def _updates(device: torch.device, training: Extent, may_recompute: bool) -> Iterator[tuple[int, bool]]:
+def _updates(device: torch.device, training: CacheShape, may_recompute: bool) -> Iterator[tuple[int, bool]]:
     """Micro-batch sizes, and whether to recompute, best first."""
     efficient, largest = MICRO_BATCH_RANGE[device.type]
     if device.type == "cpu":  # past its first size, a batch only saves running a group's prompt twice

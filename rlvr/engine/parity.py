@@ -1,4 +1,4 @@
-"""Compares the Triton or C kernels with their torch twins at a model's own shapes.
+"""Compares the Triton or C kernels with their torch references at a model's own shapes.
 
 The weights are random and two layers deep. The verdict therefore depends on the kernels and the device, not on how
 much a trained model magnifies rounding.
@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rlvr.engine.c_runner import NativeStepper
-from rlvr.engine.cache import DecodeState, Extent
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.c_runner import CRunner
+from rlvr.engine.cache import CacheShape, DecodeState
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.models.decoder import Decoder
 from rlvr.models.spec import DecoderSpec
@@ -25,7 +25,7 @@ _FLOAT32_LIMIT = 1e-4
 @dataclass(frozen=True)
 class Difference:
     name: str
-    size: float  # relative to the twin's result
+    size: float  # relative to the reference's result
     limit: float
 
     @property
@@ -36,9 +36,9 @@ class Difference:
 @torch.no_grad()
 def triton_differences(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> list[Difference]:
     """Runs every kernel, so one that cannot be built raises here."""
-    from rlvr.engine.triton_runner import FusedStepper
+    from rlvr.engine.triton_runner import TritonRunner
     from rlvr.kernels.triton import attention
-    from rlvr.kernels.triton.logprobs import FUSED_LOGPROBS
+    from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 
     generator = torch.Generator(device).manual_seed(0)
     model = random_decoder(replace(spec, layers=2, tied=True), dtype, generator)
@@ -46,11 +46,11 @@ def triton_differences(spec: DecoderSpec, device: torch.device, dtype: torch.dty
     rounding = max(_FLOAT32_LIMIT, 8 * torch.finfo(dtype).eps)  # two layers' rounding comes to under 2
     unsplit = attention.PROGRAMS // (2 * spec.kv_heads) + 1  # too many rows for attention to split them
     return [
-        *_step(FusedStepper, model, 3, rounding, generator),
-        *_step(FusedStepper, model, unsplit, rounding, generator),
-        *_draw(FusedStepper, model, "top-p", Sampling(0.8, 0.7, 1.0, (0,)), generator),
-        *_draw(FusedStepper, model, "greedy", Sampling(0.0, 1.0, 1.0, (0,)), generator),
-        *_update(FUSED_LOGPROBS, model, rounding, generator),
+        *_step(TritonRunner, model, 3, rounding, generator),
+        *_step(TritonRunner, model, unsplit, rounding, generator),
+        *_draw(TritonRunner, model, "top-p", Sampling(0.8, 0.7, 1.0, (0,)), generator),
+        *_draw(TritonRunner, model, "greedy", Sampling(0.0, 1.0, 1.0, (0,)), generator),
+        *_update(TRITON_LOGPROBS, model, rounding, generator),
     ]
 
 
@@ -59,7 +59,7 @@ def c_differences(spec: DecoderSpec) -> list[Difference]:
     """The head runs the layers' matmul, so a few tokens stand in for the vocabulary."""
     generator = torch.Generator().manual_seed(0)
     model = random_decoder(replace(spec, layers=2, tied=True, vocab=64), torch.float32, generator)
-    return list(_step(NativeStepper, model, 35, _FLOAT32_LIMIT, generator))  # whole panels of rows, and a part
+    return list(_step(CRunner, model, 35, _FLOAT32_LIMIT, generator))  # whole panels of rows, and a part
 
 
 @torch.no_grad()
@@ -74,12 +74,12 @@ def random_decoder(spec: DecoderSpec, dtype: torch.dtype, generator: torch.Gener
     return model
 
 
-def random_state(model: Decoder, capacity: Extent, group_size: int, generator: torch.Generator) -> DecodeState:
+def random_state(model: Decoder, capacity: CacheShape, group_size: int, generator: torch.Generator) -> DecodeState:
     """Rows of all lengths in the midst of decoding, the second of them idle. Unused cache holds NaN."""
     state = DecodeState(model.spec, capacity, group_size, model.device, model.dtype)
     prompt_length = state.length.new_empty(capacity.prompts).random_(1, capacity.prompt_span + 1, generator=generator)
-    state.seat(list(reversed(range(capacity.rows))))
-    state.prompt_length.copy_(prompt_length[state.seat_of_row // group_size])
+    state.assign_slots(list(reversed(range(capacity.rows))))
+    state.prompt_length.copy_(prompt_length[state.slot_of_row // group_size])
     for field, low, high in (
         (state.length, 1, capacity.suffix_span),
         (state.tokens, 0, model.spec.vocab),
@@ -94,43 +94,43 @@ def random_state(model: Decoder, capacity: Extent, group_size: int, generator: t
     return state
 
 
-def twin_state(state: DecodeState) -> DecodeState:
-    """A copy with zeros for NaN, since the twin multiplies unused cache by zero."""
-    twin = copy.deepcopy(state)
-    for cache in (twin.prompt_cache, twin.suffix_cache):
+def reference_state(state: DecodeState) -> DecodeState:
+    """A copy with zeros for NaN, since the reference multiplies unused cache by zero."""
+    reference = copy.deepcopy(state)
+    for cache in (reference.prompt_cache, reference.suffix_cache):
         cache.nan_to_num_(0.0)
-    return twin
+    return reference
 
 
 def _step(
-    fast: type[Stepper], model: Decoder, rows: int, limit: float, generator: torch.Generator
+    fast: type[ModelRunner], model: Decoder, rows: int, limit: float, generator: torch.Generator
 ) -> Iterator[Difference]:
-    capacity, sampling = Extent(rows, -(-rows // _GROUP_SIZE), 70, 140), Sampling(0.8, 1.0, 0.8, ())
+    capacity, sampling = CacheShape(rows, -(-rows // _GROUP_SIZE), 70, 140), Sampling(0.8, 1.0, 0.8, ())
     state = random_state(model, capacity, _GROUP_SIZE, generator)
-    twin, unused = twin_state(state), state.suffix_cache.isnan()
+    reference, unused = reference_state(state), state.suffix_cache.isnan()
     hidden: list[Tensor] = []
-    for stepper in (fast(model, state, sampling), Stepper(model, twin, sampling)):
+    for runner in (fast(model, state, sampling), ModelRunner(model, reference, sampling)):
         # Stopped short of drawing, since logits that differ by rounding can give different tokens.
-        stepper.draw = lambda _, states: hidden.append(states[twin.active])  # type: ignore[method-assign,assignment]
-        stepper.decode(capacity)
+        runner.draw = lambda _, states: hidden.append(states[reference.active])  # type: ignore[method-assign,assignment]
+        runner.decode(capacity)
     written = state.suffix_cache[unused].nan_to_num(0.0)
-    yield Difference(f"keys and values of {rows} rows", relative_error(written, twin.suffix_cache[unused]), limit)
+    yield Difference(f"keys and values of {rows} rows", relative_error(written, reference.suffix_cache[unused]), limit)
     yield Difference(f"hidden states of {rows} rows", relative_error(*hidden), limit)
 
 
 def _draw(
-    fast: type[Stepper], model: Decoder, name: str, sampling: Sampling, generator: torch.Generator
+    fast: type[ModelRunner], model: Decoder, name: str, sampling: Sampling, generator: torch.Generator
 ) -> Iterator[Difference]:
     """From the same logits, the same random numbers must give the same tokens."""
-    state = random_state(model, Extent(_DRAWS, _DRAWS // _GROUP_SIZE, 1, 4), _GROUP_SIZE, generator)
-    twin, hidden = twin_state(state), _hidden(model, generator)
+    state = random_state(model, CacheShape(_DRAWS, _DRAWS // _GROUP_SIZE, 1, 4), _GROUP_SIZE, generator)
+    reference, hidden = reference_state(state), _hidden(model, generator)
     fast(model, state, sampling).draw(slice(0, _DRAWS), hidden)
-    Stepper(model, twin, sampling).draw(slice(0, _DRAWS), hidden)
-    same = (state.tokens == twin.tokens).all(dim=1) & (state.length == twin.length)
-    same &= (state.active == twin.active) & (state.draws == twin.draws)
+    ModelRunner(model, reference, sampling).draw(slice(0, _DRAWS), hidden)
+    same = (state.tokens == reference.tokens).all(dim=1) & (state.length == reference.length)
+    same &= (state.active == reference.active) & (state.draws == reference.draws)
     # One random number may fall within rounding of the boundary between two tokens.
     yield Difference(f"{name} tokens", int((~same).sum()) / _DRAWS, 1 / _DRAWS)
-    ours, theirs = (torch.stack([each.logprobs[same], each.entropies[same]]) for each in (state, twin))
+    ours, theirs = (torch.stack([each.logprobs[same], each.entropies[same]]) for each in (state, reference))
     yield Difference(f"{name} log-probabilities and entropies", relative_error(ours, theirs), _FLOAT32_LIMIT)
 
 

@@ -7,9 +7,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.kernels.random import uniform
-from rlvr.kernels.reference.attention import Seating, decode_attention
+from rlvr.kernels.reference.attention import SlotMap, decode_attention
 from rlvr.kernels.reference.linear import project
 from rlvr.kernels.reference.ragged import RaggedAttention
 from rlvr.kernels.reference.top_p import draw_top_p, rounds_for
@@ -24,7 +24,7 @@ class Sampling:
     stop_ids: tuple[int, ...]
 
 
-class Stepper:
+class ModelRunner:
     """`decode` and `draw` read no value on the host and rebind no tensor, so a graph can capture them."""
 
     def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling) -> None:
@@ -32,40 +32,40 @@ class Stepper:
         self._stop_ids = torch.tensor(sampling.stop_ids, dtype=torch.long, device=model.device)
 
     def prefill(self, prompts: dict[int, Sequence[int]]) -> None:
-        """Run prompts once each, in one pass, and keep their keys and values in the given slots."""
+        """Run prompts once each, in one pass, and keep their keys and values in the given prompt slots."""
         state, device = self._state, self._model.device
         lengths = [len(ids) for ids in prompts.values()]
-        slots = [slot for slot, ids in prompts.items() for _ in ids]
+        prompt_slots = [prompt_slot for prompt_slot, ids in prompts.items() for _ in ids]
         tokens = [token for ids in prompts.values() for token in ids]
         positions = [position for length in lengths for position in range(length)]
-        slot, token, position = torch.tensor([slots, tokens, positions], device=device)
+        prompt_slot, token, position = torch.tensor([prompt_slots, tokens, positions], device=device)
         attention = RaggedAttention(lengths, lengths, device)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            state.prompt_cache[layer][:, slot, :, position] = torch.stack([key, value], dim=1)
+            state.prompt_cache[layer][:, prompt_slot, :, position] = torch.stack([key, value], dim=1)
             return attention(query, key, value)
 
         last = [end - 1 for end in accumulate(lengths)]
         state.prompt_hidden[list(prompts)] = self._model(token, position, attend)[last]
 
-    def decode(self, extent: Extent) -> None:
+    def decode(self, shape: CacheShape) -> None:
         """Feed each active row its newest token and draw the next. Other rows change nothing."""
-        state, rows = self._state, slice(extent.rows)
+        state, rows = self._state, slice(shape.rows)
         active, prompt_length = state.active[rows], state.prompt_length[rows]
-        # Clamped for the sake of idle rows, whose stale lengths and seats may lie outside this extent.
-        newest = (state.length[rows] - 1).clamp(0, extent.suffix_span - 1)
-        seating = Seating(state.row_of_seat[: extent.prompts * state.group_size], state.seat_of_row[rows] * active)
-        row = torch.arange(extent.rows, device=active.device)
-        beyond_prompt = torch.arange(extent.prompt_span, device=active.device) >= prompt_length[:, None]
-        beyond_suffix = torch.arange(extent.suffix_span, device=active.device) > newest[:, None]
+        # Clamped for the sake of idle rows, whose stale lengths and slots may lie outside this shape.
+        newest = (state.length[rows] - 1).clamp(0, shape.suffix_span - 1)
+        slot_map = SlotMap(state.row_of_slot[: shape.prompts * state.group_size], state.slot_of_row[rows] * active)
+        row = torch.arange(shape.rows, device=active.device)
+        beyond_prompt = torch.arange(shape.prompt_span, device=active.device) >= prompt_length[:, None]
+        beyond_suffix = torch.arange(shape.suffix_span, device=active.device) > newest[:, None]
         masked = torch.cat([beyond_prompt, beyond_suffix], dim=1) | ~active[:, None]
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            prompt = state.prompt_cache[layer, :, : extent.prompts, :, : extent.prompt_span]
-            suffix = state.suffix_cache[layer, :, rows, :, : extent.suffix_span]
+            prompt = state.prompt_cache[layer, :, : shape.prompts, :, : shape.prompt_span]
+            suffix = state.suffix_cache[layer, :, rows, :, : shape.suffix_span]
             entry = torch.stack([key, value], dim=1)
             suffix[:, row, :, newest] = entry.where(active[:, None, None, None], suffix[:, row, :, newest])
-            return decode_attention(query, (prompt[0], prompt[1]), (suffix[0], suffix[1]), masked, seating)
+            return decode_attention(query, (prompt[0], prompt[1]), (suffix[0], suffix[1]), masked, slot_map)
 
         self.draw(rows, self._model(state.tokens[row, newest], prompt_length + newest, attend))
 

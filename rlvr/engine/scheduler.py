@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.graphs import Capture, DecodeGraphs
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.errors import UserError
 from rlvr.kernels.random import stream_key
 from rlvr.models.decoder import Decoder
@@ -22,7 +22,7 @@ PREFILL_TOKENS = 4096  # a pass takes whole prompts up to this many tokens, whic
 class _Row:
     group: int
     member: int
-    slot: int  # of its prompt in the cache
+    prompt_slot: int  # of its prompt in the cache
     length: int = 0
 
 
@@ -34,16 +34,16 @@ class Sampler:
         model: Decoder,
         sampling: Sampling,
         group_size: int,
-        capacity: Extent,
+        capacity: CacheShape,
         capture: Capture | None = None,
-        stepper: type[Stepper] = Stepper,
+        runner: type[ModelRunner] = ModelRunner,
     ) -> None:
         self._model = model
         self._stop_ids, self._group_size, self._capacity = sampling.stop_ids, group_size, capacity
         self._state = DecodeState(model.spec, capacity, group_size, model.device, model.dtype)
-        self._stepper = stepper(model, self._state, sampling)
+        self._runner = runner(model, self._state, sampling)
         with torch.no_grad():
-            self._graphs = DecodeGraphs(self._stepper.decode, capacity, capture) if capture else None
+            self._graphs = DecodeGraphs(self._runner.decode, capacity, capture) if capture else None
 
     @torch.no_grad()
     def sample(
@@ -60,11 +60,11 @@ class Sampler:
         members = range(self._group_size)
         streams = [(*stream, number) for number in numbers or range(len(prompts))]
         waiting = deque((group, member) for group in range(len(prompts)) for member in members)
-        slots: dict[int, int] = {}  # group -> where its prompt is cached
+        prompt_slots: dict[int, int] = {}  # group -> where its prompt is cached
         live: list[_Row] = []
         done: dict[tuple[int, int], Completion] = {}
         while waiting or live:
-            if admitted := self._admit(waiting, slots, live, prompts):
+            if admitted := self._admit(waiting, prompt_slots, live, prompts):
                 self._start(admitted, live, prompts, streams)
             else:
                 self._advance(live, prompts)
@@ -75,29 +75,29 @@ class Sampler:
     def _admit(
         self,
         waiting: deque[tuple[int, int]],
-        slots: dict[int, int],
+        prompt_slots: dict[int, int],
         live: list[_Row],
         prompts: Sequence[Sequence[int]],
     ) -> list[_Row]:
         """Give free rows to waiting rollouts, and prefill the prompts that are not yet cached."""
         if not waiting:
             return []
-        for finished in slots.keys() - {row.group for row in live} - {waiting[0][0]}:
-            del slots[finished]
-        free = sorted(set(range(self._capacity.prompts)) - set(slots.values()), reverse=True)
+        for finished in prompt_slots.keys() - {row.group for row in live} - {waiting[0][0]}:
+            del prompt_slots[finished]
+        free = sorted(set(range(self._capacity.prompts)) - set(prompt_slots.values()), reverse=True)
         admitted: list[_Row] = []
         fresh: dict[int, Sequence[int]] = {}
         while waiting and len(live) + len(admitted) < self._capacity.rows:
             group, member = waiting[0]
-            if group not in slots:
+            if group not in prompt_slots:
                 if not free or (fresh and sum(map(len, fresh.values())) + len(prompts[group]) > PREFILL_TOKENS):
                     break
-                slots[group] = free.pop()
-                fresh[slots[group]] = prompts[group]
+                prompt_slots[group] = free.pop()
+                fresh[prompt_slots[group]] = prompts[group]
             waiting.popleft()
-            admitted.append(_Row(group, member, slots[group]))
+            admitted.append(_Row(group, member, prompt_slots[group]))
         if fresh:
-            self._stepper.prefill(fresh)
+            self._runner.prefill(fresh)
         return admitted
 
     def _start(
@@ -111,26 +111,26 @@ class Sampler:
         state, rows = self._state, slice(len(live), len(live) + len(admitted))
         keys = [stream_key(*streams[row.group], row.member) for row in admitted]
         state.start(rows.start, [len(prompts[row.group]) for row in admitted], keys)
-        hidden = state.prompt_hidden[[row.slot for row in admitted]]
+        hidden = state.prompt_hidden[[row.prompt_slot for row in admitted]]
         while (unstarted := state.length[rows] == 0).any():  # repeats only after a top-p rejection
             started_and_active = state.active[rows] & ~unstarted
             state.active[rows] = unstarted
-            self._stepper.draw(rows, hidden)
+            self._runner.draw(rows, hidden)
             state.active[rows] |= started_and_active
         live += admitted
-        self._seat(live)
+        self._assign_slots(live)
 
     def _advance(self, live: list[_Row], prompts: Sequence[Sequence[int]]) -> None:
         if self._graphs:
             self._graphs.advance(len(live))
             return
-        extent = Extent(
+        shape = CacheShape(
             rows=len(live),
-            prompts=max(row.slot for row in live) + 1,
+            prompts=max(row.prompt_slot for row in live) + 1,
             prompt_span=max(len(prompts[row.group]) for row in live),
             suffix_span=max(row.length for row in live),
         )
-        self._stepper.decode(extent)
+        self._runner.decode(shape)
 
     def _retire(self, live: list[_Row], done: dict[tuple[int, int], Completion]) -> bool:
         """Collect finished rows, if any, and close the gaps they leave. The host waits for the device here."""
@@ -146,11 +146,11 @@ class Sampler:
                 state.move(len(live), index, last.length)
                 live[index] = last
         if finished:
-            self._seat(live)
+            self._assign_slots(live)
         return bool(finished)
 
-    def _seat(self, live: list[_Row]) -> None:
-        self._state.seat([row.slot * self._group_size + row.member for row in live])
+    def _assign_slots(self, live: list[_Row]) -> None:
+        self._state.assign_slots([row.prompt_slot * self._group_size + row.member for row in live])
 
     def _completion(self, index: int, length: int) -> Completion:
         state = self._state

@@ -1,4 +1,4 @@
-"""The decode step on Triton kernels. Its twin is `Stepper`, whose prefill it keeps; matmuls stay with cuBLAS."""
+"""The model runner on Triton kernels. It keeps the reference runner's prefill; matmuls stay with cuBLAS."""
 
 from typing import cast
 
@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlvr.engine.cache import DecodeState, Extent
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.cache import CacheShape, DecodeState
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.kernels.reference.linear import project
 from rlvr.kernels.triton.append import append
 from rlvr.kernels.triton.attention import attend
@@ -18,19 +18,19 @@ from rlvr.kernels.triton.top_p import draw_top_p, likeliest
 from rlvr.models.decoder import Decoder, Layer
 
 
-class FusedStepper(Stepper):
+class TritonRunner(ModelRunner):
     def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling) -> None:
         super().__init__(model, state, sampling)
         self._rotation = model.rotation(state.span)
         self._stops = torch.isin(torch.arange(model.spec.vocab), torch.tensor(sampling.stop_ids)).to(model.device)
 
-    def decode(self, extent: Extent) -> None:
-        """Only `extent.rows` matters: the kernels read each row's own lengths on the device."""
-        model, state, rows, eps = self._model, self._state, slice(extent.rows), self._model.spec.norm_eps
+    def decode(self, shape: CacheShape) -> None:
+        """Only `shape.rows` matters: the kernels read each row's own lengths on the device."""
+        model, state, rows, eps = self._model, self._state, slice(shape.rows), self._model.spec.norm_eps
         x, update = F.embedding(state.newest(rows), model.embedding), None
         for index, layer in enumerate(cast(list[Layer], model.layers)):
             x, normed = add_norm(x, update, layer.attention_norm.weight, eps)
-            query = rotate_and_cache(layer.qkv(normed), state, index, self._rotation, layer.gains, eps)
+            query = rotate_and_cache(layer.qkv(normed), state, index, self._rotation, layer.norm_weights, eps)
             x, normed = add_norm(x, layer.out(attend(query, state, index).flatten(1)), layer.mlp_norm.weight, eps)
             update = layer.down(swiglu(layer.gate_up(normed)))
         self.draw(rows, add_norm(x, update, model.norm.weight, eps)[1])

@@ -34,7 +34,7 @@ class Layer(nn.Module):
         self.down = Linear(spec.mlp, spec.hidden, bias=spec.mlp_bias)
 
     @property
-    def gains(self) -> tuple[Tensor, Tensor] | None:
+    def norm_weights(self) -> tuple[Tensor, Tensor] | None:
         """The weights of the query norm and the key norm."""
         if not self.spec.qk_norm:
             return None

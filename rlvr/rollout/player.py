@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from rlvr.config import Config
 from rlvr.distributed import Ranks
-from rlvr.engine.cache import Extent
+from rlvr.engine.cache import CacheShape
 from rlvr.engine.scheduler import Sampler
 from rlvr.models.folder import ModelFolder
 from rlvr.rewards.composite import Case, Composite
@@ -16,12 +16,12 @@ from rlvr.types import Group, Prompt, Rollout
 Progress = Callable[[int], None] | None
 
 
-def extent(config: Config, prompts: Sequence[Prompt], count: int, group_size: int) -> Extent:
+def extent(config: Config, prompts: Sequence[Prompt], count: int, group_size: int) -> CacheShape:
     """What a sampler would need to hold groups for `count` of these prompts at once."""
     longest, rows, new = max(len(each.ids) for each in prompts), count * group_size, config.rollout.max_new_tokens
     if config.env.name:  # each episode so far is a prompt of its own
-        return Extent(rows, rows, longest + config.env.max_tokens - new, new)
-    return Extent(rows, count, longest, new)
+        return CacheShape(rows, rows, longest + config.env.max_tokens - new, new)
+    return CacheShape(rows, count, longest, new)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 import torch.utils.deterministic
 
 from rlvr.algo.advantages import Advantage
-from rlvr.algo.curriculum import Dealer
+from rlvr.algo.curriculum import PromptSampler
 from rlvr.config.training import LossConfig
 from rlvr.engine.backend import Backend, Purpose
 from rlvr.hardware import peak_memory_gib
@@ -41,7 +41,7 @@ class BaseTrainer(ABC):
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         self.model = plan.folder.load(plan.device, plan.dtype)
         self.optimizer = Optimizer(self.model, config.optim)
-        self.dealer = Dealer(config, problems)
+        self.dealer = PromptSampler(config, problems)
         if self.optimizer.has_masters:  # the file may hold digits that the parameters lost
             read_weights(plan.folder.path, self.model.spec, self.optimizer.masters)
         if plan.resume and plan.done:

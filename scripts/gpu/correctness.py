@@ -17,9 +17,9 @@ import torch
 import rlvr.engine.graphs
 from rlvr.config import Config
 from rlvr.engine.backend import Backend
-from rlvr.engine.cache import Extent
+from rlvr.engine.cache import CacheShape
 from rlvr.engine.graphs import CudaCapture
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.engine.scheduler import Sampler
 from rlvr.hardware import pick_dtype
 from rlvr.models.folder import open_model
@@ -48,7 +48,7 @@ def kernels(form: Form, scratch: Path) -> Iterator[Row]:
     for shape, dtype in [(form.shape, interpreter.HALF), *others]:
         found = triton_differences(SHAPES[shape], torch.device(form.device), dtype)
         worst = max(found, key=lambda each: (not each.acceptable, each.size / each.limit))
-        name = f"Kernels against their twins, {shape} shape, {str(dtype).removeprefix('torch.')}"
+        name = f"Kernels against their references, {shape} shape, {str(dtype).removeprefix('torch.')}"
         yield Row(name, f"{worst.size:.1e} in {worst.name}", f"{worst.limit:.1e}", passed=worst.acceptable)
 
 
@@ -57,15 +57,15 @@ def graphs(form: Form, scratch: Path) -> Iterator[Row]:
     interpreter.prepare()
     on_gpu = form.device == "cuda"
     model = tiny.load(_tiny_model(scratch)).to(form.device)
-    settings = model, Sampling(0.8, 0.9, 0.8, (0, 3)), 2, Extent(3, 2, 27, 100 if on_gpu else 4)
+    settings = model, Sampling(0.8, 0.9, 0.8, (0, 3)), 2, CacheShape(3, 2, 27, 100 if on_gpu else 4)
     if not on_gpu:
         rlvr.engine.graphs.STEPS_PER_SYNC = 2  # spares the interpreter the idle steps
     eager, learner = Sampler(*settings), tiny.make_learner(model, lr=0.02)
     for name in ("torch", "Triton"):
-        stepper = Stepper
+        runner = ModelRunner
         if name == "Triton":  # imported late, so that torch's rows appear even without it
-            from rlvr.engine.triton_runner import FusedStepper as stepper
-        graphed = Sampler(*settings, CudaCapture(torch.cuda.Stream()) if on_gpu else TritonRecording, stepper)
+            from rlvr.engine.triton_runner import TritonRunner as runner
+        graphed = Sampler(*settings, CudaCapture(torch.cuda.Stream()) if on_gpu else TritonRecording, runner)
         for moment in ("before", "after"):
             if moment == "after":
                 learner.step([tiny.make_group(PROMPTS[0], [[5, 6], [7, 8]], [1, 0])], [[(1.0,), (-1.0,)]])

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from rlvr.distributed import Ranks
 from rlvr.engine.backend import Backend
-from rlvr.engine.cache import Extent
+from rlvr.engine.cache import CacheShape
 from rlvr.engine.runner import Sampling
 from rlvr.hardware import peak_memory_gib, pick_dtype
 from rlvr.models.folder import open_model
@@ -34,8 +34,8 @@ def decode_few(form: Form, scratch: Path) -> Iterator[Row]:
     yield Row(name, f"{ours * 1e3:.2f} ms a step, {kernels} kernels", "1.3 ms", met=ours <= 1.3e-3)
     theirs = _generate_step(form, scratch, 1)
     yield Row("  against generate", f"{theirs / ours:.1f}x ({theirs * 1e3:.1f} ms)", "12x", met=theirs / ours >= 12)
-    twin, _ = _our_step(form, scratch, 1, "torch")
-    yield Row("  against rollout.kernels=torch", f"{twin / ours:.1f}x ({twin * 1e3:.2f} ms)")
+    reference, _ = _our_step(form, scratch, 1, "torch")
+    yield Row("  against rollout.kernels=torch", f"{reference / ours:.1f}x ({reference * 1e3:.2f} ms)")
 
 
 def decode_many(form: Form, scratch: Path) -> Iterator[Row]:
@@ -85,7 +85,7 @@ def _our_step(form: Form, scratch: Path, groups: int, kernels: str) -> tuple[flo
     folder, device, margin = random_model(form, scratch), torch.device(form.device), form.suffix // 6
     model = open_model(str(folder)).load(device, pick_dtype("auto", device))
     backend = Backend(model, replace(configure(form, folder, {}).rollout, kernels=kernels))
-    capacity = Extent(groups * GROUP_SIZE, groups, form.prompt, form.suffix + margin)
+    capacity = CacheShape(groups * GROUP_SIZE, groups, form.prompt, form.suffix + margin)
     sampler = backend.sampler("train", Sampling(0.8, 0.9, 0.8, ()), GROUP_SIZE, capacity)
     advance, marks = sampler._advance, []
 

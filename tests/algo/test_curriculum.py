@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from rlvr.algo.curriculum import Dealer, chance_of_signal
+from rlvr.algo.curriculum import PromptSampler, chance_of_signal
 from rlvr.cli.compose import compose_jobs
 
 
@@ -22,7 +22,7 @@ def test_the_chance_of_signal_is_the_posterior_mean(right, wrong):
 
 
 def test_the_curriculum_favours_middling_problems_and_revisits_the_rest(config):
-    rng, dealer, seen = random.Random(0), Dealer(config, 60), Counter()
+    rng, dealer, seen = random.Random(0), PromptSampler(config, 60), Counter()
     rates = [0.5] * 6 + [0] * 27 + [1] * 27
     for step in range(600):
         indices = next(dealer.rounds())
@@ -31,5 +31,5 @@ def test_the_curriculum_favours_middling_problems_and_revisits_the_rest(config):
         seen.update(indices if step >= 100 else ())
     assert sum(seen[index] for index in range(6)) > 0.5 * seen.total()
     assert len(seen) == 60
-    restored = Dealer(config, 60).restored(json.loads(json.dumps(dealer.state())))
+    restored = PromptSampler(config, 60).restored(json.loads(json.dumps(dealer.state())))
     assert next(restored.rounds()) == next(dealer.rounds())

@@ -71,7 +71,7 @@ class Operand:
 def assert_same(groups, expected):
     for group, other in zip(groups, expected, strict=True):
         assert [each.ids for each in group] == [each.ids for each in other]
-        for completion, twin in zip(group, other, strict=True):
-            assert completion.logprobs == pytest.approx(twin.logprobs, abs=2e-5)
-            assert completion.entropies == pytest.approx(twin.entropies, abs=2e-5)
-            assert completion.truncated == twin.truncated
+        for completion, reference in zip(group, other, strict=True):
+            assert completion.logprobs == pytest.approx(reference.logprobs, abs=2e-5)
+            assert completion.entropies == pytest.approx(reference.entropies, abs=2e-5)
+            assert completion.truncated == reference.truncated

@@ -10,17 +10,17 @@ pytest.importorskip("triton")
 from rlvr.config.training import RolloutConfig
 from rlvr.engine import backend, fused, native
 from rlvr.engine.backend import Backend, Kernels, triton_kernels
-from rlvr.engine.cache import Extent
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.cache import CacheShape
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.kernels.cpu.library import Library
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.triton import attention
-from rlvr.kernels.triton.logprobs import FUSED_LOGPROBS
+from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 from tests.kernels.triton.fixtures import kernels_run  # noqa: F401
 from tests.kernels.triton.interpreter import DEVICE
 
 CONFIG = RolloutConfig(8, 0.8, 0.9, 16, None, cuda_graphs=True, kernels="auto")
-SAMPLER = Sampling(0.8, 0.9, 0.8, ()), 2, Extent(2, 1, 3, 4)
+SAMPLER = Sampling(0.8, 0.9, 0.8, ()), 2, CacheShape(2, 1, 3, 4)
 
 
 @pytest.fixture
@@ -35,13 +35,13 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(torch, "cuda", MagicMock(Stream=object))
     monkeypatch.setattr(backend, "CudaCapture", lambda stream: stream)
     monkeypatch.setattr(backend, "Sampler", lambda *arguments: arguments[-2:])
-    monkeypatch.setattr(backend, "triton_kernels", lambda _: Kernels("triton", fused.FusedStepper, FUSED_LOGPROBS))
+    monkeypatch.setattr(backend, "triton_kernels", lambda _: Kernels("triton", fused.TritonRunner, TRITON_LOGPROBS))
     return MagicMock(device=torch.device("cuda"))
 
 
 def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, capsys):
     seed = torch.get_rng_state()
-    assert check() == Kernels("triton", fused.FusedStepper, FUSED_LOGPROBS)
+    assert check() == Kernels("triton", fused.TritonRunner, TRITON_LOGPROBS)
     assert capsys.readouterr().err == ""
     assert torch.equal(torch.get_rng_state(), seed)
 
@@ -55,13 +55,13 @@ def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, 
     ],
 )
 @pytest.mark.filterwarnings("ignore:All-NaN")
-def test_a_kernel_that_disagrees_is_replaced_by_the_twins_with_a_warning(
+def test_a_kernel_that_disagrees_is_replaced_by_the_references_with_a_warning(
     check, monkeypatch, capsys, name, fault, named
 ):
     sound = getattr(fused, name)
     monkeypatch.setattr(fused, name, lambda *arguments: fault(sound(*arguments)))
     kernels = check()
-    assert replace(kernels, fallback=None) == Kernels("torch", Stepper, LogprobKernels())
+    assert replace(kernels, fallback=None) == Kernels("torch", ModelRunner, LogprobKernels())
     assert named in kernels.fallback
     assert f"NOT USED: {kernels.fallback}" in capsys.readouterr().err
 
@@ -85,13 +85,15 @@ def test_a_missing_triton_is_a_fallback_too(check, monkeypatch):
 
 def test_the_cpu_uses_the_c_kernels_for_float32_unless_they_are_switched_off(model):
     assert Backend(model, CONFIG).record == {"kernels": "c", "kernels_fallback": None, "cuda_graphs": False}
-    twins = {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": False}
-    assert Backend(model, replace(CONFIG, kernels="torch")).record == twins
-    assert Backend(model.bfloat16(), CONFIG).record == twins
+    references = {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": False}
+    assert Backend(model, replace(CONFIG, kernels="torch")).record == references
+    assert Backend(model.bfloat16(), CONFIG).record == references
 
 
 @pytest.mark.parametrize(("compiler", "named"), [("no-such-cc", "no-such-cc"), ("cc --no-such-flag", "--no-such-flag")])
-def test_without_a_working_compiler_the_cpu_uses_the_twins_with_a_warning(model, monkeypatch, capsys, compiler, named):
+def test_without_a_working_compiler_the_cpu_uses_the_references_with_a_warning(
+    model, monkeypatch, capsys, compiler, named
+):
     monkeypatch.setattr(native, "build", native.build.__wrapped__)
     monkeypatch.setenv("CC", compiler)
     record = Backend(model, CONFIG).record
@@ -100,21 +102,21 @@ def test_without_a_working_compiler_the_cpu_uses_the_twins_with_a_warning(model,
     assert "THE C KERNELS ARE NOT USED" in capsys.readouterr().err
 
 
-def test_a_c_kernel_that_disagrees_is_replaced_by_the_twins(model, monkeypatch):
+def test_a_c_kernel_that_disagrees_is_replaced_by_the_references(model, monkeypatch):
     sound = Library.swiglu
     monkeypatch.setattr(Library, "swiglu", lambda *arguments: sound(*arguments) * 1.01)
     assert "differ from torch's" in Backend(model, CONFIG).record["kernels_fallback"]
 
 
 def test_kernels_and_graphs_are_switched_off_separately(pretend_gpu):
-    twins, eager = (
+    references, eager = (
         Backend(pretend_gpu, replace(CONFIG, **each)) for each in ({"kernels": "torch"}, {"cuda_graphs": False})
     )
-    assert twins.record == {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": True}
-    assert (twins.sampler("train", *SAMPLER)[1], twins.logprob_kernels) == (Stepper, LogprobKernels())
+    assert references.record == {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": True}
+    assert (references.sampler("train", *SAMPLER)[1], references.logprob_kernels) == (ModelRunner, LogprobKernels())
     assert eager.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": False}
-    assert eager.sampler("train", *SAMPLER) == (None, fused.FusedStepper)
-    assert eager.logprob_kernels == FUSED_LOGPROBS
+    assert eager.sampler("train", *SAMPLER) == (None, fused.TritonRunner)
+    assert eager.logprob_kernels == TRITON_LOGPROBS
 
 
 def test_evaluations_share_one_stream_that_is_not_trainings(pretend_gpu):

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from rlvr.engine.c_runner import NativeStepper
-from rlvr.engine.cache import Extent
+from rlvr.engine.c_runner import CRunner
+from rlvr.engine.cache import CacheShape
 from rlvr.engine.parity import c_differences
 from rlvr.engine.runner import Sampling
 from rlvr.engine.scheduler import Sampler
@@ -20,7 +20,7 @@ PROMPTS = [[5, 6, 7], [8], list(range(3, 30))]
 
 
 @pytest.mark.parametrize("shape", ["qwen3", "odd"])
-def test_the_step_agrees_with_its_twin_and_reads_no_unused_cache(shape):
+def test_the_step_agrees_with_its_reference_and_reads_no_unused_cache(shape):
     assert [each for each in c_differences(SHAPES[shape]) if not each.size < 5e-6] == []
 
 
@@ -35,7 +35,7 @@ def test_the_step_agrees_with_its_twin_and_reads_no_unused_cache(shape):
 def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes):
     folder = tiny.write_model(tmp_path, family, **changes)
     sampling, reference = Sampling(0.8, 0.9, 0.8, ()), tiny.load_reference(folder)
-    sampler = Sampler(tiny.load(folder), sampling, 2, Extent(6, 3, 27, 40), stepper=NativeStepper)
+    sampler = Sampler(tiny.load(folder), sampling, 2, CacheShape(6, 3, 27, 40), runner=CRunner)
     for prompt, group in zip(PROMPTS, sampler.sample(PROMPTS, (0,)), strict=True):
         for each in group:
             expected = tiny.reference_logprobs(reference, prompt, each.ids, 0.8)
@@ -43,13 +43,13 @@ def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes
 
 
 @pytest.mark.parametrize(("temperature", "threads"), [(0.8, 1), (0.8, 2), (0.0, 1)])
-def test_it_draws_the_twins_tokens_across_retirement_refill_and_updates(model, monkeypatch, temperature, threads):
+def test_it_draws_the_references_tokens_across_retirement_refill_and_updates(model, monkeypatch, temperature, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    settings = model, Sampling(temperature, 0.9, 1.0, (0, 3, 4)), 8, Extent(21, 4, 27, 12)
-    native, twin = Sampler(*settings, stepper=NativeStepper), Sampler(*settings)
+    settings = model, Sampling(temperature, 0.9, 1.0, (0, 3, 4)), 8, CacheShape(21, 4, 27, 12)
+    native, reference = Sampler(*settings, runner=CRunner), Sampler(*settings)
     learner, advantages = tiny.make_learner(model, lr=0.02), [(1.0,)] + [(-0.5,)] * 7
     for step in range(2):
-        groups = twin.sample(PROMPTS * 2, (step,))
+        groups = reference.sample(PROMPTS * 2, (step,))
         assert_same(native.sample(PROMPTS * 2, (step,)), groups)
         assert learner.step([tiny.make_group(PROMPTS[0], groups[0], [1] + [0] * 7)], [advantages]).gradient_norm > 0
 
@@ -57,13 +57,13 @@ def test_it_draws_the_twins_tokens_across_retirement_refill_and_updates(model, m
 @pytest.mark.parametrize("damaged", ["qkv", "gate_up"])
 @torch.no_grad()
 def test_nan_in_a_decode_step_is_reported(model, monkeypatch, damaged):
-    sampler = Sampler(model, Sampling(0.8, 0.9, 0.8, ()), 1, Extent(1, 1, 3, 3), stepper=NativeStepper)
-    prefill = NativeStepper.prefill
+    sampler = Sampler(model, Sampling(0.8, 0.9, 0.8, ()), 1, CacheShape(1, 1, 3, 3), runner=CRunner)
+    prefill = CRunner.prefill
 
     def prefill_and_damage(*arguments):
         prefill(*arguments)
         getattr(model.layers[1], damaged).weight[0, 0] = torch.nan
 
-    monkeypatch.setattr(NativeStepper, "prefill", prefill_and_damage)
+    monkeypatch.setattr(CRunner, "prefill", prefill_and_damage)
     with pytest.raises(UserError, match="not finite"):
         sampler.sample(PROMPTS[:1], (0,))

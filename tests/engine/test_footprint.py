@@ -8,9 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.footprint import Footprint
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.learner.logprobs import token_logprobs
 from rlvr.learner.packing import PackedBatch, Segment, micro_batches
 from rlvr.models.decoder import Decoder
@@ -85,7 +85,7 @@ def as_on_cuda(monkeypatch):
 def test_micro_batch_tokens_bounds_the_update_whatever_the_rollouts_shapes(changes, dtype, prompt, lengths, recompute):
     spec = replace(SMALL, **changes)
     peak = traced_update(random_model(spec, tiny.CPU, dtype), prompt, lengths, 2, 512, recompute)
-    step = Extent(2 * len(lengths), 2, prompt, max(lengths))
+    step = CacheShape(2 * len(lengths), 2, prompt, max(lengths))
     estimate = Footprint(spec, tiny.CPU, dtype).update(step, 512, recompute)
     assert peak <= estimate
     if lengths == [60] * 8:
@@ -95,22 +95,22 @@ def test_micro_batch_tokens_bounds_the_update_whatever_the_rollouts_shapes(chang
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_reference_update_is_a_little_under_its_estimate_on_cuda(as_on_cuda, recompute):
     peak = traced_update(Decoder(QWEN3, META, torch.bfloat16), 128, [512] * 8, 1, 8192, recompute)
-    estimate = Footprint(QWEN3, CUDA, torch.bfloat16).update(Extent(8, 1, 128, 512), 8192, recompute)
+    estimate = Footprint(QWEN3, CUDA, torch.bfloat16).update(CacheShape(8, 1, 128, 512), 8192, recompute)
     assert 0.8 * estimate < peak <= estimate
 
 
-@pytest.mark.parametrize("extent", [Extent(8, 1, 1500, 512), Extent(256, 32, 128, 384)])
+@pytest.mark.parametrize("shape", [CacheShape(8, 1, 1500, 512), CacheShape(256, 32, 128, 384)])
 @torch.no_grad()
-def test_sampling_is_a_little_under_its_estimate_on_cuda(as_on_cuda, extent):
+def test_sampling_is_a_little_under_its_estimate_on_cuda(as_on_cuda, shape):
     spec = replace(QWEN3, layers=2)
     model, footprint = Decoder(spec, META, torch.bfloat16), Footprint(spec, CUDA, torch.bfloat16)
     with Meter() as decoding:
-        stepper = Stepper(model, DecodeState(spec, extent, 8, META, torch.bfloat16), Sampling(0.8, 0.9, 1.0, (0,)))
-        stepper.decode(extent)
+        runner = ModelRunner(model, DecodeState(spec, shape, 8, META, torch.bfloat16), Sampling(0.8, 0.9, 1.0, (0,)))
+        runner.decode(shape)
     with Meter() as prefilling:
-        stepper.prefill({slot: [3] * extent.prompt_span for slot in range(extent.prompts)})
-    assert 0.5 < decoding.peak / footprint.sampler(extent) <= 1
-    assert 0.5 < prefilling.peak / footprint.sampling(extent) <= 1
+        runner.prefill({prompt_slot: [3] * shape.prompt_span for prompt_slot in range(shape.prompts)})
+    assert 0.5 < decoding.peak / footprint.sampler(shape) <= 1
+    assert 0.5 < prefilling.peak / footprint.sampling(shape) <= 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -7,9 +7,9 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.graphs import CudaCapture
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.errors import UserError
 from rlvr.models.decoder import Decoder
 from tests import tiny
@@ -68,23 +68,23 @@ def test_a_cuda_graph_equals_eager_across_retirement_refill_and_updates(model):
 def test_the_step_never_reads_a_value_on_the_host(sampling):
     """The meta device has no values, so any such read raises. The widths are Qwen3-0.6B's."""
     spec = replace(QWEN3, layers=2)
-    meta, extent = torch.device("meta"), Extent(8, 1, 128, 512)
-    state = DecodeState(spec, extent, 8, meta, torch.bfloat16)
-    stepper = Stepper(Decoder(spec, meta, torch.bfloat16), state, sampling)
+    meta, shape = torch.device("meta"), CacheShape(8, 1, 128, 512)
+    state = DecodeState(spec, shape, 8, meta, torch.bfloat16)
+    runner = ModelRunner(Decoder(spec, meta, torch.bfloat16), state, sampling)
     with torch.no_grad():
-        recording = Recording(lambda: stepper.decode(extent))
+        recording = Recording(lambda: runner.decode(shape))
     assert recording.devices == {meta}
 
 
 @torch.no_grad()
 def test_idle_rows_write_nothing(model):
-    extent = Extent(4, 1, 3, 6)
-    state = DecodeState(model.spec, extent, 4, tiny.CPU, torch.float32)
-    stepper = Stepper(model, state, Sampling(0.8, 1.0, 0.8, ()))
-    stepper.prefill({0: [5, 6, 7]})
+    shape = CacheShape(4, 1, 3, 6)
+    state = DecodeState(model.spec, shape, 4, tiny.CPU, torch.float32)
+    runner = ModelRunner(model, state, Sampling(0.8, 1.0, 0.8, ()))
+    runner.prefill({0: [5, 6, 7]})
     state.start(0, [3, 3, 3], [1, 2, 3])
-    state.seat([0, 1, 2])
-    stepper.draw(slice(3), state.prompt_hidden[[0, 0, 0]])
+    state.assign_slots([0, 1, 2])
+    runner.draw(slice(3), state.prompt_hidden[[0, 0, 0]])
     state.active[1] = False  # row 1 has finished, and row 3 is padding
 
     def snapshot(rows):
@@ -93,7 +93,7 @@ def test_idle_rows_write_nothing(model):
 
     before = snapshot([1, 3])
     for _ in range(8):
-        stepper.decode(extent)
+        runner.decode(shape)
     torch.testing.assert_close(snapshot([1, 3]), before, atol=0, rtol=0)
     assert state.length.tolist() == [6, 1, 6, 0]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlvr.cli.compose import compose_jobs
-from rlvr.engine.cache import Extent
+from rlvr.engine.cache import CacheShape
 from rlvr.engine.footprint import Footprint
 from rlvr.engine.memory import GIB, Sizes, capacity, choose_sizes, evaluation_cache_gib, training_needs
 from rlvr.errors import UserError
@@ -15,8 +15,8 @@ from tests.engine.shapes import QWEN3
 
 CUDA, BF16 = torch.device("cuda"), torch.bfloat16
 # The reference run, if the longest of its prompts has 1,700 tokens and the longest for development 900.
-REFERENCE, DEVELOPMENT = Extent(8, 1, 1700, 512), Extent(640, 640, 900, 512)
-LARGE = Extent(256, 32, 128, 384)
+REFERENCE, DEVELOPMENT = CacheShape(8, 1, 1700, 512), CacheShape(640, 640, 900, 512)
+LARGE = CacheShape(256, 32, 128, 384)
 CARD_16_GB, H100 = 14.5, 78  # GiB that are free beside the CUDA context
 
 

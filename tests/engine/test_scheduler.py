@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from rlvr.engine.cache import Extent, plan_capacity
+from rlvr.engine.cache import CacheShape, plan_capacity
 from rlvr.errors import UserError
 from rlvr.models.folder import open_model
 from tests import tiny
@@ -53,8 +53,10 @@ def test_rollouts_do_not_depend_on_how_they_are_batched(model, top_p, monkeypatc
     options = {"top_p": top_p, "stop_ids": STOPS}
     at_once = ids(tiny.make_sampler(model, rows=24, prompts=6, **options).sample(prompts, (0,)))
     monkeypatch.setattr("rlvr.engine.scheduler.PREFILL_TOKENS", 14)
-    for rows, slots in [(1, 1), (24, 1), *((rng.randint(2, 20), rng.randint(1, 6)) for _ in range(6))]:
-        assert ids(tiny.make_sampler(model, rows=rows, prompts=slots, **options).sample(prompts, (0,))) == at_once
+    for rows, prompt_slots in [(1, 1), (24, 1), *((rng.randint(2, 20), rng.randint(1, 6)) for _ in range(6))]:
+        assert (
+            ids(tiny.make_sampler(model, rows=rows, prompts=prompt_slots, **options).sample(prompts, (0,))) == at_once
+        )
 
 
 def test_streams_groups_and_members_draw_different_rollouts(model):
@@ -182,7 +184,7 @@ def test_capacity_fills_its_budget_and_never_exceeds_it():
     rng = random.Random(0)
     for _ in range(200):
         prompts, group_size = rng.randint(1, 8), rng.randint(1, 8)
-        wanted = Extent(prompts * group_size, prompts, rng.randint(1, 300), rng.randint(1, 300))
+        wanted = CacheShape(prompts * group_size, prompts, rng.randint(1, 300), rng.randint(1, 300))
         budget = rng.randint(wanted.prompt_span + wanted.suffix_span, 2 * wanted.tokens)
         capacity = plan_capacity(wanted, 2**30, budget, tiny.CPU)
         assert capacity.tokens <= budget

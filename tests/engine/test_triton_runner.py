@@ -7,12 +7,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.parity import random_decoder, random_state, triton_differences
-from rlvr.engine.runner import Sampling, Stepper
+from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.engine.scheduler import Sampler
-from rlvr.engine.triton_runner import FusedStepper
+from rlvr.engine.triton_runner import TritonRunner
 from rlvr.kernels.triton import attention
 from rlvr.models.decoder import Decoder
 from tests import tiny
@@ -26,7 +26,7 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [("small", HALF), ("odd", torch.float32)])
-def test_every_kernel_agrees_with_its_twin(monkeypatch, shape, dtype):
+def test_every_kernel_agrees_with_its_reference(monkeypatch, shape, dtype):
     monkeypatch.setattr(attention, "PROGRAMS", 18)  # fewer rows then reach the unsplit kernel
     assert [each for each in triton_differences(SHAPES[shape], DEVICE, dtype) if not each.acceptable] == []
 
@@ -42,7 +42,7 @@ def test_every_kernel_agrees_with_its_twin(monkeypatch, shape, dtype):
 def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes):
     folder = tiny.write_model(tmp_path, family, **changes)
     sampling, reference = Sampling(0.8, 0.9, 0.8, ()), tiny.load_reference(folder)
-    sampler = Sampler(tiny.load(folder).to(DEVICE), sampling, 2, Extent(2, 1, 3, 5), stepper=FusedStepper)
+    sampler = Sampler(tiny.load(folder).to(DEVICE), sampling, 2, CacheShape(2, 1, 3, 5), runner=TritonRunner)
     for each in sampler.sample(PROMPTS[:1], (0,))[0]:
         expected = tiny.reference_logprobs(reference, PROMPTS[0], each.ids, 0.8)
         assert each.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
@@ -50,27 +50,32 @@ def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes
 
 def compare_across_an_update(model, capture, prompts, sampling, group_size, capacity):
     model = model.to(DEVICE)
-    graphed = Sampler(model, sampling, group_size, capacity, capture, FusedStepper)
-    twin, learner = Sampler(model, sampling, group_size, capacity, stepper=Stepper), tiny.make_learner(model, lr=0.02)
+    graphed = Sampler(model, sampling, group_size, capacity, capture, TritonRunner)
+    reference, learner = (
+        Sampler(model, sampling, group_size, capacity, runner=ModelRunner),
+        tiny.make_learner(model, lr=0.02),
+    )
     for step, batch in enumerate([prompts, prompts[:1]]):
-        groups = twin.sample(batch, (step,))
+        groups = reference.sample(batch, (step,))
         assert_same(graphed.sample(batch, (step,)), groups)
         advantages, rewards = [(1.0,)] + [(-0.5,)] * (group_size - 1), [1] + [0] * (group_size - 1)
         assert learner.step([tiny.make_group(batch[0], groups[0], rewards)], [advantages]).gradient_norm > 0
 
 
 @pytest.mark.parametrize(("temperature", "prompts"), [(0.8, PROMPTS), (0.0, PROMPTS[:1])])
-def test_a_recorded_step_equals_the_twin_across_retirement_refill_and_updates(model, monkeypatch, temperature, prompts):
+def test_a_recorded_step_equals_the_reference_across_retirement_refill_and_updates(
+    model, monkeypatch, temperature, prompts
+):
     """Six rollouts share three rows, which retire, idle, move and refill."""
     monkeypatch.setattr("rlvr.engine.graphs.STEPS_PER_SYNC", 2)
     sampling = Sampling(temperature, 0.9, 1.0, (0, 3, 4, 5, 6, 7))
-    compare_across_an_update(model, TritonRecording, prompts, sampling, 2, Extent(3, 2, 27, 6))
+    compare_across_an_update(model, TritonRecording, prompts, sampling, 2, CacheShape(3, 2, 27, 6))
 
 
 def test_the_recording_exposes_a_tensor_that_only_a_triton_kernel_reads(model, monkeypatch):
     monkeypatch.setattr("rlvr.engine.graphs.STEPS_PER_SYNC", 1)
-    settings = model.to(DEVICE), Sampling(0.8, 1.0, 0.8, ()), 1, Extent(1, 1, 3, 2)
-    graphed = Sampler(*settings, TritonRecording, FusedStepper)
+    settings = model.to(DEVICE), Sampling(0.8, 1.0, 0.8, ()), 1, CacheShape(1, 1, 3, 2)
+    graphed = Sampler(*settings, TritonRecording, TritonRunner)
     model.norm.weight.data = model.norm.weight.data * 2
     with pytest.raises(AssertionError):
         assert_same(graphed.sample(PROMPTS[:1], (0,)), Sampler(*settings).sample(PROMPTS[:1], (0,)))
@@ -82,42 +87,42 @@ def test_the_recording_exposes_a_tensor_that_only_a_triton_kernel_reads(model, m
 )
 @torch.no_grad()
 def test_the_step_never_reads_a_value_on_the_host(sampling, rows, launches):
-    meta, extent = torch.device("meta"), Extent(rows, rows // 8, 128, 512)
-    state = DecodeState(SHAPES["qwen3"], extent, 8, meta, torch.bfloat16)
-    stepper = FusedStepper(Decoder(SHAPES["qwen3"], meta, torch.bfloat16), state, sampling)
-    recording = TritonRecording(lambda: stepper.decode(extent))
+    meta, shape = torch.device("meta"), CacheShape(rows, rows // 8, 128, 512)
+    state = DecodeState(SHAPES["qwen3"], shape, 8, meta, torch.bfloat16)
+    runner = TritonRunner(Decoder(SHAPES["qwen3"], meta, torch.bfloat16), state, sampling)
+    recording = TritonRecording(lambda: runner.decode(shape))
     assert recording.devices == {meta}
     assert len(recording.kernels) == launches
 
 
 @torch.no_grad()
 def test_idle_rows_write_nothing_whatever_they_last_held(generator):  # noqa: F811
-    model, extent = random_decoder(SHAPES["small"], torch.float32, generator), Extent(3, 1, 3, 4)
-    state = random_state(model, extent, 4, generator)
+    model, shape = random_decoder(SHAPES["small"], torch.float32, generator), CacheShape(3, 1, 3, 4)
+    state = random_state(model, shape, 4, generator)
     state.active.fill_(False)
     state.length.copy_(torch.tensor([0, 2, 4]))  # never used, stopped, and full
     before = {name: each.clone() for name, each in vars(state).items() if isinstance(each, torch.Tensor)}
-    FusedStepper(model, state, Sampling(0.8, 0.9, 0.8, ())).decode(extent)
+    TritonRunner(model, state, Sampling(0.8, 0.9, 0.8, ())).decode(shape)
     torch.testing.assert_close({name: getattr(state, name) for name in before}, before, atol=0, rtol=0, equal_nan=True)
 
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_kernel_agrees_with_its_twin_at_real_shapes(shape, dtype):
+def test_every_kernel_agrees_with_its_reference_at_real_shapes(shape, dtype):
     assert [each for each in triton_differences(SHAPES[shape], DEVICE, dtype) if not each.acceptable] == []
 
 
 @needs_gpu
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
-def test_a_cuda_graph_equals_the_twin_across_retirement_refill_and_updates(model, temperature):
+def test_a_cuda_graph_equals_the_reference_across_retirement_refill_and_updates(model, temperature):
     sampling, capture = Sampling(temperature, 0.9, 1.0, (0, 3)), CudaCapture(torch.cuda.Stream())
-    compare_across_an_update(model, capture, PROMPTS * 2, sampling, 4, Extent(7, 3, 27, 100))
+    compare_across_an_update(model, capture, PROMPTS * 2, sampling, 4, CacheShape(7, 3, 27, 100))
 
 
 @needs_gpu
 def test_sampling_repeats_bit_for_bit(generator):  # noqa: F811
     model = random_decoder(replace(SHAPES["qwen3"], layers=2), HALF, generator)
     sampling, capture = Sampling(0.8, 0.9, 0.8, tuple(range(2000))), CudaCapture(torch.cuda.Stream())
-    sampler = Sampler(model, sampling, 8, Extent(64, 16, 27, 200), capture, FusedStepper)
+    sampler = Sampler(model, sampling, 8, CacheShape(64, 16, 27, 200), capture, TritonRunner)
     assert sampler.sample(PROMPTS * 4, (0,)) == sampler.sample(PROMPTS * 4, (0,))

@@ -21,17 +21,17 @@ INLINE float dot(const float *a, const float *b, int64_t size) {
     return sum;
 }
 
-INLINE void normalise(const float *x, const float *gain, float *normed, int64_t size, float eps) {
+INLINE void normalise(const float *x, const float *norm_weight, float *normed, int64_t size, float eps) {
     float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
-    for (int64_t i = 0; i < size; i++) normed[i] = x[i] * scale * gain[i];
+    for (int64_t i = 0; i < size; i++) normed[i] = x[i] * scale * norm_weight[i];
 }
 
 // x [rows, hidden] += update, unless that is null, and normed = RMSNorm(x).
-void add_norm(float *x, const float *update, const float *gain, float *normed, int64_t rows, int64_t hidden,
+void add_norm(float *x, const float *update, const float *norm_weight, float *normed, int64_t rows, int64_t hidden,
               float eps) {
     if (update)
         for (int64_t i = 0; i < rows * hidden; i++) x[i] += update[i];
-    for (int64_t row = 0; row < rows; row++) normalise(x + row * hidden, gain, normed + row * hidden, hidden, eps);
+    for (int64_t row = 0; row < rows; row++) normalise(x + row * hidden, norm_weight, normed + row * hidden, hidden, eps);
 }
 
 // product [rows, mlp] = silu(gate) * up, from gate and up side by side.
@@ -44,10 +44,10 @@ void swiglu(const float *gate_up, float *restrict product, int64_t rows, int64_t
         }
 }
 
-// QK-norm if there is a gain, and then RoPE, in which component i pairs with component i + DIM / 2.
-INLINE void rotate(const float *head, const float *gain, const float *turn, float *restrict rotated, float eps) {
+// QK-norm if there is a norm weight, and then RoPE, in which component i pairs with component i + DIM / 2.
+INLINE void rotate(const float *head, const float *norm_weight, const float *turn, float *restrict rotated, float eps) {
     float normed[DIM];
-    if (gain) normalise(head, gain, normed, DIM, eps), head = normed;
+    if (norm_weight) normalise(head, norm_weight, normed, DIM, eps), head = normed;
     for (int i = 0, j = DIM / 2; i < DIM / 2; i++, j++) {
         rotated[i] = head[i] * turn[i] - head[j] * turn[j];
         rotated[j] = head[j] * turn[i] + head[i] * turn[j];
@@ -77,9 +77,9 @@ INLINE void attend_head(const float *query, const Span spans[2], float *restrict
 
 // Caches each live row's key and value, and attends over its group's prompt and its own suffix. An idle row gives
 // zeros. The caches are one layer's, and `scratch` is [threads, prompt_span + suffix_span].
-void attend(const float *qkv, const float *query_gain, const float *key_gain, const float *rotation,
+void attend(const float *qkv, const float *query_norm, const float *key_norm, const float *rotation,
             float *prompt_keys, float *prompt_values, float *suffix_keys, float *suffix_values,
-            const _Bool *active, const int64_t *seat_of_row, const int64_t *prompt_length, const int64_t *length,
+            const _Bool *active, const int64_t *slot_of_row, const int64_t *prompt_length, const int64_t *length,
             float *scratch, float *mixed, int64_t rows, int64_t heads, int64_t kv_heads, int64_t group_size,
             int64_t prompt_span, int64_t suffix_span, float eps, int64_t threads) {
     int64_t fold = heads / kv_heads;
@@ -92,16 +92,16 @@ void attend(const float *qkv, const float *query_gain, const float *key_gain, co
                 for (int64_t i = 0; i < fold * DIM; i++) result[i] = 0;
                 continue;
             }
-            int64_t shared = (seat_of_row[row] / group_size * kv_heads + head) * prompt_span * DIM;
+            int64_t shared = (slot_of_row[row] / group_size * kv_heads + head) * prompt_span * DIM;
             int64_t own = (row * kv_heads + head) * suffix_span * DIM, newest = length[row] - 1;
             Span spans[2] = {{prompt_keys + shared, prompt_values + shared, prompt_length[row]},
                              {suffix_keys + own, suffix_values + own, length[row]}};
             const float *source = qkv + row * (heads + 2 * kv_heads) * DIM;
             const float *turn = rotation + (prompt_length[row] + newest) * DIM;
-            rotate(source + (heads + head) * DIM, key_gain, turn, spans[1].keys + newest * DIM, eps);
+            rotate(source + (heads + head) * DIM, key_norm, turn, spans[1].keys + newest * DIM, eps);
             memcpy(spans[1].values + newest * DIM, source + (heads + kv_heads + head) * DIM, sizeof query);
             for (int64_t member = 0; member < fold; member++) {
-                rotate(source + (head * fold + member) * DIM, query_gain, turn, query, eps);
+                rotate(source + (head * fold + member) * DIM, query_norm, turn, query, eps);
                 attend_head(query, spans, scratch + omp_get_thread_num() * (prompt_span + suffix_span),
                             result + member * DIM);
             }

@@ -31,10 +31,10 @@ class Library:
         self._call("linear", x, weight, y, panels, rows, inputs, outputs, torch.get_num_threads())
         return y if bias is None else y.add_(bias)
 
-    def add_norm(self, x: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+    def add_norm(self, x: Tensor, update: Tensor | None, norm_weight: Tensor, eps: float) -> Tensor:
         """Adds the update to the residual stream x [rows, hidden] in place, and returns its RMSNorm."""
         normed = torch.empty_like(x)
-        self._call("add_norm", x, update, gain, normed, *x.shape, float(eps))
+        self._call("add_norm", x, update, norm_weight, normed, *x.shape, float(eps))
         return normed
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -43,7 +43,13 @@ class Library:
         return product
 
     def attend(
-        self, qkv: Tensor, state: State, layer: int, rotation: Tensor, gains: tuple[Tensor, Tensor] | None, eps: float
+        self,
+        qkv: Tensor,
+        state: State,
+        layer: int,
+        rotation: Tensor,
+        norm_weights: tuple[Tensor, Tensor] | None,
+        eps: float,
     ) -> Tensor:
         """QK-norm, RoPE, the cache write and attention: from qkv [rows, all heads * dim] to [rows, heads * dim]."""
         _, _, _, kv_heads, prompt_span, dim = state.prompt_cache.shape
@@ -51,8 +57,8 @@ class Library:
         mixed, threads = qkv.new_empty(rows, heads * dim), torch.get_num_threads()
         self._call(
             "attend",
-            *(qkv, *(gains or (None, None)), rotation, *state.prompt_cache[layer], *state.suffix_cache[layer]),
-            *(state.active, state.seat_of_row, state.prompt_length, state.length),
+            *(qkv, *(norm_weights or (None, None)), rotation, *state.prompt_cache[layer], *state.suffix_cache[layer]),
+            *(state.active, state.slot_of_row, state.prompt_length, state.length),
             *(qkv.new_empty(threads, prompt_span + suffix_span), mixed),
             *(rows, heads, kv_heads, state.group_size, prompt_span, suffix_span, float(eps), threads),
         )

@@ -7,11 +7,11 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Seating:
-    """Which rows share which prompt. Each prompt has one seat for every member of its group."""
+class SlotMap:
+    """Which rows share which prompt. Each prompt has one slot for every member of its group."""
 
-    row_of_seat: Tensor  # [prompts * group_size]; an empty seat names any row, and its result is ignored
-    seat_of_row: Tensor  # [rows]
+    row_of_slot: Tensor  # [prompts * group_size]; an empty slot names any row, and its result is ignored
+    slot_of_row: Tensor  # [rows]
 
 
 def decode_attention(
@@ -19,7 +19,7 @@ def decode_attention(
     prompt: tuple[Tensor, Tensor],
     suffix: tuple[Tensor, Tensor],
     masked: Tensor,
-    seating: Seating,
+    slot_map: SlotMap,
 ) -> Tensor:
     """Attend from query [rows, heads, dim], in float32.
 
@@ -31,18 +31,18 @@ def decode_attention(
     rows, heads, dim = query.shape
     _, kv_heads, prompt_span, _ = prompt[0].shape
     folded = query.reshape(rows, kv_heads, heads // kv_heads, dim).float() * dim**-0.5
-    scores = torch.cat([_per_prompt(folded, prompt[0].mT, seating), folded @ suffix[0].mT.float()], dim=-1)
+    scores = torch.cat([_per_prompt(folded, prompt[0].mT, slot_map), folded @ suffix[0].mT.float()], dim=-1)
     weights = scores.masked_fill(masked[:, None, None], torch.finfo(scores.dtype).min).softmax(dim=-1)
-    mixed = _per_prompt(weights[..., :prompt_span], prompt[1], seating)
+    mixed = _per_prompt(weights[..., :prompt_span], prompt[1], slot_map)
     mixed += weights[..., prompt_span:] @ suffix[1].float()
     return mixed.reshape(rows, heads, dim).to(query.dtype)
 
 
-def _per_prompt(left: Tensor, right: Tensor, seating: Seating) -> Tensor:
+def _per_prompt(left: Tensor, right: Tensor, slot_map: SlotMap) -> Tensor:
     """Multiply each row's left [rows, kv_heads, fold, a] by its prompt's right [prompts, kv_heads, a, b]."""
     _, kv_heads, fold, inner = left.shape
     prompts = right.shape[0]
-    seated = left.index_select(0, seating.row_of_seat).view(prompts, -1, kv_heads, fold, inner)
-    product = seated.transpose(1, 2).flatten(2, 3) @ right.float()
-    by_seat = product.unflatten(2, (-1, fold)).transpose(1, 2).flatten(0, 1)
-    return by_seat.index_select(0, seating.seat_of_row)
+    gathered = left.index_select(0, slot_map.row_of_slot).view(prompts, -1, kv_heads, fold, inner)
+    product = gathered.transpose(1, 2).flatten(2, 3) @ right.float()
+    by_slot = product.unflatten(2, (-1, fold)).transpose(1, 2).flatten(0, 1)
+    return by_slot.index_select(0, slot_map.slot_of_row)

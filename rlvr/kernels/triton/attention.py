@@ -34,7 +34,7 @@ def attend(query: Tensor, state: State, layer: int) -> Tensor:
     log_weights = query.new_empty(rows, heads, splits, dtype=torch.float32)
     _attend[rows, kv_heads, splits](
         *(query, prompt[0], prompt[1], suffix[0], suffix[1], parts, log_weights),
-        *(state.active, state.seat_of_row, state.prompt_length, state.length),
+        *(state.active, state.slot_of_row, state.prompt_length, state.length),
         *(state.group_size, prompt_span, suffix_span, dim**-0.5),
         *(fold, dim, fold_block, dim_block, block),
         num_warps=4,
@@ -49,7 +49,7 @@ def attend(query: Tensor, state: State, layer: int) -> Tensor:
 @triton.jit(do_not_specialize=["group_size", "prompt_span", "suffix_span"])
 def _attend(
     query, prompt_keys, prompt_values, suffix_keys, suffix_values, parts, log_weights,
-    active, seat_of_row, prompt_length, length,
+    active, slot_of_row, prompt_length, length,
     group_size, prompt_span, suffix_span, scale,
     FOLD: tl.constexpr, DIM: tl.constexpr, FOLD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):
@@ -59,8 +59,8 @@ def _attend(
     live = tl.load(active + row)
     in_prompt = tl.where(live, tl.load(prompt_length + row), 0).to(tl.int32)
     in_suffix = tl.where(live, tl.load(length + row), 0).to(tl.int32)
-    slot = tl.load(seat_of_row + row).to(tl.int32) // group_size
-    prompt_start = (slot.to(tl.int64) * kv_heads + head) * prompt_span * DIM
+    prompt_slot = tl.load(slot_of_row + row).to(tl.int32) // group_size
+    prompt_start = (prompt_slot.to(tl.int64) * kv_heads + head) * prompt_span * DIM
     suffix_start = (row * kv_heads + head) * suffix_span * DIM
     prompt_blocks = (in_prompt + BLOCK - 1) // BLOCK
     blocks = prompt_blocks + (in_suffix + BLOCK - 1) // BLOCK

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""The update's log-probabilities and their gradient. The twins are in `rlvr.kernels.reference.logprobs`."""
+"""The update's log-probabilities and their gradient. The references are in `rlvr.kernels.reference.logprobs`."""
 
 import torch
 import triton
@@ -46,4 +46,4 @@ def _gradient(logits, mask, summaries, targets, upstream, scale, VOCAB: tl.const
     tl.store(logits + row * VOCAB + ids, gradient, ids < VOCAB)
 
 
-FUSED_LOGPROBS = LogprobKernels(chosen_logprobs, logit_gradient)
+TRITON_LOGPROBS = LogprobKernels(chosen_logprobs, logit_gradient)

@@ -22,14 +22,14 @@ def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tu
 def _add_norm(x, update, weight, total, normed, eps, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)
     at, real = tl.program_id(0).to(tl.int64) * HIDDEN + column, column < HIDDEN
-    gain = tl.load(weight + column, real, 0.0).to(tl.float32)
+    norm_weight = tl.load(weight + column, real, 0.0).to(tl.float32)
     value = tl.load(x + at, real, 0.0).to(tl.float32)
     if update is not None:
         # The trainer normalises the rounded sum.
         rounded = (value + tl.load(update + at, real, 0.0).to(tl.float32)).to(total.dtype.element_ty)
         tl.store(total + at, rounded, real)
         value = rounded.to(tl.float32)
-    tl.store(normed + at, value * tl.rsqrt(tl.sum(value * value) / HIDDEN + eps) * gain, real)
+    tl.store(normed + at, value * tl.rsqrt(tl.sum(value * value) / HIDDEN + eps) * norm_weight, real)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ from rlvr.kernels.triton.state import State
 
 
 def rotate_and_cache(
-    qkv: Tensor, state: State, layer: int, rotation: Tensor, gains: tuple[Tensor, Tensor] | None, eps: float
+    qkv: Tensor, state: State, layer: int, rotation: Tensor, norm_weights: tuple[Tensor, Tensor] | None, eps: float
 ) -> Tensor:
     """Cache the keys and values of qkv [rows, (heads + 2 * kv_heads) * dim]; return queries [rows, heads, dim].
 
-    `rotation` [positions, dim] holds each position's cosines and then its sines, and `gains` are the weights of the
+    `rotation` [positions, dim] holds each position's cosines and then its sines, and `norm_weights` are those of the
     query norm and the key norm. An idle row writes nothing, not even its query.
     """
     keys, values = state.suffix_cache[layer]
@@ -21,7 +21,7 @@ def rotate_and_cache(
     rows, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
     query, fold = qkv.new_empty(rows, heads, dim), heads // kv_heads
     _rotate_and_cache[rows, kv_heads](
-        *(qkv, query, keys, values, rotation, *(gains or (None, None))),
+        *(qkv, query, keys, values, rotation, *(norm_weights or (None, None))),
         *(state.active, state.prompt_length, state.length, span, eps),
         *(kv_heads, fold, dim, triton.next_power_of_2(fold), triton.next_power_of_2(dim)),
         num_warps=1,
@@ -32,7 +32,7 @@ def rotate_and_cache(
 # fmt: off
 @triton.jit(do_not_specialize=["span"])
 def _rotate_and_cache(
-    qkv, query, keys, values, rotation, query_gain, key_gain,
+    qkv, query, keys, values, rotation, query_norm, key_norm,
     active, prompt_length, length, span, eps,
     KV_HEADS: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, FOLD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ):
@@ -49,8 +49,8 @@ def _rotate_and_cache(
     member, column = tl.arange(0, FOLD_BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
     real = live & (column < DIM)
     folded = real & (member < FOLD)
-    rotated_query = _rotated(source + (head * FOLD + member) * DIM, column, folded, query_gain, turn, live, eps, DIM)
-    rotated_key = _rotated(source + (FOLD * KV_HEADS + head) * DIM, column, real, key_gain, turn, live, eps, DIM)
+    rotated_query = _rotated(source + (head * FOLD + member) * DIM, column, folded, query_norm, turn, live, eps, DIM)
+    rotated_key = _rotated(source + (FOLD * KV_HEADS + head) * DIM, column, real, key_norm, turn, live, eps, DIM)
     value = tl.load(source + ((FOLD + 1) * KV_HEADS + head) * DIM + column, real)
     tl.store(query + (owner * FOLD + member) * DIM + column, rotated_query, folded)
     tl.store(keys + cached + column, rotated_key, real)
@@ -58,14 +58,14 @@ def _rotate_and_cache(
 
 
 @triton.jit
-def _rotated(heads, column, real, gain, turn, live, eps, DIM: tl.constexpr):
+def _rotated(heads, column, real, weight, turn, live, eps, DIM: tl.constexpr):
     """Hugging Face's layout: component i pairs with component i + DIM / 2."""
     pair, partner = column % (DIM // 2), (column + DIM // 2) % DIM
     own, other = tl.load(heads + column, real, 0.0).to(tl.float32), tl.load(heads + partner, real, 0.0).to(tl.float32)
-    if gain is not None:
+    if weight is not None:
         scale = tl.rsqrt(tl.sum(own * own, axis=1)[:, None] / DIM + eps)
         # The trainer rotates the rounded norm.
-        own = (own * scale * tl.load(gain + column % DIM).to(tl.float32)).to(gain.dtype.element_ty).to(tl.float32)
-        other = (other * scale * tl.load(gain + partner).to(tl.float32)).to(gain.dtype.element_ty).to(tl.float32)
+        own = (own * scale * tl.load(weight + column % DIM).to(tl.float32)).to(weight.dtype.element_ty).to(tl.float32)
+        other = (other * scale * tl.load(weight + partner).to(tl.float32)).to(weight.dtype.element_ty).to(tl.float32)
     cos, sin = tl.load(turn + pair, live, 0.0).to(tl.float32), tl.load(turn + DIM // 2 + pair, live, 0.0).to(tl.float32)
     return own * cos + other * tl.where(column < DIM // 2, -sin, sin)

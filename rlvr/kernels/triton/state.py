@@ -11,7 +11,7 @@ class State(Protocol):
     group_size: int
     prompt_cache: Tensor  # [layers, 2, prompts, kv_heads, prompt_span, dim]
     suffix_cache: Tensor  # [layers, 2, rows, kv_heads, suffix_span, dim]
-    seat_of_row: Tensor
+    slot_of_row: Tensor
     active: Tensor
     prompt_length: Tensor
     length: Tensor

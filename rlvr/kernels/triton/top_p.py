@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""Exact top-p sampling by rejection. It turns the same random numbers into the same tokens as `rlvr.kernels.reference.top_p`."""
+"""Exact top-p sampling by rejection. From the same random numbers it draws the same tokens as its reference."""
 
 import math
 
@@ -76,7 +76,7 @@ def _draw(
 
     if needed & (done < rounds):
         key, counter = tl.load(keys + first_row + row), (tl.load(draws + first_row + row) * rounds + done) * 2
-        # The twin picks a block of WIDTH ids with one number, and an id in it with the next.
+        # The reference picks a block of WIDTH ids with one number, and an id in it with the next.
         chosen_tile, leftover = _inverse_cdf(weights, _uniform(key, counter))
         block, lane = tl.arange(0, TILE // WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
         scores = load_scores(logits, mask, row, chosen_tile * TILE + block * WIDTH + lane, scale, VOCAB)

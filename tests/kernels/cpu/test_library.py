@@ -39,7 +39,9 @@ def test_swiglu_is_right_from_tiny_gates_to_huge_ones(kernels):
 
 
 def test_the_residual_is_added_in_place_and_normalised(kernels):
-    x, update, gain = torch.randn(3, 77), torch.randn(3, 77), torch.randn(77)
+    x, update, norm_weight = torch.randn(3, 77), torch.randn(3, 77), torch.randn(77)
     total = x + update
-    torch.testing.assert_close(kernels.add_norm(x, update, gain, 0.1), F.rms_norm(total, (77,), gain, 0.1))
+    torch.testing.assert_close(
+        kernels.add_norm(x, update, norm_weight, 0.1), F.rms_norm(total, (77,), norm_weight, 0.1)
+    )
     assert torch.equal(x, total)

@@ -17,10 +17,10 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from rlvr.engine.cache import DecodeState, Extent
+from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.runner import Sampling
-from rlvr.engine.triton_runner import FusedStepper
-from rlvr.kernels.triton.logprobs import FUSED_LOGPROBS
+from rlvr.engine.triton_runner import TritonRunner
+from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 from rlvr.models.decoder import Decoder
 from tests.kernels.triton.launches import intercepted
 from tests.kernels.triton.shapes import SHAPES
@@ -32,14 +32,14 @@ META = torch.device("meta")
 def launch_all(model, capacity, group_size, row_counts, first_row):
     state = DecodeState(model.spec, capacity, group_size, META, model.dtype)
     for sampling in (Sampling(0.8, 0.9, 0.8, (0,)), Sampling(0.0, 1.0, 1.0, (0,))):
-        stepper = FusedStepper(model, state, sampling)
+        runner = TritonRunner(model, state, sampling)
         for rows in row_counts:
-            stepper.decode(replace(capacity, rows=rows))
-        stepper.draw(slice(first_row, first_row + 1), state.prompt_hidden[:1])
+            runner.decode(replace(capacity, rows=rows))
+        runner.draw(slice(first_row, first_row + 1), state.prompt_hidden[:1])
     logits = model.head.new_empty(row_counts[0], model.spec.vocab)
     targets, upstream = state.length[first_row:], state.logprobs.flatten()[first_row:]
-    FUSED_LOGPROBS.forward(logits, model.logit_mask, targets, 0.8)
-    FUSED_LOGPROBS.backward(logits, model.logit_mask, targets, 0.8, upstream)
+    TRITON_LOGPROBS.forward(logits, model.logit_mask, targets, 0.8)
+    TRITON_LOGPROBS.backward(logits, model.logit_mask, targets, 0.8, upstream)
 
 
 def compile_all(shape, dtype, capability):
@@ -58,9 +58,9 @@ def compile_all(shape, dtype, capability):
         compiled[result.hash] = result
 
     with intercepted(only_compile):
-        launch_all(model, Extent(256, 32, 128, 512), 8, [256, 8], first_row=0)
+        launch_all(model, CacheShape(256, 32, 128, 512), 8, [256, 8], first_row=0)
         first = dict(compiled)
-        launch_all(model, Extent(255, 255, 1, 333), 1, [255, 17, 16, 2, 1], first_row=1)
+        launch_all(model, CacheShape(255, 255, 1, 333), 1, [255, 17, 16, 2, 1], first_row=1)
     return first.values(), [each.name for key, each in compiled.items() if key not in first]
 
 

@@ -3,7 +3,7 @@ import torch
 
 from rlvr.engine.parity import random_decoder, relative_error
 from rlvr.kernels.reference.logprobs import LogprobKernels
-from rlvr.kernels.triton.logprobs import FUSED_LOGPROBS
+from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 from rlvr.learner.logprobs import token_logprobs
 from tests.kernels.triton.interpreter import DEVICE, HALF
 from tests.kernels.triton.shapes import SHAPES
@@ -21,18 +21,18 @@ def test_log_probabilities_and_their_gradient_match_autograd_in_float64(generato
     expected = (exact[:, :-3] / 0.8).log_softmax(dim=1).gather(1, targets[:, None])[:, 0]
     expected.backward(upstream.double())
 
-    torch.testing.assert_close(FUSED_LOGPROBS.forward(logits, mask, targets, 0.8), expected.float(), atol=2e-5, rtol=0)
-    gradient = FUSED_LOGPROBS.backward(logits, mask, targets, 0.8, upstream)
+    torch.testing.assert_close(TRITON_LOGPROBS.forward(logits, mask, targets, 0.8), expected.float(), atol=2e-5, rtol=0)
+    gradient = TRITON_LOGPROBS.backward(logits, mask, targets, 0.8, upstream)
     assert gradient.dtype == dtype
     assert relative_error(gradient, exact.grad) < max(1e-5, torch.finfo(dtype).eps)
     assert not gradient[:, -3:].any()
 
 
-def test_the_update_gets_the_twins_gradients_from_a_broadcast_upstream(generator):
+def test_the_update_gets_the_references_gradients_from_a_broadcast_upstream(generator):
     model = random_decoder(SHAPES["small"], torch.float32, generator)
     hidden = torch.randn(5, model.spec.hidden, generator=generator, device=DEVICE, requires_grad=True)
     results = []
-    for kernels in (FUSED_LOGPROBS, LogprobKernels()):
+    for kernels in (TRITON_LOGPROBS, LogprobKernels()):
         hidden.grad = model.embedding.grad = None
         logprobs = token_logprobs(model, hidden, torch.arange(5, device=DEVICE), 0.8, kernels)
         logprobs.sum().backward()

@@ -1,4 +1,4 @@
-"""Drawing from given logits: the fused step against its twin, token for token."""
+"""Drawing from given logits: the fused step against its reference, token for token."""
 
 from dataclasses import replace
 
@@ -7,10 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
-from rlvr.engine.cache import Extent
-from rlvr.engine.parity import random_state, twin_state
-from rlvr.engine.runner import Sampling, Stepper
-from rlvr.engine.triton_runner import FusedStepper
+from rlvr.engine.cache import CacheShape
+from rlvr.engine.parity import random_state, reference_state
+from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.triton_runner import TritonRunner
 from rlvr.kernels.random import uniform
 from rlvr.kernels.triton.top_p import _inverse_cdf, _uniform
 from rlvr.models.decoder import Decoder
@@ -23,20 +23,20 @@ FIELDS = ("tokens", "length", "draws", "active", "logprobs", "entropies")
 
 @torch.no_grad()
 def draw(logits, sampling, generator, unused=(), first_row=0):
-    """The fused step's state before and after drawing from logits [rows, vocab], and the twin's after."""
+    """The fused step's state before and after drawing from logits [rows, vocab], and the reference's after."""
     rows, vocab = logits.shape
     model = Decoder(replace(SHAPES["small"], vocab=vocab, hidden=rows), DEVICE, torch.float32, unused)
     model.embedding.copy_(logits.T)
-    state = random_state(model, Extent(first_row + rows, first_row + rows, 1, 3), 1, generator)
-    before, twin = twin_state(state), twin_state(state)
-    for stepper in (FusedStepper(model, state, sampling), Stepper(model, twin, sampling)):
-        stepper.draw(slice(first_row, first_row + rows), torch.eye(rows, device=DEVICE))
-    return before, state, twin
+    state = random_state(model, CacheShape(first_row + rows, first_row + rows, 1, 3), 1, generator)
+    before, reference = reference_state(state), reference_state(state)
+    for runner in (TritonRunner(model, state, sampling), ModelRunner(model, reference, sampling)):
+        runner.draw(slice(first_row, first_row + rows), torch.eye(rows, device=DEVICE))
+    return before, state, reference
 
 
-def assert_equal(state, twin):
+def assert_equal(state, reference):
     torch.testing.assert_close(
-        *({name: getattr(each, name) for name in FIELDS} for each in (state, twin)), atol=1e-4, rtol=0
+        *({name: getattr(each, name) for name in FIELDS} for each in (state, reference)), atol=1e-4, rtol=0
     )
 
 
@@ -56,10 +56,10 @@ def normal(generator, *shape):
         (8200, 6, Sampling(0.0, 0.9, 1.0, ())),
     ],
 )
-def test_the_same_random_numbers_give_the_twins_tokens(generator, vocab, rows, sampling):
+def test_the_same_random_numbers_give_the_references_tokens(generator, vocab, rows, sampling):
     logits = (3 * normal(generator, rows, vocab) + 20).bfloat16().float()  # with many ties
-    before, state, twin = draw(logits, sampling, generator, first_row=3)
-    assert_equal(state, twin)
+    before, state, reference = draw(logits, sampling, generator, first_row=3)
+    assert_equal(state, reference)
     assert (state.length > before.length).any()
 
 
@@ -67,8 +67,8 @@ def test_a_row_that_is_still_rejected_stays_put_and_the_others_are_in_the_nucleu
     for module in ("rlvr.engine.runner", "rlvr.kernels.triton.top_p"):
         monkeypatch.setattr(f"{module}.rounds_for", lambda _: 2)
     logits = normal(generator, 40)
-    before, state, twin = draw(logits.expand(24, -1), Sampling(1.0, 0.3, 1.0, ()), generator)
-    assert_equal(state, twin)
+    before, state, reference = draw(logits.expand(24, -1), Sampling(1.0, 0.3, 1.0, ()), generator)
+    assert_equal(state, reference)
     advanced = state.length > before.length
     assert 0 < advanced.sum() < before.active.sum()
     assert torch.equal(state.draws, before.draws + before.active)
@@ -81,14 +81,14 @@ def test_ids_with_no_token_are_never_drawn_even_a_whole_tile_of_them(generator, 
     """Trap 16."""
     logits = normal(generator, 4, 8448)
     logits[:, 4000:] += 50
-    _, state, twin = draw(logits, Sampling(temperature, 0.9, 0.8, ()), generator, unused=range(4000, 8448))
-    assert_equal(state, twin)
+    _, state, reference = draw(logits, Sampling(temperature, 0.9, 0.8, ()), generator, unused=range(4000, 8448))
+    assert_equal(state, reference)
 
 
 def test_a_stop_token_or_the_length_cap_ends_a_row(generator):
     logits = 30 * torch.eye(8, device=DEVICE)
-    before, state, twin = draw(logits, Sampling(1.0, 0.9, 1.0, (0, 2, 3, 99)), generator)
-    assert_equal(state, twin)
+    before, state, reference = draw(logits, Sampling(1.0, 0.9, 1.0, (0, 2, 3, 99)), generator)
+    assert_equal(state, reference)
     assert state.active.tolist() == [False] * 4 + (before.length[4:] == 1).tolist()
 
 
@@ -118,7 +118,7 @@ def _uniforms(keys, counters, results):
     tl.store(results + at, _uniform(tl.load(keys + at), tl.load(counters + at)))
 
 
-def test_the_random_stream_is_the_twins_to_the_bit(generator):
+def test_the_random_stream_is_the_references_to_the_bit(generator):
     keys, counters = torch.randint(-(2**63), 2**63 - 1, (2, 64), generator=generator, device=DEVICE)
     results = keys.double()
     _uniforms[(1,)](keys, counters, results)

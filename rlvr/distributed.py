@@ -63,6 +63,10 @@ class Ranks:
         """The main rank alone does the work, and all get its result or its fault."""
         return cast(T, self.gather(lambda: work() if self.main else None)[0])
 
+    def here_if_main(self, work: Callable[[], T]) -> T | None:
+        """Like `lead`, for a result that cannot travel: the other ranks get None."""
+        return self.together(lambda: work() if self.main else None)
+
     def sum_(self, tensors: Sequence[Tensor]) -> None:
         """Sum each over the ranks, in place and in at least float32."""
         if self.size == 1:

@@ -1,5 +1,8 @@
 """The exceptions that reach users as a message instead of a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
@@ -10,7 +13,11 @@ class ResumableError(UserError):
 
 
 class RewardError(ResumableError):
-    """A reward failed. The weights are sound, so the run is saved before it stops."""
+    """A reward, or other code of the user's, failed. The weights are sound, so the run is saved before it stops."""
+
+
+class MissingObject(UserError):
+    """A run was given something from Python, and whatever opens the run now has not been given it."""
 
 
 class Stopped(KeyboardInterrupt):
@@ -18,6 +25,23 @@ class Stopped(KeyboardInterrupt):
 
     def __init__(self, signal: int) -> None:
         self.signal = signal
+
+
+def impossible(key: str, value: object, rule: str) -> UserError:
+    return UserError(f"{key}={value!r:.80} is not possible: it must be {rule}.")
+
+
+@contextmanager
+def file_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # the reader has gone, which is no fault of a file
+        raise
+    except OSError as error:
+        raise UserError(
+            f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. "
+            "Check the path, its permissions and the free disk space."
+        ) from error
 
 
 def first_line(error: BaseException) -> str:

@@ -2,40 +2,43 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, cast
 
 import torch
 
 from rlvr.config import Config
-from rlvr.config.tiny import TINY
+from rlvr.config.schema import as_settings
 from rlvr.console import RolloutProgress, say, warn
 from rlvr.data.dataset import load_evaluation
 from rlvr.data.problems import identity
 from rlvr.data.prompts import encode_dataset
 from rlvr.data.rows import column_key
-from rlvr.distributed import Ranks
 from rlvr.engine.backend import Backend
 from rlvr.engine.memory import capacity, evaluation_cache_gib
 from rlvr.errors import UserError, excerpt
-from rlvr.hardware import memory_errors_explained, pick_device, pick_dtype
+from rlvr.hardware import computing_on, pick_device, pick_dtype
 from rlvr.models.folder import ModelFolder, open_model
+from rlvr.models.loaded import LoadedModel
+from rlvr.models.policy import NativePolicy
 from rlvr.monitor.metrics import eval_metrics
 from rlvr.monitor.scorecard import describe_scores
 from rlvr.monitor.scores import breakdown, comparison, majority_vote, pass_rates
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward
-from rlvr.rollout.player import extent
+from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.claim import claim
 from rlvr.runs.folder import CONFIG, ROLLOUTS, UNSEALINGS, RunFolder
+from rlvr.runs.manifest import describe_machine
 from rlvr.runs.records import verdict_record
-from rlvr.runs.settings import as_yaml, settings
-from rlvr.types import Group, Prompt
-from rlvr.workflows.identity import describe_machine
+from rlvr.runs.settings import as_yaml
+from rlvr.types import Group, Objects, Prompt
 
 _PROBLEMS, _SUMMARY = "problems.jsonl", "summary.json"
 
@@ -47,14 +50,19 @@ class _Subject:
     prompts: Sequence[Prompt]
 
 
-def evaluate(config: Config) -> None:
-    with claim(config.run.dir, resume=False) as output, memory_errors_explained():
-        device = pick_device(config.device)
-        dtype = pick_dtype(config.model.dtype, device)
-        reward = open_reward(config)
-        data = load_evaluation(config.data, reward, config.eval.split, config.eval.unseal)
+def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
+    device = pick_device(config.device)
+    dtype = pick_dtype(config.model.dtype, device)
+    with ExitStack() as stack:
+        output = stack.enter_context(claim(config.run.dir, resume=False))
+        stack.enter_context(computing_on(device))
+        reward = open_reward(config, objects.code)
+        data = load_evaluation(config.data, reward, config.eval.split, config.eval.unseal, objects.data)
         data = replace(data, dev=data.dev[: config.eval.limit])
-        models = [_open(config.model.name, config.model.revision)]
+        if isinstance(loaded := objects.models.get(config.model.name), LoadedModel):
+            models = [(stack.enter_context(_written_out(loaded)), cast(RunFolder | None, None))]
+        else:
+            models = [_open(config.model.name, config.model.revision)]
         if config.eval.baseline:
             models.append(_open(config.eval.baseline, None))
         encoded = [encode_dataset(data, config.prompt, folder, config.rollout.max_new_tokens) for folder, _ in models]
@@ -86,13 +94,18 @@ def evaluate(config: Config) -> None:
     for line in describe_scores(summary, config.eval.by):
         say(line)
     say(f"Each problem's responses are in {output.path / _PROBLEMS}")
-    print(json.dumps(summary))
+    return json.loads(json.dumps(summary))
+
+
+@contextmanager
+def _written_out(model: LoadedModel) -> Iterator[ModelFolder]:
+    with TemporaryDirectory() as scratch, model.lent():
+        model(Path(scratch))
+        yield replace(open_model(scratch), name=model.name)
 
 
 def _open(name: str, revision: str | None) -> tuple[ModelFolder, RunFolder | None]:
     """A run folder stands for its newest checkpoint."""
-    if name == TINY:
-        raise UserError("The tiny model is made by rlvr train. Score a run with eval.run=RUN, or RUN/start by name.")
     if (run := RunFolder(Path(name))).started:
         checkpoints = Checkpoints(run, run.read_manifest()["run_id"])
         if not (steps := checkpoints.steps()):
@@ -125,7 +138,7 @@ def _unseal(config: Config, subjects: Sequence[_Subject], sealed: frozenset[str]
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "models": [subject.folder.name for subject in subjects],
             "problems": len(hits),
-            "data": settings(config)["data"],
+            "data": as_settings(config)["data"],
             "folder": str(output.path),
         }
         for folder in (*runs, output):
@@ -138,7 +151,7 @@ def _trained_on(config: Config, subject: _Subject) -> int | None:
     """Warns of what would make a checkpoint's score mislead. Returns how many of the problems its run sampled."""
     if subject.run is None:
         return None
-    if subject.run.read_settings().get("prompt") != settings(config)["prompt"]:
+    if subject.run.read_settings().get("prompt") != as_settings(config)["prompt"]:
         warn(f"{subject.folder.name} was trained with another prompt. To use it, add eval.run={subject.run.path}.")
     seen = {identity(str(record.get("problem"))) for record in subject.run.stream(ROLLOUTS)}
     if count := sum(identity(each.problem.text) in seen for each in subject.prompts):
@@ -150,13 +163,19 @@ def _roll_out(
     config: Config, subject: _Subject, reward: Composite, device: torch.device, dtype: torch.dtype
 ) -> list[Group]:
     folder, samples = subject.folder, config.eval.samples
-    wanted = extent(config, subject.prompts, len(subject.prompts), samples)
-    cache_gib = evaluation_cache_gib(config, folder.spec, device, dtype, wanted)
+    wanted = cache_shape(config, subject.prompts, len(subject.prompts), samples)
+    cache_gib = evaluation_cache_gib(config.rollout, folder.spec, device, dtype, wanted)
     room = capacity(wanted, folder.spec, device, dtype, cache_gib)
     say(f"Scoring {folder.name} on {len(subject.prompts)} problems")
-    backend = Backend(folder.load(device, dtype), config.rollout)
-    player = backend.player("eval", config, folder, reward, config.eval_temperature, samples, room, Ranks())
-    return player.play(subject.prompts, (config.seed, "eval"), progress=RolloutProgress(wanted.rows).show)[0]
+    backend, policy = (
+        Backend(folder.spec, device, dtype, config.rollout),
+        NativePolicy(folder, folder.load(device, dtype)),
+    )
+    sampling = sampling_rule(config, folder, config.eval_temperature)
+    worker = RolloutWorker(
+        backend.engine("eval", policy, sampling, wanted.siblings, room), samples, folder, reward, config
+    )
+    return worker.roll_out(subject.prompts, (config.seed, "eval"), progress=RolloutProgress(wanted.rows).show)[0]
 
 
 def _scores(

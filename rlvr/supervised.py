@@ -1,24 +1,25 @@
-"""`rlvr sft`'s step. Cross-entropy is the policy gradient of given responses, each with an advantage of 1."""
+"""Supervised fine-tuning. Cross-entropy is the policy gradient of given responses, each with an advantage of 1."""
 
-from collections.abc import Sequence
+import time
 
-from rlvr.config.training import CROSS_ENTROPY
-from rlvr.plan import Plan
+from rlvr.learner.optimizer import learning_rate
+from rlvr.monitor.metrics import update_metrics
 from rlvr.runs.records import rollout_records
-from rlvr.types import Record
-from rlvr.workflows.base_trainer import BaseTrainer, Batch
+from rlvr.runtime import Runtime
+from rlvr.session import Session
+from rlvr.types import TrainSample
 
 
-class Teacher(BaseTrainer):
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan, CROSS_ENTROPY, 1, len(plan.targets))
+def train(runtime: Runtime, session: Session) -> None:
+    plan, config, state = runtime.plan, runtime.plan.config, runtime.state
+    for step in session.remaining_steps():
+        indices = next(state.prompts.rounds())
+        targets = [plan.targets[index] for index in indices]
 
-    def roll_out(self, step: int) -> Batch:
-        indices = next(self.dealer.rounds())
-        return Batch(step, indices, [self._plan.targets[index] for index in indices], {})
+        began, rate = time.perf_counter(), learning_rate(step, config.train.steps, config.optim)
+        samples = [[TrainSample.imitating(target.prompt.ids, target.rollouts[0].completion)] for target in targets]
+        update = runtime.learner.step(samples, rate)
+        state.prompts = state.prompts.after(indices, [target.rewards for target in targets])
 
-    def update(self, batch: Batch) -> tuple[Record, Sequence[Record]]:
-        advantages = [[(1.0,)]] * len(batch.groups)
-        _, metrics = self.learn(batch, batch.groups, advantages)
-        self.dealer = self.dealer.after(batch.indices, [group.rewards for group in batch.groups])
-        return metrics, list(rollout_records(batch.step, batch.groups, advantages))
+        metrics = update_metrics(step, update, rate, {"update": time.perf_counter() - began}, plan.device)
+        session.record(metrics, rollout_records(step, targets, {index: [(1.0,)] for index in range(len(targets))}))

@@ -1,48 +1,70 @@
-"""The algorithm: problems, rollouts, rewards, advantages, update."""
+"""The algorithm. A step samples groups of rollouts, scores them, takes advantages, updates the policy and is logged."""
 
 import time
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 
-from rlvr.algo.advantages import step_advantages
-from rlvr.algo.returns import group_returns, is_mixed
-from rlvr.monitor.metrics import GAP_ALARM, batch_metrics, policy_metrics
-from rlvr.plan import Plan
+from rlvr.algo.advantages import Returns, group_returns, is_mixed, step_advantages
+from rlvr.learner.optimizer import learning_rate
+from rlvr.monitor.metrics import batch_metrics, policy_metrics, update_metrics
 from rlvr.runs.records import rollout_records
-from rlvr.types import Group, Record
-from rlvr.workflows.base_trainer import BaseTrainer, Batch
+from rlvr.runtime import Runtime
+from rlvr.session import Session
+from rlvr.types import Group, TrainSample
 
 
-class Trainer(BaseTrainer):
-    def __init__(self, plan: Plan) -> None:
-        train, rollout, problems = plan.config.train, plan.config.rollout, plan.data.train
-        super().__init__(plan, plan.config.loss, train.updates_per_batch, len(problems))
-        self._player = self.player("train", problems, train.prompts_per_step, rollout.group_size, rollout.temperature)
+@dataclass
+class Batch:
+    """A step's scored groups. The three lists run side by side."""
 
-    def roll_out(self, step: int) -> Batch:
-        """One round of problems; under dynamic sampling, more until enough groups are mixed."""
-        config, began, scoring = self._plan.config, time.perf_counter(), 0.0
-        indices: list[int] = []
-        groups: list[Group] = []
-        for dealt in islice(self.dealer.rounds(), config.train.max_rounds):
-            prompts = [self._plan.data.train[index] for index in dealt]
-            played, seconds = self._player.play(prompts, (config.seed, "train", step), first=len(groups))
-            indices, groups, scoring = indices + dealt, groups + played, scoring + seconds
-            if sum(is_mixed(group_returns(group, config)) for group in groups) >= config.train.prompts_per_step:
-                break
-        return Batch(step, indices, groups, {"sample": time.perf_counter() - began - scoring, "reward": scoring})
+    indices: list[int] = field(default_factory=list)  # of the groups' problems
+    groups: list[Group] = field(default_factory=list)
+    returns: list[Returns] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
 
-    def update(self, batch: Batch) -> tuple[Record, Sequence[Record]]:
-        config, groups = self._plan.config, batch.groups
-        returns = [group_returns(group, config) for group in groups]
-        mixed = [is_mixed(each) for each in returns]
-        kept = [index for index in range(len(groups)) if mixed[index] or config.train.max_rounds == 1]
-        advantages = step_advantages([returns[index] for index in kept], config.loss.advantage_scale)
-        update, metrics = self.learn(batch, [groups[index] for index in kept], advantages)
-        self.dealer = self.dealer.after(batch.indices, [each[0] for each in returns])
 
-        metrics |= batch_metrics(groups, mixed, config.train)
-        metrics |= policy_metrics(groups, update, batch.seconds["sample"], GAP_ALARM[self._plan.dtype])
-        by_index, zeros = dict(zip(kept, advantages, strict=True)), [(0.0,)] * config.rollout.group_size
-        logged = [by_index.get(index, zeros) for index in range(len(groups))]
-        return metrics, list(rollout_records(batch.step, groups, logged))
+def train(runtime: Runtime, session: Session) -> None:
+    plan, config, state = runtime.plan, runtime.plan.config, runtime.state
+    for step in session.remaining_steps():
+        # The first half changes nothing, so a signal or a failing reward may abandon it.
+        with session.abandonable():
+            batch = roll_out(runtime, step)
+            mixed = [is_mixed(returns) for returns in batch.returns]
+            # Dynamic sampling leaves the groups with no signal out of the batch, and so out of the loss's denominator.
+            kept = [index for index, signal in enumerate(mixed) if signal or config.train.max_rounds == 1]
+            found = step_advantages([batch.returns[index] for index in kept], plan.advantage_function)
+            advantages = dict(zip(kept, found, strict=True))
+
+        # The second half is always finished and recorded.
+        began, rate = time.perf_counter(), learning_rate(step, config.train.steps, config.optim)
+        samples = [
+            TrainSample.of_group(batch.groups[index], own, config.loss.mask_truncated)
+            for index, own in advantages.items()
+        ]
+        update = runtime.learner.step(samples, rate)
+        state.prompts = state.prompts.after(batch.indices, [returns[0] for returns in batch.returns])
+        batch.seconds["update"] = time.perf_counter() - began
+
+        metrics = {
+            **update_metrics(step, update, rate, batch.seconds, plan.device),
+            **batch_metrics(batch.groups, mixed, config.train),
+            **policy_metrics(batch.groups, update, batch.seconds["sample"], plan.dtype),
+        }
+        session.record(metrics, rollout_records(step, batch.groups, advantages))
+
+
+def roll_out(runtime: Runtime, step: int) -> Batch:
+    """One round of prompts; under dynamic sampling, more rounds until enough groups carry signal."""
+    config, batch = runtime.plan.config, Batch()
+    began, scoring = time.perf_counter(), 0.0
+    for indices in islice(runtime.state.prompts.rounds(), config.train.max_rounds):
+        prompts = [runtime.plan.data.train[index] for index in indices]
+        groups, seconds = runtime.rollouts.roll_out(prompts, (config.seed, "train", step), len(batch.groups), step - 1)
+        batch.indices += indices
+        batch.groups += groups
+        batch.returns += [group_returns(group, config.returns) for group in groups]
+        scoring += seconds
+        if sum(map(is_mixed, batch.returns)) >= config.train.prompts_per_step:
+            break
+    batch.seconds = {"sample": time.perf_counter() - began - scoring, "reward": scoring}
+    return batch

@@ -1,10 +1,16 @@
 """The data that flows through the loop."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+# What stands in a config for a function, table or model that a script has passed in: `object:accuracy`.
+OBJECT = "object:"
+
 Record = Mapping[str, Any]  # a line of a log
+Advantage = tuple[float, ...]  # of a rollout: one for all its tokens, or one for each turn
+Callback = Callable[[dict[str, Any]], object]
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Completion:
     """All that follows a prompt. Sampled ids are trained on as they are, never re-encoded from text."""
 
     ids: tuple[int, ...]  # with the stop token, if one was drawn
-    logprobs: tuple[float, ...]  # of the sampled ids
+    logprobs: tuple[float, ...]  # of the sampled ids; empty for a text that was given
     entropies: tuple[float, ...]
     truncated: bool  # reached a length cap
     spans: tuple[tuple[int, int], ...] = ()  # in an episode, each action's start and end; between them are observations
@@ -57,6 +63,14 @@ class Verdict:
     def right(self) -> bool:
         return self.reward >= 1 if self.success is None else self.success
 
+    @property
+    def applies(self) -> bool:
+        """If not, the reward has measured nothing, and its 0 counts in no mean or baseline."""
+        return self.reason != NOT_APPLICABLE.reason
+
+
+NOT_APPLICABLE = Verdict(0.0, "not_applicable")
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -81,16 +95,22 @@ class Episode:
 
 
 @dataclass(frozen=True)
+class Case:
+    """What a reward is shown of a rollout."""
+
+    response: str  # of an episode, its transcript
+    problem: Problem
+    ids: tuple[int, ...] = ()
+    episode: Episode | None = None
+    outcome: Verdict | None = None  # of the episode, as its environment scored it
+
+
+@dataclass(frozen=True)
 class Rollout:
     completion: Completion
     response: str  # of an episode, its transcript
     verdict: Verdict
     episode: Episode | None = None
-
-    @property
-    def answer(self) -> str:
-        """The last thing that the model wrote."""
-        return self.episode.turns[-1].action if self.episode else self.response
 
 
 @dataclass(frozen=True)
@@ -102,8 +122,62 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
-        return [rollout.verdict.reward for rollout in self.rollouts]
+        """Of the rollouts that a reward applied to."""
+        return [rollout.verdict.reward for rollout in self.rollouts if rollout.verdict.applies]
 
     @property
     def right(self) -> int:
         return sum(rollout.verdict.right for rollout in self.rollouts)
+
+
+@dataclass(frozen=True)
+class TrainSample:
+    """All that the learner knows of a rollout, or of a text to imitate."""
+
+    prompt_ids: tuple[int, ...]
+    ids: tuple[int, ...]  # that follow the prompt
+    loss_mask: tuple[bool, ...]  # which of them are trained on: the model's own, and no observation's
+    advantages: tuple[float, ...]  # one for each trained token
+    logprobs: tuple[float, ...] = ()  # the sampler's, likewise; empty for a text that was given
+
+    @property
+    def length(self) -> int:
+        """How many tokens are trained on."""
+        return len(self.advantages)
+
+    @classmethod
+    def of(cls, prompt_ids: tuple[int, ...], completion: Completion, advantage: Advantage) -> "TrainSample":
+        mask, advantages = [False] * len(completion.ids), list[float]()
+        for turn, (start, end) in enumerate(completion.actions):
+            mask[start:end] = [True] * (end - start)
+            advantages += [advantage[min(turn, len(advantage) - 1)]] * (end - start)
+        return cls(prompt_ids, completion.ids, tuple(mask), tuple(advantages), completion.logprobs)
+
+    @classmethod
+    def of_group(cls, group: Group, advantages: Sequence[Advantage], mask_truncated: bool) -> list["TrainSample"]:
+        """A masked rollout has no token to train on, and still counts as one of the step's rollouts."""
+        return [
+            cls(group.prompt.ids, (), (), ())
+            if mask_truncated and rollout.completion.truncated
+            else cls.of(group.prompt.ids, rollout.completion, advantage)
+            for rollout, advantage in zip(group.rollouts, advantages, strict=True)
+        ]
+
+    @classmethod
+    def imitating(cls, prompt_ids: tuple[int, ...], completion: Completion) -> "TrainSample":
+        return cls.of(prompt_ids, completion, (1.0,))
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What only Python can supply, by the name that the config has for each."""
+
+    models: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # each writes a Hugging Face folder
+    data: Mapping[str, Any] = field(default_factory=dict)  # rows; for a preset, a function that makes its splits
+    code: Mapping[str, Any] = field(default_factory=dict)  # rewards, environments, advantages and losses
+    callbacks: Sequence[Callback] = ()
+
+
+def last_action(response: str, episode: Episode | None) -> str:
+    """The last thing that the model wrote. A box that an observation shows is not its answer."""
+    return episode.turns[-1].action if episode else response

@@ -1,32 +1,79 @@
-"""A user's function or class, named by its import path. A fault in it stops the run, and is never scored."""
+"""A user's function or class, passed in or named by import path. A fault in it stops the run, and is never scored."""
 
 import functools
 import hashlib
 import inspect
-import math
 import numbers
 import pkgutil
 import reprlib
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
-from rlvr.errors import RewardError, UserError, first_line
-from rlvr.types import Verdict
+from rlvr.errors import MissingObject, RewardError, UserError, first_line
+from rlvr.types import OBJECT, Verdict
+
+MAX_REWARD = 1e12  # far beyond any scale that is meant, and its square is still a float32
 
 
-def import_callable(key: str, path: str) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class UserFunction:
+    path: str  # as the config has it
+    function: Callable[..., Any]
+    source_hash: str
+
+    @property
+    def name(self) -> str:
+        return self.path.removeprefix(OBJECT)
+
+
+def find_function(key: str, path: str, given: Mapping[str, Any]) -> UserFunction:
+    """`key` is the setting that names it, and `given` holds what came from Python."""
+    if path in given:
+        return UserFunction(path, given[path], _code_hash(given[path]))
+    if path.startswith(OBJECT):
+        raise MissingObject(f"{key} is {path.removeprefix(OBJECT)}, which a script gave to the run as a Python object.")
+    function = _imported(key, path)
+    return UserFunction(path, function, _module_hash(path, function))
+
+
+def name_of(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # compiled code need not say
+        return inspect.signature(lambda *arguments: None).parameters
+
+
+def by_keyword(name: str, function: Callable[..., Any], offered: Collection[str] = ()) -> Callable[..., Any]:
+    """`function`, given only the keywords that it takes. If they are known, it must need none but those `offered`."""
+    parameters = parameters_of(function).values()
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if offered and (odd := [each.name for each in named if each.default is each.empty and each.name not in offered]):
+        raise UserError(f"{name} needs an argument called {odd[0]}. It can be given {', '.join(offered)}, by name.")
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return function
+    return lambda **keywords: function(**{each.name: keywords[each.name] for each in named if each.name in keywords})
+
+
+def _imported(key: str, path: str) -> Callable[..., Any]:
     # `python -m rlvr` searches the working directory; the console script should too.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
         found = pkgutil.resolve_name(path)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(
             f"{key}={path} cannot be imported: {type(error).__name__}: {first_line(error)}. "
             "Name it as module.name, with the module installed or in the working directory."
@@ -40,24 +87,28 @@ def import_callable(key: str, path: str) -> Callable[..., Any]:
 class Call:
     """One use of the code, which a message can name."""
 
-    path: str
+    name: str
     case: str
 
-    def __call__(self, work: Callable[[], Any]) -> Any:
+    def __call__(self, work: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        with self.explained():
+            return work(*arguments, **keywords)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
         try:
-            return work()
-        except (Exception, SystemExit) as error:
-            # This frame and the caller's lambda come first. The user's own line says more than a library's.
-            frames = traceback.extract_tb(error.__traceback__)
-            frame = [each for each in frames if each.filename == frames[:3][-1].filename][-1]
+            yield
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # `sys.exit` and a cancelled task are failures too
             raise RewardError(
-                f"{self.path} raised {type(error).__name__} ({first_line(error)}) at "
-                f"{Path(frame.filename).name}:{frame.lineno} on {self.case}. Fix it, then resume."
+                f"{self.name} raised {type(error).__name__} ({first_line(error)}){_place(error)} on {self.case}. "
+                "Fix it, then resume."
             ) from error
 
     def refusal(self, value: object, wanted: str) -> RewardError:
         return RewardError(
-            f"{self.path} returned {reprlib.repr(value)} on {self.case}. Make it return {wanted}, then resume."
+            f"{self.name} returned {reprlib.repr(value)} on {self.case}. Make it return {wanted}, then resume."
         )
 
     def number(self, value: Any) -> float:
@@ -65,9 +116,9 @@ class Call:
             value = value.item()
         if isinstance(value, numbers.Real | Decimal):
             with suppress(OverflowError, ValueError):
-                if math.isfinite(value):
+                if abs(float(value)) <= MAX_REWARD:
                     return float(value)
-        raise self.refusal(value, "a finite number")
+        raise self.refusal(value, f"a finite number, from -{MAX_REWARD:g} to {MAX_REWARD:g}")
 
     def verdict(self, value: Any) -> Verdict:
         """From a number or a `Verdict`, whose components and monitors may be numbers too."""
@@ -91,7 +142,35 @@ class Call:
         return {name: self.verdict(value) for name, value in values.items()}
 
 
-def source_hash(path: str, function: object) -> str:
+def _place(error: BaseException) -> str:
+    """The user's own line says more than a library's: it is the last one in the file that we called into."""
+    frames = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("rlvr", "contextlib")
+    ]
+    own = [(file, line) for file, line in frames if file == frames[0][0]]
+    return f" at {Path(own[-1][0]).name}:{own[-1][1]}" if own else ""
+
+
+def _code_hash(function: object) -> str:
+    """Of the object's own code, so the script around it may be edited. A notebook's classes have no source to read."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(getattr(function, "__func__", function))  # type: ignore[arg-type]
+    owner = function if isinstance(function, type) else type(function)
+    members = [function] if inspect.isfunction(function) else [own for _, own in sorted(vars(owner).items())]
+
+    def spelt(value: object) -> object:
+        if isinstance(value, CodeType):  # without its name, file and lines
+            return value.co_code, value.co_names, [spelt(constant) for constant in value.co_consts]
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+    code = [spelt(member.__code__) for member in members if inspect.isfunction(member)]
+    return hashlib.sha256(ascii(code).encode()).hexdigest()[:16]
+
+
+def _module_hash(path: str, function: object) -> str:
     """Covers the whole module that `path` names and the one that defines the function, so its helpers there count too.
 
     Neither a file's place nor its line endings play a part. A compiled module has no source, and adds nothing.

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from rlvr.hardware import pick_device
-from rlvr.rewards.judges.preferences import pair_accuracy
+from rlvr.data.preferences import pair_accuracy
 from rlvr.rewards.judges.rubric_model import RubricModel
 from rlvr.rewards.rubric_file import Item, read_rubric
 from rlvr.types import Problem

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from rlvr.cli.main import main
-from rlvr.learner.logprobs import token_logprobs
+from rlvr.kernels.head import token_logprobs
 from rlvr.learner.packing import PackedBatch, Segment
 from rlvr.models.folder import open_model
 from rlvr.types import Completion

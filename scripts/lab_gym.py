@@ -19,7 +19,7 @@ import torch
 from matplotlib.figure import Figure
 
 from rlvr.cli.main import main as rlvr
-from rlvr.config.gym import GymConfig, Verifier
+from rlvr.config.lab import GymConfig, Verifier
 from rlvr.lab.gym.contract import gym_problems, scripted_episodes
 from rlvr.lab.gym.policies import POLICIES
 from rlvr.monitor.report.plots import STYLE

@@ -1,6 +1,1 @@
-template: |-
-  Solve the problem step by step, and put the final answer in \boxed{}.
-
-  Problem: {problem}
-
-  Solution:
+# The default: it asks for a solution step by step, with the final answer in \boxed{}.

@@ -1,14 +1,17 @@
 """Which problems come next: all in turn, or by a curriculum that favours those likely to carry signal."""
 
+import hashlib
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import count, cycle, islice
-from typing import Any
+from typing import Any, TypeVar
 
-from rlvr.config import Config
-from rlvr.data.dataset import batch_at
+from rlvr.config.training import TrainConfig
+
+T = TypeVar("T")
 
 # Beta(0.1, 0.1): before it is tried, a problem is most likely out of reach or trivial, as most are.
 _PRIOR = 0.1
@@ -17,45 +20,53 @@ _MEMORY = 0.7  # what earlier groups still count for at each new one, since the 
 
 @dataclass(frozen=True)
 class PromptSampler:
-    """Dealing changes nothing: a step that is abandoned leaves no trace, and one that is taken gives a new dealer."""
+    """Drawing changes nothing: a step that is abandoned leaves no trace, and one that is taken gives a new sampler."""
 
-    config: Config
     problems: int
-    dealt: int = 0  # rounds, each of train.prompts_per_step problems
+    config: TrainConfig
+    group_size: int
+    seed: int
+    shuffle: bool
+    drawn: int = 0  # rounds, each of train.prompts_per_step problems
     tallies: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # by problem: right and wrong rollouts
 
     def rounds(self) -> Iterator[list[int]]:
         """Indices of problems, a round at a time."""
-        size = self.config.train.prompts_per_step
-        if not self.config.train.curriculum:
-            return (batch_at(range(self.problems), n, size, self.config.shuffle_seed) for n in count(self.dealt + 1))
+        size = self.config.prompts_per_step
+        if not self.config.curriculum:
+            return (
+                batch_at(range(self.problems), n, size, self.seed if self.shuffle else None)
+                for n in count(self.drawn + 1)
+            )
         order = cycle(self._weighted_order())
         return (list(islice(order, size)) for _ in count())
 
     def after(self, indices: Sequence[int], rewards: Sequence[Sequence[float]]) -> "PromptSampler":
         """`rewards` are those of each index's group."""
         tallies = dict(self.tallies)
-        for index, own in zip(indices, rewards, strict=True) if self.config.train.curriculum else ():
+        for index, given in zip(indices, rewards, strict=True) if self.config.curriculum else ():
+            if not (own := [reward for reward in given if not math.isnan(reward)]):
+                continue
             # Under any reward, the best of a mixed group count as right. For 0 and 1, that is the pass count.
             right = own.count(max(own)) if max(own) > min(own) or own[0] >= 1 else 0
             before = tallies.get(index, (0.0, 0.0))
             tallies[index] = _MEMORY * before[0] + right, _MEMORY * before[1] + len(own) - right
-        return replace(self, dealt=self.dealt + len(indices) // self.config.train.prompts_per_step, tallies=tallies)
+        return replace(self, drawn=self.drawn + len(indices) // self.config.prompts_per_step, tallies=tallies)
 
     def state(self) -> dict[str, Any]:
-        return {"dealt": self.dealt, "tallies": [[index, *tally] for index, tally in self.tallies.items()]}
+        return {"dealt": self.drawn, "tallies": [[index, *tally] for index, tally in self.tallies.items()]}
 
     def restored(self, state: Mapping[str, Any]) -> "PromptSampler":
-        return replace(self, dealt=state["dealt"], tallies={index: (a, b) for index, a, b in state["tallies"]})
+        return replace(self, drawn=state["dealt"], tallies={index: (a, b) for index, a, b in state["tallies"]})
 
     def _weighted_order(self) -> list[int]:
         """All problems, drawn one after another by weight: sorting exponential waiting times does that."""
-        size, revisit = self.config.rollout.group_size, self.config.train.revisit
+        size, revisit = self.group_size, self.config.revisit
         untried = chance_of_signal(0, 0, size)
         known = {index: chance_of_signal(*tally, size) for index, tally in self.tallies.items()}
         chances = [known.get(index, untried) for index in range(self.problems)]
         floor = revisit * math.fsum(chances) / self.problems
-        draw = random.Random(f"curriculum {self.config.seed} {self.dealt}")  # random() is the same in every Python
+        draw = random.Random(f"curriculum {self.seed} {self.drawn}")  # random() is the same in every Python
         waits = [-math.log(1 - draw.random()) / ((1 - revisit) * chance + floor) for chance in chances]
         return sorted(range(self.problems), key=waits.__getitem__)
 
@@ -64,3 +75,17 @@ def chance_of_signal(right: float, wrong: float, group_size: int) -> float:
     """1 - p^G - (1 - p)^G, averaged over what the tallies say of the pass rate p."""
     a, b = right + _PRIOR, wrong + _PRIOR
     return 1 - sum(math.prod((side + n) / (a + b + n) for n in range(group_size)) for side in (a, b))
+
+
+def batch_at(items: Sequence[T], step: int, size: int, shuffle_seed: int | None) -> list[T]:
+    """The batch of a step, from 1. It follows from the arguments alone, so a resume has nothing to restore."""
+    places = (divmod(index, len(items)) for index in range((step - 1) * size, step * size))
+    if shuffle_seed is None:
+        return [items[offset] for _, offset in places]
+    return [items[_order(len(items), shuffle_seed, epoch)[offset]] for epoch, offset in places]
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> list[int]:
+    """Sorted by hash: unlike `random.shuffle`, that is the same in every Python version."""
+    return sorted(range(count), key=lambda index: hashlib.sha256(f"{seed} {epoch} {index}".encode()).digest())

@@ -1,9 +1,9 @@
 """The parts that a loss is composed of, over one micro-batch. Rollouts lie end to end, so tensors are [tokens].
 
-loss = sum of weight * (kl * kl_estimate - importance_weight * policy_objective)
+loss = sum of weight * (kl * kl_estimate + importance_weight * policy_loss)
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,10 +14,12 @@ from rlvr.config.training import LossConfig
 # Log-ratios are cut off here. A ratio of 5e8 is an outlier whatever its exact size, and infinity would void the step.
 _MAX_LOG_RATIO = 20.0
 
+LossFunction = Callable[[Tensor, Tensor, Tensor, Sequence[int], LossConfig], tuple[Tensor, Tensor]]
+
 
 @dataclass(frozen=True)
 class Totals:
-    """Of the whole step, counted before any rollout is dropped, so that micro-batches and ranks simply add up."""
+    """Of one optimiser step, counted before any rollout is dropped, so that micro-batches and ranks simply add up."""
 
     rollouts: int
     tokens: int
@@ -35,24 +37,24 @@ def token_weights(lengths: Sequence[int], totals: Totals, config: LossConfig) ->
     return torch.tensor([weight(length) for length in lengths]).repeat_interleave(torch.tensor(lengths))
 
 
-def policy_objective(
+def policy_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, lengths: Sequence[int], config: LossConfig
 ) -> tuple[Tensor, Tensor]:
-    """What each token is to maximise, and whether clipping bound it."""
+    """Each token's loss, and whether clipping bound it."""
     unclipped = torch.zeros_like(logprobs, dtype=torch.bool)
     if config.ratio == "none":
-        return advantages * logprobs, unclipped
+        return -advantages * logprobs, unclipped
     log_ratio = logprobs - old_logprobs
     if config.ratio == "sequence":
         log_ratio = torch.cat([each.mean().expand_as(each) for each in log_ratio.split(list(lengths))])
     ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
     if config.clip == "none":
-        return advantages * ratio, unclipped
+        return -advantages * ratio, unclipped
     bounded = ratio.detach().clamp(1 - config.clip_low, 1 + config.clip_high)
     if config.clip == "weight":  # the token keeps its gradient, at a bounded weight
-        return advantages * bounded * logprobs, bounded != ratio
+        return -advantages * bounded * logprobs, bounded != ratio
     clipped = advantages * bounded < advantages * ratio
-    return advantages * bounded.where(clipped, ratio), clipped
+    return -advantages * bounded.where(clipped, ratio), clipped
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:

@@ -8,21 +8,23 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from rlvr.algo.custom import custom_advantages
 from rlvr.audit import logs as audit_logs
 from rlvr.config import Config, flatten
 from rlvr.console import say
 from rlvr.data.dataset import Dataset, load_dataset
 from rlvr.data.problems import identity
-from rlvr.errors import UserError, first_line
+from rlvr.data.prompts import training_prompts
+from rlvr.errors import MissingObject, UserError, first_line
 from rlvr.models.folder import ModelFolder, open_model
-from rlvr.plan import training_prompts
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward
 from rlvr.runs.checkpoints import Checkpoints, provenance
 from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, SEALED, UNSEALINGS, RunFolder
-from rlvr.runs.settings import differences, recorded_settings
-from rlvr.types import Prompt
-from rlvr.workflows.identity import data_record, sealed_record
+from rlvr.runs.manifest import data_record, sealed_record
+from rlvr.runs.settings import differences, objects_named, recorded_settings
+from rlvr.types import Objects, Prompt
+from rlvr.user_code import find_function
 
 _FAULTS_SHOWN = 3
 
@@ -31,11 +33,11 @@ class _NotCheckable(Exception):
     """The check needs something from outside the run folder, and the audit stands without it."""
 
 
-def audit(run: RunFolder, config: Config) -> int:
+def audit(run: RunFolder, config: Config, objects: Objects) -> int:
     """`config` is the one that the manifest records. Returns the exit status."""
     manifest = run.read_manifest()
     logs = audit_logs.Logs(run, config, supervised=manifest["command"] == "sft")
-    stored = _Audit(run, config, manifest, logs)
+    stored = _Audit(run, config, objects, manifest, logs)
     checks: dict[str, Callable[[], Iterator[str]]] = {
         "config.yaml is the frozen config": stored.frozen_config,
         "The manifest is the one that the checkpoints were written under": stored.manifest_unchanged,
@@ -44,7 +46,7 @@ def audit(run: RunFolder, config: Config) -> int:
         "Prompts and responses are what their token ids spell": stored.texts,
         "Problems and references are the data's, in the seed's order": stored.problems,
         "Every rollout scores as recorded": stored.rewards,
-        "Advantages follow from the rewards": lambda: audit_logs.advantages(logs),
+        "Advantages follow from the rewards": stored.advantages,
         "Step metrics follow from the rollouts": lambda: audit_logs.metrics(logs),
         "Every step ran on the recorded device": stored.device,
         "No sealed problem was sampled": stored.sealed,
@@ -60,7 +62,7 @@ def audit(run: RunFolder, config: Config) -> int:
 def _holds(claim: str, check: Callable[[], Iterator[str]]) -> bool:
     try:
         faults = list(check())
-    except _NotCheckable as cause:
+    except (_NotCheckable, MissingObject) as cause:
         say(f"[skip] {claim}\n       {cause}")
         return True
     except (UserError, OSError) as error:
@@ -80,6 +82,7 @@ class _Audit:
 
     run: RunFolder
     config: Config
+    objects: Objects
     manifest: dict[str, Any]
     logs: audit_logs.Logs
 
@@ -116,11 +119,19 @@ class _Audit:
         return audit_logs.problems(self.logs, self._data.train)
 
     def rewards(self) -> Iterator[str]:
+        if not self.config.reward.repeatable:
+            raise _NotCheckable("The run has reward.repeatable=false, so the same score is not expected again.")
         if not self.config.reads_rows:
             return audit_logs.rewards(self.logs, self._reward, None)
         if isinstance(self._data, str):
             raise UserError(f"the reward reads the data's rows. {self._data}")
         return audit_logs.rewards(self.logs, self._reward, self._data.train)
+
+    def advantages(self) -> Iterator[str]:
+        if not (path := self.config.loss.advantages):
+            return audit_logs.advantages(self.logs)
+        own = find_function("loss.advantages", path, self.objects.code)
+        return audit_logs.advantages(self.logs, custom_advantages(own.name, own.function))
 
     def device(self) -> Iterator[str]:
         for record in self.run.stream(METRICS):
@@ -182,13 +193,19 @@ class _Audit:
 
     @cached_property
     def _reward(self) -> Composite:
-        return open_reward(self.config)
+        return open_reward(self.config, self.objects.code)
 
     @cached_property
     def _data(self) -> Dataset[Prompt] | str:
         """The run's data, or why it is not to be had."""
+        if {self.config.data.path, self.config.data.dev_path} & {*objects_named(self.config)}:
+            raise MissingObject("The data is a Python object that a script gave to the run.")
         try:
-            data = training_prompts(self.config, load_dataset(self.config.data, self._reward), self._folder)
+            data = training_prompts(
+                self.config, load_dataset(self.config.data, self._reward, self.objects.data), self._folder
+            )
+        except MissingObject:
+            raise
         except UserError as error:
             return f"The data cannot be loaded: {first_line(error)}."
         same = data_record(self.config, data)["data"] == self.manifest["data"]

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from statistics import mean, stdev
 
+from rlvr.algo.advantages import AdvantageFunction, Returns, group_returns, is_mixed, step_advantages
 from rlvr.algo.curriculum import PromptSampler
-from rlvr.algo.returns import group_returns, is_mixed
 from rlvr.config import Config, flatten
+from rlvr.config.training import LossConfig
 from rlvr.data.prompts import encode_prompt
-from rlvr.envs.environment import Play
 from rlvr.errors import excerpt
 from rlvr.models.folder import ModelFolder
 from rlvr.monitor.metrics import batch_metrics
-from rlvr.rewards.composite import Case, Composite
+from rlvr.rewards.composite import Composite
 from rlvr.runs.folder import METRICS, ROLLOUTS, RunFolder
 from rlvr.runs.records import stored_group, stored_problem, stored_rollout, verdict_record
-from rlvr.types import Problem, Prompt, Record
+from rlvr.types import Advantage, Case, Problem, Prompt, Record
 
 
 @dataclass(frozen=True)
@@ -78,40 +78,35 @@ def problems(logs: Logs, train: Sequence[Prompt]) -> Iterator[str]:
 
 def rewards(logs: Logs, reward: Composite, train: Sequence[Prompt] | None) -> Iterator[str]:
     """Without `train`, the problems are taken from the log, which has their references but not their rows."""
-    for record, problem in _with_problems(logs, train):
-        rollout, episode, outcome = stored_rollout(record), None, None
-        if reward.environments:
-            play = Play(reward.environments, problem, record["seed"])
-            for turn in record["turns"]:
-                play.step(turn["action"])
-            episode, outcome = play.finish()
-        if episode != rollout.episode:
-            yield f"{place(record)}: played again, the episode goes another way"
-        elif fault := reward.fault(problem):
-            yield f"{place(record)}: {fault}"
-        else:
-            (verdict,) = reward.score_all([Case(rollout.response, problem, episode, outcome)])
-            if not _same(verdict_record(verdict), verdict_record(rollout.verdict)):
-                was, now = f"{record['reward']} ({record['reason']})", f"{verdict.reward:g} ({verdict.reason})"
-                yield f"{place(record)}: {excerpt(record['response'])} has {was}; it scores {now}"
+    size = logs.config.train.prompts_per_step * logs.config.rollout.group_size
+    for step, pairs in groupby(_with_problems(logs, train), lambda pair: pair[0]["step"]):
+        # A round at a time, as the run scored them: a reward may compare rollouts. Targets were scored one by one.
+        while batch := list(islice(pairs, 1 if logs.supervised else size)):
+            found = [(record, _case(record, problem, reward)) for record, problem in batch]
+            yield from (f"{place(record)}: {case}" for record, case in found if isinstance(case, str))
+            cases = [(record, case) for record, case in found if isinstance(case, Case)]
+            verdicts = reward.score_all([case for _, case in cases], 0 if logs.supervised else step - 1)
+            for (record, _), verdict in zip(cases, verdicts, strict=True):
+                if not _same(verdict_record(verdict), verdict_record(stored_rollout(record).verdict)):
+                    was, now = f"{record['reward']} ({record['reason']})", f"{verdict.reward:g} ({verdict.reason})"
+                    yield f"{place(record)}: {excerpt(record['response'])} has {was}; it scores {now}"
 
 
-def advantages(logs: Logs) -> Iterator[str]:
-    """By the plain formula, not by the trainer's code."""
-    config, scale = logs.config, logs.config.loss.advantage_scale
+def advantages(logs: Logs, own: AdvantageFunction | None = None) -> Iterator[str]:
+    """By the user's `own` function, or else by the plain formula and not by the trainer's code."""
+    config = logs.config
     for groups in logs.steps():
-        returns = [group_returns(stored_group(records), config) for records in groups]
-        batch = [x for rows in returns if is_mixed(rows) or config.train.max_rounds == 1 for row in rows for x in row]
-        batch_spread = stdev(batch) if len(batch) > 1 else 0.0
-        for records, rows in zip(groups, returns, strict=True):
+        returns = [group_returns(stored_group(records), config.returns) for records in groups]
+        kept = [index for index, rows in enumerate(returns) if is_mixed(rows) or config.train.max_rounds == 1]
+        batch = [returns[index] for index in kept]
+        due = dict(zip(kept, step_advantages(batch, own) if own else _by_formula(batch, config.loss), strict=True))
+        for index, records in enumerate(groups):
             for member, record in enumerate(records):
+                turns = (1.0,) if logs.supervised else due[index][member] if index in due else (0.0,)
                 logged = [(0, record["advantage"]), *enumerate(each["advantage"] for each in record.get("turns", ()))]
                 for turn, found in logged:
-                    row, expected = rows[min(turn, len(rows) - 1)], float(logs.supervised)
-                    if max(row) > min(row):
-                        divisor = {"group": stdev(row) + 1e-4, "batch": batch_spread + 1e-4, "none": 1}[scale]
-                        expected = (row[member] - mean(row)) / divisor
-                    if not math.isclose(found, expected, abs_tol=1e-9 * (max(row) > min(row))):
+                    expected = turns[min(turn, len(turns) - 1)]
+                    if not math.isclose(found, expected, abs_tol=1e-9 * is_mixed(returns[index])):
                         yield f"{place(record)}: an advantage is {found:.6g}, not {expected:.6g}"
 
 
@@ -119,16 +114,46 @@ def metrics(logs: Logs) -> Iterator[str]:
     config, logged = logs.config, {record["step"]: record for record in logs.run.stream(METRICS)}
     for of_step in logs.steps():
         step, groups = of_step[0][0]["step"], list(map(stored_group, of_step))
-        record, mixed = logged[step], [is_mixed(group_returns(group, config)) for group in groups]
+        record, mixed = logged[step], [is_mixed(group_returns(group, config.returns)) for group in groups]
         if logs.supervised:
             expected = {"trained_tokens": sum(group.rollouts[0].completion.sampled for group in groups)}
         else:
             expected = batch_metrics(groups, mixed, config.train)
-            if not (any(mixed) or config.loss.kl) and (record["gradient_norm"], record["policy_loss"]) != (0, 0):
+            if not (any(mixed) or config.loss.kl or config.loss.advantages or config.loss.function) and (
+                record["gradient_norm"],
+                record["policy_loss"],
+            ) != (0, 0):
                 yield f"step {step} has a loss or a gradient, but no mixed group"
         for key, value in expected.items():
             if not _same({key: record[key]}, {key: value}):
                 yield f"step {step}: {key} is {record[key]}, and the rollouts give {value}"
+
+
+def _case(record: Record, problem: Problem, reward: Composite) -> Case | str:
+    """What the reward was shown, or why it cannot be shown again."""
+    rollout, episode, outcome = stored_rollout(record), None, None
+    if reward.environments:
+        actions = [turn["action"] for turn in record["turns"]]
+        episode, outcome = reward.environments.replay(problem, record["seed"], actions)
+    if episode != rollout.episode:
+        return "played again, the episode goes another way"
+    return reward.fault(problem) or Case(rollout.response, problem, rollout.completion.ids, episode, outcome)
+
+
+def _by_formula(batch: Sequence[Returns], config: LossConfig) -> list[list[Advantage]]:
+    every = [value for rows in batch for row in rows for value in row if not math.isnan(value)]
+    batch_spread = stdev(every) if config.advantage_scale == "batch" and len(every) > 1 else 0.0
+
+    def of_row(row: Sequence[float]) -> list[float]:
+        scored = [value for value in row if not math.isnan(value)]
+        if len(set(scored)) < 2:
+            return [0.0] * len(row)
+        divisor = {"group": stdev(scored) + 1e-4, "batch": batch_spread + 1e-4, "none": 1}[config.advantage_scale]
+        centre, total = mean(scored), math.fsum(scored)
+        baselines = [centre if config.baseline == "mean" else (total - value) / (len(scored) - 1) for value in row]
+        return [0.0 if math.isnan(x) else (x - baseline) / divisor for x, baseline in zip(row, baselines, strict=True)]
+
+    return [list(zip(*map(of_row, rows), strict=True)) for rows in batch]
 
 
 def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Iterator[str]:
@@ -162,8 +187,9 @@ def _same(found: Record, expected: Record) -> bool:
 
 
 def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple[Record, Problem]]:
-    """Deals the run's problems again. A supervised run deals targets, so there each is looked up by its text."""
-    dealer, by_text = PromptSampler(logs.config, len(train or ())), {}
+    """Draws the run's problems again. A supervised run draws targets, so there each is looked up by its text."""
+    config, by_text = logs.config, {}
+    sampler = PromptSampler(len(train or ()), config.train, config.rollout.group_size, config.seed, config.data.shuffle)
     if train and logs.supervised:
         by_text = {(each.problem.text, each.problem.reference): each.problem for each in train}
     for groups in logs.steps():
@@ -172,7 +198,7 @@ def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple
             unknown = Problem("", None, {}, "any training problem")
             due = [by_text.get((each.text, each.reference), unknown) for each in due]
         elif train:
-            indices = list(islice(chain.from_iterable(dealer.rounds()), len(groups)))
+            indices = list(islice(chain.from_iterable(sampler.rounds()), len(groups)))
             due = [train[index].problem for index in indices]
-            dealer = dealer.after(indices, [group_returns(stored_group(each), logs.config)[0] for each in groups])
+            sampler = sampler.after(indices, [group_returns(stored_group(each), config.returns)[0] for each in groups])
         yield from ((record, problem) for records, problem in zip(groups, due, strict=True) for record in records)

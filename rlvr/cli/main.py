@@ -1,13 +1,13 @@
 """The `rlvr` command. Heavy imports wait until a command needs them."""
 
+import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from rlvr.cli.parsers import parse
-from rlvr.errors import Stopped, UserError
+from rlvr.errors import Stopped, UserError, file_errors_explained
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,8 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     try:
-        status = _run(command, options)
-        sys.stdout.flush()
+        with file_errors_explained():
+            status = _run(command, options)
+            sys.stdout.flush()
     except UserError as error:
         return _fail(str(error))
     except BrokenPipeError:  # as after `| head`
@@ -25,11 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         discard(sys.stdout)
         return 141
-    except OSError as error:
-        return _fail(
-            f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. "
-            "Check the path, its permissions and the free disk space."
-        )
     except KeyboardInterrupt as error:
         return 128 + error.signal if isinstance(error, Stopped) else 130
     return status
@@ -53,22 +49,24 @@ def _run(command: str, options: Namespace) -> int:
             filters = {key: getattr(options, key) for key in ("step", "reward", "reason", "limit")}
             show_rollouts(options.run, **filters, as_json=options.json)
         case "reward-model":
-            from rlvr.cli.compose import recorded_config
+            from rlvr.configure import recorded_config
             from rlvr.runs.folder import open_run
 
             run = open_run(vars(options).pop("run"))
-            from rlvr.cli.reward_model import Recipe, train_reward_model
+            from rlvr.reward_training import Recipe, train_reward_model
 
             train_reward_model(run, recorded_config(run), Recipe(**vars(options)))
         case "audit":
-            from rlvr.cli.compose import recorded_config
+            from rlvr.configure import recorded_config
             from rlvr.runs.folder import open_run
 
             run = open_run(options.run)
             config = recorded_config(run)
             from rlvr.audit.checks import audit
+            from rlvr.lab.objects import with_lab
+            from rlvr.types import Objects
 
-            return audit(run, config)
+            return audit(run, config, with_lab("audit", config, Objects()))
     return 0
 
 
@@ -80,21 +78,18 @@ def _run_jobs(command: str, options: Namespace) -> None:
     if options.cfg:
         print("---\n".join(map(as_yaml, jobs)), end="")
         return
-    from rlvr.distributed import launched_size, leave_ranks
-    from rlvr.evaluation import evaluate
-    from rlvr.probe import probe
-    from rlvr.session import train
+    from rlvr import commands
+    from rlvr.distributed import leave_ranks
+    from rlvr.types import Objects
 
-    if command in ("eval", "probe") and launched_size() > 1:
-        raise UserError(f"rlvr {command} runs in one process. Start it without torchrun or accelerate launch.")
-    works: dict[str, Callable[[Any], None]] = {
-        "train": train,
-        "sft": lambda config: train(config, "sft"),
-        "eval": evaluate,
-        "probe": probe,
-    }
     for config in jobs:
-        works[command](config)
+        match command:
+            case "train" | "sft":
+                commands.train(command, config, Objects())
+            case "eval":
+                print(json.dumps(commands.evaluate(config, Objects())))
+            case "probe":
+                print(json.dumps(commands.probe(config, Objects())))
     leave_ranks()
 
 

@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from rlvr.cli.schema import TEXT_KEYS
+from rlvr.config.schema import TEXT_KEYS
 from rlvr.errors import UserError, first_line
 
 MAX_JOBS = 1000

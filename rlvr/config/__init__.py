@@ -1,60 +1,76 @@
-"""The settings of a run, and the values they may take. Defaults are in `configs/`."""
+"""The settings of a run. Each default is written once, in its section's class; `configs/` holds presets over them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-from rlvr.config.gym import GymConfig
+from pydantic import ConfigDict
+
 from rlvr.config.inputs import DataConfig, ModelConfig, PromptConfig
-from rlvr.config.judging import CodeConfig, JudgeConfig
-from rlvr.config.outputs import CheckpointConfig, EvalConfig, ProbeConfig, RunConfig, WandbConfig
-from rlvr.config.rewards import RewardConfig
-from rlvr.config.tiny import TinyConfig
-from rlvr.config.training import EnvConfig, LossConfig, OptimConfig, RolloutConfig, SftConfig, TrainConfig
+from rlvr.config.lab import GymConfig, TinyConfig
+from rlvr.config.outputs import CheckpointConfig, EvalConfig, ProbeConfig, RunConfig
+from rlvr.config.rewards import CodeConfig, JudgeConfig, RewardConfig
+from rlvr.config.trackers import LogConfig, WandbConfig
+from rlvr.config.training import (
+    EnvConfig,
+    LossConfig,
+    OptimConfig,
+    ReturnsConfig,
+    RolloutConfig,
+    SftConfig,
+    TrainConfig,
+)
+from rlvr.config.values import Flag, Int, Text
 from rlvr.errors import UserError
 
 
 @dataclass(frozen=True)
 class Config:
-    seed: int
-    device: str
-    deterministic: bool
-    resume: str | None
-    model: ModelConfig
-    tiny: TinyConfig
-    data: DataConfig
-    prompt: PromptConfig
-    rollout: RolloutConfig
-    reward: RewardConfig
-    judge: JudgeConfig
-    code: CodeConfig
-    train: TrainConfig
-    loss: LossConfig
-    optim: OptimConfig
-    env: EnvConfig
-    gym: GymConfig
-    sft: SftConfig
-    eval: EvalConfig
-    probe: ProbeConfig
-    run: RunConfig
-    checkpoint: CheckpointConfig
-    wandb: WandbConfig
+    """With no arguments, the reference run."""
+
+    __pydantic_config__: ClassVar = ConfigDict(extra="forbid")
+
+    seed: Int = 0
+    device: Text = "auto"
+    deterministic: Flag = False
+    resume: Text | None = None
+    model: ModelConfig = field(default_factory=ModelConfig)
+    tiny: TinyConfig = field(default_factory=TinyConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    prompt: PromptConfig = field(default_factory=PromptConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
+    code: CodeConfig = field(default_factory=CodeConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    gym: GymConfig = field(default_factory=GymConfig)
+    sft: SftConfig = field(default_factory=SftConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    log: LogConfig = field(default_factory=LogConfig)
 
     def __post_init__(self) -> None:
-        if self.train.updates_per_batch > 1 and self.loss.ratio == "none":
-            raise UserError(
-                "train.updates_per_batch above 1 trains on rollouts of older weights, which takes a ratio. "
-                "Choose a loss that has one, such as loss=grpo."
-            )
+        for key in ("updates_per_batch", "minibatches"):
+            if getattr(self.train, key) > 1 and self.loss.ratio == "none" and not self.loss.function:
+                raise UserError(
+                    f"train.{key} above 1 trains on rollouts of older weights, which takes a ratio. "
+                    "Choose a loss that has one, such as loss=grpo."
+                )
         if self.env.name and self.env.max_tokens < self.rollout.max_new_tokens:
             raise UserError(
                 f"env.max_tokens={self.env.max_tokens} is for a whole episode, and one action may take "
                 f"rollout.max_new_tokens={self.rollout.max_new_tokens}. Raise the first or lower the second."
             )
-        if self.env.name != "gym" and self.gym != GymConfig():
-            raise UserError("The gym.* settings apply only to the gym. Set env.name=gym, or experiment=gym_hidden.")
-        if not self.env.name and (self.env.advantages == "turn" or self.env.shaping):
-            raise UserError("Turn-level advantages and shaping need an environment. Name one with env.name.")
+
+    @property
+    def returns(self) -> ReturnsConfig:
+        return ReturnsConfig(self.env, self.loss.truncation_penalty, self.reward.environment_weight)
 
     @property
     def logprob_temperature(self) -> float:
@@ -78,10 +94,6 @@ class Config:
         reward = self.reward
         named = {reward.name, reward.function, *(each.reward for each in reward.components), *reward.monitors}
         return bool(self.env.name or named - {None, "boxed"})
-
-    @property
-    def shuffle_seed(self) -> int | None:
-        return self.seed if self.data.shuffle else None
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rlvr.config.values import Flag, Many, Text
 from rlvr.errors import UserError
 
 PLACEHOLDER = "{problem}"
@@ -10,23 +11,23 @@ PLACEHOLDER = "{problem}"
 
 @dataclass(frozen=True)
 class ModelConfig:
-    name: str
-    revision: str | None
-    dtype: Literal["auto", "float32", "bfloat16"]
+    name: Text = "Qwen/Qwen3-0.6B-Base"
+    revision: Text | None = "da87bfb608c14b7cf20ba1ce41287e8de496c0cd"  # dropped when the name is another model's
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    name: Literal["math", "math500", "gsm8k", "arithmetic", "json", "gym"]
-    path: str | None
-    hub: str | None
-    dev_path: str | None
-    sealed: tuple[str, ...]
-    prompt_field: str | None
-    answer_field: str | None
-    shuffle: bool
-    on_bad_row: Literal["refuse", "drop"]
-    on_overlap: Literal["refuse", "drop"]
+    name: Text = "math"  # of a preset
+    path: Text | None = None
+    hub: Text | None = None
+    dev_path: Text | None = None
+    sealed: Many[Text] = ()
+    prompt_field: Text | None = None
+    answer_field: Text | None = None
+    shuffle: Flag = True
+    on_bad_row: Literal["refuse", "drop"] = "refuse"
+    on_overlap: Literal["refuse", "drop"] = "refuse"
 
     def __post_init__(self) -> None:
         if self.path and self.hub:
@@ -37,17 +38,19 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class Example:
-    problem: str
-    response: str
+    problem: Text
+    response: Text
 
 
 @dataclass(frozen=True)
 class PromptConfig:
-    template: str
-    chat: bool
-    examples: tuple[Example, ...]
-    file: str | None = None  # the command line reads it into `template`, so a run stores the text
-    thinking: bool = True
+    template: Text = (
+        "Solve the problem step by step, and put the final answer in \\boxed{}.\n\nProblem: {problem}\n\nSolution:"
+    )
+    chat: Flag = False
+    examples: Many[Example] = ()
+    file: Text | None = None  # it is read into `template`, so a run stores the text
+    thinking: Flag = True
 
     def __post_init__(self) -> None:
         if PLACEHOLDER not in self.template:

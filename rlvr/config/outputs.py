@@ -1,64 +1,50 @@
 """What a run measures and keeps."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from rlvr.config.checks import at_least, require, within
+from annotated_types import Interval, Le
+
 from rlvr.config.training import MAX_GROUP_SIZE
+from rlvr.config.values import Count, Flag, Float, Int, Many, Natural, Text
+from rlvr.errors import impossible
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every: int
-    samples: int
-    temperature: float | None
-    limit: int | None
-    run: str | None
-    split: Literal["auto", "train", "dev", "sealed"]
-    unseal: bool
-    k: tuple[int, ...]
-    by: str | None
-    baseline: str | None
+    every: Natural = 25
+    samples: Annotated[Count, Le(MAX_GROUP_SIZE)] = 1
+    temperature: Float | None = None
+    limit: Count | None = None
+    # The rest is for rlvr eval alone.
+    run: Text | None = None
+    split: Literal["auto", "train", "dev", "sealed"] = "auto"
+    unseal: Flag = False
+    k: Many[Int] = ()
+    by: Text | None = None
+    baseline: Text | None = None
 
     def __post_init__(self) -> None:
-        at_least(0, "eval.every", self.every)
-        require(1 <= self.samples <= MAX_GROUP_SIZE, "eval.samples", self.samples, f"from 1 to {MAX_GROUP_SIZE}")
-        if self.temperature is not None:
-            greedy = self.temperature == 0 and self.samples == 1
-            rule = "0.0001 or more, or 0 for one greedy sample"
-            require(greedy or self.temperature >= 1e-4, "eval.temperature", self.temperature, rule)
-        if self.limit is not None:
-            at_least(1, "eval.limit", self.limit)
-        rule = f"from 1 to eval.samples={self.samples}, since pass@k has no unbiased estimate from fewer samples"
-        require(all(1 <= k <= self.samples for k in self.k), "eval.k", list(self.k), rule)
+        greedy = self.temperature == 0 and self.samples == 1
+        if self.temperature is not None and self.temperature < 1e-4 and not greedy:
+            raise impossible("eval.temperature", self.temperature, "0.0001 or more, or 0 for one greedy sample")
+        if not all(1 <= k <= self.samples for k in self.k):
+            rule = f"from 1 to eval.samples={self.samples}, since pass@k has no unbiased estimate from fewer samples"
+            raise impossible("eval.k", list(self.k), rule)
 
 
 @dataclass(frozen=True)
 class ProbeConfig:
-    problems: int
-    samples: int
-
-    def __post_init__(self) -> None:
-        at_least(1, "probe.problems", self.problems)
-        within(2, MAX_GROUP_SIZE, "probe.samples", self.samples)
+    problems: Count = 32
+    samples: Annotated[Int, Interval(ge=2, le=MAX_GROUP_SIZE)] = 16
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str | None
+    dir: Text | None = None
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every: int
-    keep: int
-
-    def __post_init__(self) -> None:
-        at_least(0, "checkpoint.every", self.every)
-        at_least(1, "checkpoint.keep", self.keep)
-
-
-@dataclass(frozen=True)
-class WandbConfig:
-    mode: Literal["auto", "online", "offline", "disabled"]
-    project: str
+    every: Natural = 25
+    keep: Count = 2

@@ -1,23 +1,23 @@
-"""Which rewards score a rollout."""
+"""Which rewards score a rollout, and how they are called."""
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from rlvr.config.checks import require
+from annotated_types import Interval, Le
+
+from rlvr.config.values import Count, Flag, Float, Int, Many, Positive, Text, must_be
 from rlvr.errors import UserError
+
+_WEIGHT = must_be("other than 0; to log a reward only, use reward.monitors", lambda weight: weight != 0)
 
 
 @dataclass(frozen=True)
 class Component:
-    reward: str  # a built-in reward's name, or a function's import path
-    weight: float = 1.0
-    name: str | None = None
-    required: bool = True  # for complete success
-
-    def __post_init__(self) -> None:
-        require(
-            self.weight != 0, f"The weight of {self.reward}", 0, "other than 0; to log it only, use reward.monitors"
-        )
+    reward: Text  # a built-in reward's name, or a function's import path
+    weight: Annotated[Float, _WEIGHT] = 1.0
+    name: Text | None = None
+    required: Flag = True  # for complete success
 
     @property
     def label(self) -> str:
@@ -26,12 +26,15 @@ class Component:
 
 @dataclass(frozen=True)
 class RewardConfig:
-    name: str | None
-    version: int
-    function: str | None
-    components: tuple[Component, ...]
-    monitors: tuple[str, ...]
-    allow_change: bool
+    name: Text | None = None
+    version: Int = 1
+    function: Text | None = None
+    components: Many[Component] = ()
+    monitors: Many[Text] = ()
+    allow_change: Flag = False
+    concurrency: Annotated[Count, Le(4096)] | None = None
+    timeout: Positive | None = None  # seconds
+    repeatable: Flag = True
 
     def __post_init__(self) -> None:
         if len(given := [f"reward.{key}" for key in ("name", "function", "components") if getattr(self, key)]) > 1:
@@ -50,6 +53,20 @@ class RewardConfig:
         if self.components:
             return sum(each.weight for each in self.components if each.reward == "environment")
         return float(self.name in (None, "environment") and not self.function)
+
+
+@dataclass(frozen=True)
+class JudgeConfig:
+    rubric: Text | None = None
+    model: Text | None = None
+    reward_model: Text | None = None
+
+
+@dataclass(frozen=True)
+class CodeConfig:
+    seconds: Annotated[Float, Interval(ge=0.1, le=600)] = 2.0
+    memory_mib: Annotated[Int, Interval(ge=64, le=65_536)] = 512
+    sandbox: Literal["bubblewrap", "unsafe_none"] = "bubblewrap"
 
 
 def label_of(reward: str) -> str:

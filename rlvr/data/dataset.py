@@ -1,10 +1,9 @@
-"""A run's problems: loaded, kept apart from the sealed ones, screened, and dealt out step by step."""
+"""A run's problems: loaded, kept apart from the sealed ones, and screened."""
 
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from rlvr.config.inputs import DataConfig
@@ -46,14 +45,17 @@ class Dataset(Generic[T]):
         return replace(cast(Dataset[Any], self), train=kept_train, dev=kept_dev, dropped=[*self.dropped, *bad])
 
 
-def load_dataset(config: DataConfig, reward: Reward) -> Dataset[Problem]:
-    """The training and development problems that `reward` can score. None is sealed, and none is in both."""
+def load_dataset(config: DataConfig, reward: Reward, given: Mapping[str, Any]) -> Dataset[Problem]:
+    """The training and development problems that `reward` can score. None is sealed, and none is in both.
+
+    `given` holds the sources that came from Python.
+    """
     if not _own(config) and config.name == "math500":
         raise UserError(
             "data=math500 is sealed, so nothing may train on it. Train on data=math, and score MATH-500 with "
             "`rlvr eval data=math500 eval.unseal=true`."
         )
-    splits = read_splits(config, reward.needs_reference, ("train", "dev"))
+    splits = read_splits(config, reward.needs_reference, ("train", "dev"), given)
     train, dev, overlaps = _kept_apart(splits)
     if overlaps and not _drops_overlap(config):
         raise _refusal(overlaps, "Remove these rows, or set data.on_overlap=drop to leave them out.")
@@ -64,7 +66,11 @@ def load_dataset(config: DataConfig, reward: Reward) -> Dataset[Problem]:
 
 
 def load_evaluation(
-    config: DataConfig, reward: Reward, split: Literal["auto", "train", "dev", "sealed"], unseal: bool
+    config: DataConfig,
+    reward: Reward,
+    split: Literal["auto", "train", "dev", "sealed"],
+    unseal: bool,
+    given: Mapping[str, Any],
 ) -> Dataset[Problem]:
     """The problems to score, as `dev`. Sealed ones among them are refused unless `unseal`."""
     usual = "whole" if _own(config) else "sealed" if config.name == "math500" else "dev"
@@ -72,7 +78,7 @@ def load_evaluation(
     if part == "sealed" and not unseal:
         raise UserError(f"The problems asked for are sealed. {_UNSEAL}")
     drops = part in ("train", "dev") and _drops_overlap(config)
-    splits = read_splits(config, reward.needs_reference, (part, "dev") if drops else (part,))
+    splits = read_splits(config, reward.needs_reference, (part, "dev") if drops else (part,), given)
     # What training would have left out is no part of its splits.
     train, dev, overlaps = _kept_apart(splits) if drops else (splits.train, splits.dev, [])
     chosen = {"whole": train, "train": train, "dev": dev, "sealed": splits.sealed}[part]
@@ -149,17 +155,3 @@ def content_hash(problems: Sequence[Problem], whole_rows: bool = False) -> str:
         if whole_rows:
             digest.update(json.dumps(dict(problem.row), sort_keys=True, default=str).encode())
     return digest.hexdigest()
-
-
-def batch_at(items: Sequence[T], step: int, size: int, shuffle_seed: int | None) -> list[T]:
-    """The batch of a step, from 1. It follows from the arguments alone, so a resume has nothing to restore."""
-    places = (divmod(index, len(items)) for index in range((step - 1) * size, step * size))
-    if shuffle_seed is None:
-        return [items[offset] for _, offset in places]
-    return [items[_order(len(items), shuffle_seed, epoch)[offset]] for epoch, offset in places]
-
-
-@lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> list[int]:
-    """Sorted by hash: unlike `random.shuffle`, that is the same in every Python version."""
-    return sorted(range(count), key=lambda index: hashlib.sha256(f"{seed} {epoch} {index}".encode()).digest())

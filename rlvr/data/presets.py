@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from rlvr.data.hub import HubSplit, download
 from rlvr.data.problems import BadRow, Entry, Fields, identity, to_entries
-from rlvr.lab.gym.contract import gym_problems
-from rlvr.lab.json_task import json_splits
+from rlvr.errors import UserError
 from rlvr.types import Problem
 
 
@@ -48,14 +47,8 @@ HUB_PRESETS = {
 
 
 def preset_splits(name: str) -> Splits:
-    if name == "json":
-        train, dev, sealed = json_splits()
-        origins = {identity(each.text): each.origin for each in sealed}
-        return Splits(train, dev, sealed, origins, [{"id": name, "role": "train"}])
-    if name == "gym":
-        return Splits(
-            gym_problems(held_out=False), gym_problems(held_out=True), [], {}, [{"id": name, "role": "train"}]
-        )
+    if name not in (*HUB_PRESETS, "arithmetic"):
+        raise UserError(f"data.name={name} is no preset. Choose one with data=NAME, or give a file as data.path.")
     return _hub_splits(HUB_PRESETS[name]) if name in HUB_PRESETS else _arithmetic_splits()
 
 

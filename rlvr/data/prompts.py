@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rlvr.config import Config
 from rlvr.config.inputs import PromptConfig
 from rlvr.data.dataset import Dataset
 from rlvr.data.leaks import check_prompt
@@ -9,6 +10,11 @@ from rlvr.data.problems import BadRow, identity
 from rlvr.errors import UserError
 from rlvr.models.folder import ModelFolder
 from rlvr.types import Problem, Prompt
+
+
+def training_prompts(config: Config, problems: Dataset[Problem], folder: ModelFolder) -> Dataset[Prompt]:
+    data = encode_dataset(problems, config.prompt, folder, config.rollout.max_new_tokens)
+    return replace(data, dev=data.dev[: config.eval.limit])
 
 
 def encode_dataset(

@@ -1,7 +1,6 @@
 """What `rlvr sft` imitates: for each training problem, responses that the reward would pay for."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rlvr.config import Config
@@ -10,22 +9,24 @@ from rlvr.data.problems import BadRow, identity
 from rlvr.data.solutions import answer_alone, numbered_steps, worked_solution
 from rlvr.errors import UserError
 from rlvr.models.folder import ModelFolder
-from rlvr.rewards.reward import Reward
-from rlvr.runs.folder import ROLLOUTS, open_run
+from rlvr.rewards.composite import Composite
 from rlvr.types import Completion, Group, Prompt, Rollout
 
 
 def build_targets(
-    config: Config, data: Dataset[Prompt], folder: ModelFolder, reward: Reward
+    config: Config,
+    data: Dataset[Prompt],
+    folder: ModelFolder,
+    reward: Composite,
+    sampled: Mapping[str, Mapping[str, tuple[int, ...]]],
 ) -> tuple[list[Group], Sequence[BadRow]]:
-    """Groups of one, and all the rows that were left out."""
+    """Groups of one, and all the rows that were left out. `sampled` holds the responses of `sft.rollouts`."""
     if config.env.name or config.train.curriculum or config.train.max_rounds > 1:
         raise UserError(
             "rlvr sft samples nothing. Leave env.name, train.curriculum and train.max_rounds to rlvr train."
         )
     if not folder.tokenizer.stop_ids:
         raise UserError(f"model.name={folder.name} names no end-of-text token, so it cannot be taught to stop.")
-    sampled = _verified_rollouts(config.sft.rollouts) if config.sft.rollouts else {}
 
     def target(prompt: Prompt, text: str, ids: tuple[int, ...] = ()) -> Group | BadRow:
         tokenizer, origin = folder.tokenizer, prompt.problem.origin
@@ -38,7 +39,7 @@ def build_targets(
         response = tokenizer.decode(ids)
         if not (verdict := reward.score(response, prompt.problem)).right:
             return BadRow(origin, f"the reward does not pay for its target ({verdict.reason})")
-        return Group(prompt, (Rollout(Completion(ids, (0.0,) * len(ids), (), False), response, verdict),))
+        return Group(prompt, (Rollout(Completion(ids, (), (), False), response, verdict),))
 
     def written(prompt: Prompt) -> Group | BadRow:
         problem = prompt.problem
@@ -61,14 +62,3 @@ def build_targets(
             "Give the data that it was trained on, or a run that solved some."
         )
     return groups, data.dropped
-
-
-def _verified_rollouts(path: str) -> dict[str, dict[str, tuple[int, ...]]]:
-    """By problem, each distinct response and its ids."""
-    found: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
-    for record in open_run(path).stream(ROLLOUTS):
-        if "turns" in record:
-            raise UserError(f"sft.rollouts={path} is a run of episodes, which cannot be targets. Name another.")
-        if record["success"] and not record["truncated"]:
-            found[identity(record["problem"])].setdefault(record["response"], tuple(record["completion_ids"]))
-    return found

@@ -7,23 +7,19 @@ from typing import Literal
 
 import torch
 
-from rlvr.config import Config
 from rlvr.config.training import RolloutConfig
 from rlvr.console import warn
-from rlvr.distributed import Ranks
 from rlvr.engine.c_runner import CRunner
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.parity import Difference, c_differences, triton_differences
 from rlvr.engine.runner import ModelRunner, Sampling
-from rlvr.engine.scheduler import Sampler
+from rlvr.engine.scheduler import Engine
 from rlvr.errors import first_line
-from rlvr.hardware import keep_freed_memory, release_freed_memory
+from rlvr.hardware import release_freed_memory
 from rlvr.kernels.reference.logprobs import LogprobKernels
-from rlvr.models.decoder import Decoder
-from rlvr.models.folder import ModelFolder
-from rlvr.rewards.composite import Composite
-from rlvr.rollout.player import Player
+from rlvr.models.policy import Policy
+from rlvr.models.spec import DecoderSpec
 
 Purpose = Literal["train", "eval"]
 
@@ -37,11 +33,9 @@ class Kernels:
 
 
 class Backend:
-    def __init__(self, model: Decoder, config: RolloutConfig) -> None:
-        self._model, on_gpu = model, model.device.type == "cuda"
-        if not on_gpu:
-            keep_freed_memory()
-        self._kernels = _fastest_kernels(model) if config.kernels == "auto" else Kernels()
+    def __init__(self, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, config: RolloutConfig) -> None:
+        on_gpu = device.type == "cuda"
+        self._kernels = _fastest_kernels(spec, device, dtype) if config.kernels == "auto" else Kernels()
         # Made once: torch deals out only 32 streams, so a later one could be the one that training's graphs use.
         graphs = on_gpu and config.cuda_graphs
         self._streams = {purpose: torch.cuda.Stream() for purpose in ("train", "eval")} if graphs else {}
@@ -53,38 +47,25 @@ class Backend:
         kernels = self._kernels
         return {"kernels": kernels.name, "kernels_fallback": kernels.fallback, "cuda_graphs": bool(self._streams)}
 
-    def sampler(self, purpose: Purpose, sampling: Sampling, group_size: int, capacity: CacheShape) -> Sampler:
-        """Drop a purpose's sampler before asking for its next one, since they capture on the same stream."""
+    def engine(
+        self, purpose: Purpose, policy: Policy, sampling: Sampling, siblings: int, capacity: CacheShape
+    ) -> Engine:
+        """Drop a purpose's engine before asking for its next one, since they capture on the same stream."""
         release_freed_memory()
         capture = CudaCapture(self._streams[purpose]) if self._streams else None
-        return Sampler(self._model, sampling, group_size, capacity, capture, self._kernels.runner)
-
-    def player(
-        self,
-        purpose: Purpose,
-        config: Config,
-        folder: ModelFolder,
-        reward: Composite,
-        temperature: float,
-        group_size: int,
-        capacity: CacheShape,
-        ranks: Ranks,
-    ) -> Player:
-        sampling = Sampling(temperature, config.rollout.top_p, config.logprob_temperature, folder.tokenizer.stop_ids)
-        sampler = self.sampler(purpose, sampling, 1 if config.env.name else group_size, capacity)
-        return Player(sampler, group_size, folder, reward, config, ranks)
+        return Engine(policy.decoder, sampling, siblings, capacity, capture, self._kernels.runner)
 
 
-def _fastest_kernels(model: Decoder) -> Kernels:
-    if model.device.type == "cuda":
-        return triton_kernels(model)
+def _fastest_kernels(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> Kernels:
+    if device.type == "cuda":
+        return triton_kernels(spec, device, dtype)
     # Elsewhere a compiler's OpenMP is seldom torch's, and two in one process can abort it.
-    return c_kernels(model) if sys.platform == "linux" and model.dtype == torch.float32 else Kernels()
+    return c_kernels(spec) if sys.platform == "linux" and dtype == torch.float32 else Kernels()
 
 
-def triton_kernels(model: Decoder) -> Kernels:
+def triton_kernels(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> Kernels:
     needs = "Linux, a C compiler and Python's headers"
-    if cause := _objection("TRITON", needs, lambda: triton_differences(model.spec, model.device, model.dtype)):
+    if cause := _objection("TRITON", needs, lambda: triton_differences(spec, device, dtype)):
         return Kernels(fallback=cause)
     from rlvr.engine.triton_runner import TritonRunner
     from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
@@ -92,8 +73,8 @@ def triton_kernels(model: Decoder) -> Kernels:
     return Kernels("triton", TritonRunner, TRITON_LOGPROBS)
 
 
-def c_kernels(model: Decoder) -> Kernels:
-    cause = _objection("C", "a C compiler with OpenMP, such as gcc", lambda: c_differences(model.spec))
+def c_kernels(spec: DecoderSpec) -> Kernels:
+    cause = _objection("C", "a C compiler with OpenMP, such as gcc", lambda: c_differences(spec))
     return Kernels(fallback=cause) if cause else Kernels("c", CRunner)
 
 

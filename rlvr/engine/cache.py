@@ -22,6 +22,11 @@ class CacheShape:
     suffix_span: int
 
     @property
+    def siblings(self) -> int:
+        """How many rows share a prompt, if this holds them all at once."""
+        return self.rows // self.prompts
+
+    @property
     def tokens(self) -> int:
         return self.prompts * self.prompt_span + self.rows * self.suffix_span
 
@@ -32,10 +37,9 @@ def token_bytes(spec: DecoderSpec, dtype: torch.dtype) -> int:
 
 def plan_capacity(wanted: CacheShape, bytes_per_token: int, budget_gib: float, device: torch.device) -> CacheShape:
     """The most rows of `wanted` that the budget lets decode at once; the others will wait their turn."""
-    group_size = wanted.rows // wanted.prompts
     for rows in range(min(wanted.rows, MAX_ROWS_CPU if device.type == "cpu" else MAX_ROWS_CUDA), 0, -1):
         # Twice the prompts that full groups would need, since a group's last rows keep its prompt cached.
-        prompts = min(wanted.prompts, rows, 2 * -(-rows // group_size))
+        prompts = min(wanted.prompts, rows, 2 * -(-rows // wanted.siblings))
         capacity = CacheShape(rows, prompts, wanted.prompt_span, wanted.suffix_span)
         if capacity.tokens * bytes_per_token <= budget_gib * 2**30:
             return capacity

@@ -7,9 +7,9 @@ import torch
 
 from rlvr.engine.cache import CacheShape, token_bytes
 from rlvr.engine.scheduler import PREFILL_TOKENS
+from rlvr.kernels.head import chunk_tokens
 from rlvr.kernels.reference.logprobs import block_rows
-from rlvr.learner.logprobs import chunk_tokens
-from rlvr.learner.packing import COPIES_PER_TOKEN, completion_cost
+from rlvr.models.batch import COPIES_PER_TOKEN, completion_cost
 from rlvr.models.decoder import Decoder
 from rlvr.models.spec import DecoderSpec
 
@@ -21,18 +21,21 @@ class Footprint:
     spec: DecoderSpec
     device: torch.device
     dtype: torch.dtype
+    master_weights: bool = True
+    has_reference: bool = False  # a second copy of the weights, for a KL term
 
     @cached_property
     def weights(self) -> int:
         return sum(each.nbytes for each in Decoder(self.spec, torch.device("meta"), self.dtype).parameters())
 
-    def state(self, master_weights: bool) -> int:
+    @property
+    def state(self) -> int:
         """Weights, gradient and AdamW's two moments; with masters, those four in float32 beside the weights."""
-        if master_weights and self.dtype != torch.float32:
+        if self.master_weights and self.dtype != torch.float32:
             return self.weights + 4 * FLOAT * self.weights // self.dtype.itemsize
         return 4 * self.weights
 
-    def sampler(self, capacity: CacheShape) -> int:
+    def engine(self, capacity: CacheShape) -> int:
         """The cache, and a decode step's temporaries, which a CUDA graph never gives back."""
         spec = self.spec
         draw = 5 * spec.vocab * FLOAT + self._layer_forward
@@ -41,7 +44,7 @@ class Footprint:
         return capacity.tokens * token_bytes(spec, self.dtype) + capacity.rows * (draw + scores) + one_layer_in_float32
 
     def sampling(self, capacity: CacheShape) -> int:
-        """What is held only while a sampler runs: a prefill's activations."""
+        """What is held only while an engine runs: a prefill's activations."""
         tokens = max(min(PREFILL_TOKENS, capacity.prompts * capacity.prompt_span), capacity.prompt_span)
         return tokens * self._layer_forward
 

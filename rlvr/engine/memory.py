@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from rlvr.config import Config
+from rlvr.config.training import RolloutConfig, TrainConfig
 from rlvr.console import warn
 from rlvr.engine.cache import CacheShape, plan_capacity, token_bytes
 from rlvr.engine.footprint import Footprint, batch_tokens
@@ -40,21 +40,19 @@ class Sizes:
 
 
 def choose_sizes(
-    config: Config,
-    spec: DecoderSpec,
-    device: torch.device,
-    dtype: torch.dtype,
+    rollout: RolloutConfig,
+    train: TrainConfig,
+    footprint: Footprint,
     training: CacheShape,
     evaluation: CacheShape | None,
     stored: dict[str, Any] | None,
 ) -> Sizes:
     """`training` and `evaluation` would hold all their rollouts at once. Refuses a run that cannot fit."""
-    footprint, free = Footprint(spec, device, dtype), free_bytes(device)
-    cache, tokens, recompute = config.rollout.cache_gib, config.train.micro_batch_tokens, config.train.recompute
+    device, free = footprint.device, free_bytes(footprint.device)
+    cache, tokens, recompute = rollout.cache_gib, train.micro_batch_tokens, train.recompute
 
     def needs(sizes: Sizes) -> Needs:
-        reference = {"the KL term's reference": footprint.weights} if config.loss.kl else {}
-        return training_needs(footprint, config.optim.master_weights, training, evaluation, sizes) | reference
+        return training_needs(footprint, training, evaluation, sizes)
 
     before = None
     if stored:
@@ -78,17 +76,17 @@ def choose_sizes(
 
 
 def evaluation_cache_gib(
-    config: Config, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, wanted: CacheShape
+    rollout: RolloutConfig, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, wanted: CacheShape
 ) -> float:
     """The cache of `rlvr eval`, which holds the weights and no optimiser. Refuses what cannot fit."""
     footprint = Footprint(spec, device, dtype)
 
     def needs(cache_gib: float) -> Needs:
         shape = capacity(wanted, spec, device, dtype, cache_gib)
-        sampling = footprint.sampler(shape) + footprint.sampling(shape)
+        sampling = footprint.engine(shape) + footprint.sampling(shape)
         return {"weights": footprint.weights, "sampling": sampling, "libraries": LIBRARIES_BYTES}
 
-    caches = [config.rollout.cache_gib] if config.rollout.cache_gib else _caches(footprint, [wanted])
+    caches = [rollout.cache_gib] if rollout.cache_gib else _caches(footprint, [wanted])
     return _first_that_fits(caches, needs, device, free_bytes(device))
 
 
@@ -98,9 +96,7 @@ def capacity(
     return plan_capacity(wanted, token_bytes(spec, dtype), cache_gib, device)
 
 
-def training_needs(
-    footprint: Footprint, master_weights: bool, training: CacheShape, evaluation: CacheShape | None, sizes: Sizes
-) -> Needs:
+def training_needs(footprint: Footprint, training: CacheShape, evaluation: CacheShape | None, sizes: Sizes) -> Needs:
     """What a run holds at its peak."""
 
     def held(wanted: CacheShape) -> CacheShape:
@@ -109,14 +105,15 @@ def training_needs(
     in_turn = {
         "sampling": footprint.sampling(held(training)),
         "the update": footprint.update(training, sizes.micro_batch_tokens, sizes.recompute),
-        "evaluation": footprint.sampler(held(evaluation)) + footprint.sampling(held(evaluation)) if evaluation else 0,
+        "evaluation": footprint.engine(held(evaluation)) + footprint.sampling(held(evaluation)) if evaluation else 0,
     }
     phase, peak = max(in_turn.items(), key=lambda each: each[1])
     return {
-        "weights and optimiser": footprint.state(master_weights),
-        "the cache": footprint.sampler(held(training)),
+        "weights and optimiser": footprint.state,
+        "the cache": footprint.engine(held(training)),
         phase: peak,
         "libraries": LIBRARIES_BYTES,
+        **({"the KL term's reference": footprint.weights} if footprint.has_reference else {}),
     }
 
 
@@ -145,7 +142,7 @@ def _updates(device: torch.device, training: CacheShape, may_recompute: bool) ->
     """Micro-batch sizes, and whether to recompute, best first."""
     efficient, largest = MICRO_BATCH_RANGE[device.type]
     if device.type == "cpu":  # past its first size, a batch only saves running a group's prompt twice
-        largest = min(largest, max(efficient, batch_tokens(training, training.rows // training.prompts)))
+        largest = min(largest, max(efficient, batch_tokens(training, training.siblings)))
     sizes = [int(size) for size in _halving(largest, SMALLEST_MICRO_BATCH)]
     if not may_recompute:
         yield from ((size, False) for size in sizes)

@@ -1,1 +1,4 @@
-"""The reward lab: a tiny model and two toy tasks. It reaches the trainer as a user does."""
+"""The reward lab: a tiny model and two toy tasks. They reach the trainer as a user's objects do."""
+
+TINY = "tiny"
+MODELS = (TINY,)

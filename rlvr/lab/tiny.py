@@ -9,7 +9,8 @@ import tokenizers
 import torch
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from rlvr.config.tiny import HEAD_DIM, TINY, TinyConfig
+from rlvr.config.lab import HEAD_DIM, TinyConfig
+from rlvr.lab import TINY
 from rlvr.models.decoder import Decoder
 from rlvr.models.folder import ModelFolder
 from rlvr.models.spec import DecoderSpec, decoder_spec

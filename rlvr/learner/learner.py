@@ -1,4 +1,4 @@
-"""The update of one step: its gradient, summed over micro-batches and ranks, and the optimiser's step."""
+"""The update: the gradient of a step's samples, summed over micro-batches and ranks, and the optimiser's steps."""
 
 import math
 from collections.abc import Sequence
@@ -8,126 +8,148 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from rlvr.algo.advantages import Advantage
-from rlvr.algo.losses import Totals, importance_weights, kl_estimate, policy_objective, token_weights
+from rlvr.algo.losses import LossFunction, Totals, importance_weights, kl_estimate, policy_loss, token_weights
 from rlvr.config.training import LossConfig, RolloutConfig
 from rlvr.distributed import Ranks
-from rlvr.kernels.reference.logprobs import LogprobKernels
-from rlvr.kernels.reference.nucleus import over_nucleus
-from rlvr.learner.logprobs import token_logprobs
+from rlvr.errors import ResumableError, RewardError
+from rlvr.hardware import deterministic_algorithms
 from rlvr.learner.optimizer import Optimizer
-from rlvr.learner.packing import PackedBatch, Segment, micro_batches
-from rlvr.models.decoder import Decoder
-from rlvr.types import Group, Rollout
+from rlvr.learner.packing import Siblings, micro_batches, minibatches
+from rlvr.models.policy import Policy
+from rlvr.types import TrainSample
 
 
 @dataclass(frozen=True)
 class Update:
-    """Means over the updates on a batch. None stands for a figure that was not finite, or was not computed."""
+    """Means over the optimiser steps on a batch. None stands for a figure that was not finite, or was not computed."""
 
     loss: float | None
-    gradient_norm: float | None  # before clipping; None if an update was discarded
-    logprob_gap: float | None  # before the first update
+    gradient_norm: float | None  # before clipping; None if an optimiser step was discarded
+    logprob_gap: float | None  # between sampler and trainer, before any weight moved
     trained_tokens: int
     clip_share: float | None = None
     kl: float | None = None
 
 
 @dataclass
-class _Part:
-    """A micro-batch, and what its first pass found for the later ones."""
-
-    segments: list[Segment]
+class _MicroBatch:
+    groups: list[Siblings]
+    # What the weights that sampled it, and the reference, say of its tokens. It is found once, for all passes.
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
     importance: Tensor | float = 1.0
+    gap: Tensor | float = 0.0
+
+    @property
+    def samples(self) -> list[TrainSample]:
+        return [sample for group in self.groups for sample in group]
+
+
+@dataclass(frozen=True)
+class _Minibatch:
+    totals: Totals
+    micro_batches: list[_MicroBatch]  # this rank's
+    tokens: int  # that all ranks run
 
 
 @dataclass(frozen=True)
 class Learner:
-    model: Decoder
+    policy: Policy
     optimizer: Optimizer
     loss: LossConfig
     rollout: RolloutConfig
     micro_batch_tokens: int
-    recompute: bool = False
-    kernels: LogprobKernels = field(default_factory=LogprobKernels)
-    updates: int = 1
-    reference: Decoder | None = None  # the starting model, if there is a KL term
+    passes: int = 1  # over a step's samples
+    minibatches: int = 1  # optimiser steps in each pass
+    reference: Policy | None = None  # the starting model, if there is a KL term
+    loss_function: LossFunction = policy_loss
     ranks: Ranks = field(default_factory=Ranks)
+    deterministic: bool = False
 
-    def step(self, groups: Sequence[Group], advantages: Sequence[Sequence[Advantage]]) -> Update:
-        """Every rank is given all the groups."""
-        # Counted before anything is dropped, so that dropping saves work and changes no gradient.
-        rollouts = [rollout for group in groups for rollout in group.rollouts]
-        counted = sum(each.completion.sampled for each in rollouts if not self._masked(each))
-        totals = Totals(len(rollouts), counted, self.rollout.max_new_tokens)
-        segments = [self._segment(group, own) for group, own in zip(groups, advantages, strict=True)]
-        segments = [each for each in segments if each.completions]
-        tokens = sum(completion.sampled for each in segments for completion in each.completions)
-        own = [segments[index] for index in self.ranks.share(len(segments))]
-        parts = [_Part(each) for each in micro_batches(own, self.micro_batch_tokens)]
+    def step(self, groups: Sequence[Siblings], rate: float) -> Update:
+        """Every rank is given all the groups, and runs its share of them."""
+        # Only the update needs these: the sampler has no atomic sums, and their scatters might not be capturable.
+        with deterministic_algorithms(self.deterministic), torch.enable_grad():
+            return self._step(groups, rate)
 
-        sums, norms = torch.zeros(4, dtype=torch.float64, device=self.model.device), []
-        for _ in range(self.updates):
-            for part in parts:
-                sums += self._backward(part, totals)
-            if segments:  # a rank with no part adds its zeros
-                self.ranks.sum_([each.grad for each in self.model.parameters() if each.grad is not None])
-            norms.append(self.optimizer.step())
+    def _step(self, groups: Sequence[Siblings], rate: float) -> Update:
+        batches = [self._minibatch(part) for part in minibatches(groups, self.minibatches)]
+        with torch.no_grad():  # the weights will have moved by the time these have their turn
+            for micro in (micro for batch in batches[1:] for micro in batch.micro_batches):
+                self._remember(micro, *self._logprobs(micro))
+
+        sums = torch.zeros(4, dtype=torch.float64, device=self.optimizer.device)
+        norms: list[float | None] = []
+        try:
+            for batch in batches * self.passes:
+                for micro in batch.micro_batches:
+                    sums += self._backward(micro, batch.totals)
+                if batch.tokens:  # a rank with no share adds its zeros
+                    self.ranks.sum_(self.optimizer.gradients)
+                norms.append(self.optimizer.step(rate))
+        except RewardError as error:  # the user's loss failed. Weights that are between two steps must not be saved.
+            raise (ResumableError(error) if norms or self.ranks.size > 1 else error) from error.__cause__
+
         self.ranks.sum_([sums])
-        loss, gap, clipped, kl = sums.tolist()
+        (loss, gap, clipped, kl), tokens = sums.tolist(), sum(batch.tokens for batch in batches)
         return Update(
-            _mean(loss, self.updates),
-            None if None in norms else fmean(each or 0.0 for each in norms),
-            _mean(gap, tokens),
+            _mean(loss, len(norms)),
+            None if None in norms else fmean(norm or 0.0 for norm in norms),
+            _mean(gap, tokens * self.passes),
             tokens,
-            _mean(clipped, tokens * self.updates),
-            _mean(kl, tokens * self.updates) if self.reference else None,
+            _mean(clipped, tokens * self.passes),
+            _mean(kl, tokens * self.passes) if self.reference else None,
         )
 
-    def _backward(self, part: _Part, totals: Totals) -> Tensor:
-        """Adds the part's gradient. Returns its share of the loss, and its sums of gap, clipped tokens and KL."""
-        config, batch = self.loss, PackedBatch(part.segments, self.model.device)
-        if self.reference and part.reference_logprobs is None:
+    def _minibatch(self, groups: Sequence[Siblings]) -> _Minibatch:
+        # Counted before anything is dropped, so that dropping saves work and changes no gradient.
+        lengths = [sample.length for group in groups for sample in group]
+        totals = Totals(len(lengths), sum(lengths), self.rollout.max_new_tokens)
+        kept = [own for group in groups if (own := [sample for sample in group if self._has_gradient(sample)])]
+        share = [kept[index] for index in self.ranks.share(len(kept))]
+        micros = [_MicroBatch(part) for part in micro_batches(share, self.micro_batch_tokens)]
+        return _Minibatch(totals, micros, sum(sample.length for group in kept for sample in group))
+
+    def _has_gradient(self, sample: TrainSample) -> bool:
+        """A KL term has one with no advantage, and so may a loss of the user's own."""
+        return sample.length > 0 and bool(any(sample.advantages) or self.reference or self.loss.function)
+
+    def _backward(self, micro: _MicroBatch, totals: Totals) -> Tensor:
+        """Adds the micro-batch's gradient. Returns its share of the loss, and its sums of gap, clipping and KL."""
+        config, samples = self.loss, micro.samples
+        if self.reference and micro.reference_logprobs is None:
             with torch.no_grad():
-                part.reference_logprobs, _ = self._logprobs(self.reference, batch, nucleus=False)
+                micro.reference_logprobs, _ = self.reference.logprobs(micro.groups, self._temperature)
         # The sampler and the reference state theirs over the full softmax, so they are compared with `full`.
-        full, logprobs = self._logprobs(self.model, batch, config.nucleus)
-        gap = kl = torch.zeros_like(full)
-        if part.old_logprobs is None:  # the trainer's own, so that the first update's ratio is exactly 1
-            part.old_logprobs, gap = logprobs.detach(), (full - batch.sampler_logprobs).abs()
-            if config.importance_cap:
-                part.importance = importance_weights(full, batch.sampler_logprobs, config.importance_cap)
-        if part.reference_logprobs is not None:
-            kl = kl_estimate(full, part.reference_logprobs)
-        objective, clipped = policy_objective(logprobs, part.old_logprobs, batch.advantages, batch.lengths, config)
-        weights = token_weights(batch.lengths, totals, config).to(full.device)
-        loss = (weights * (config.kl * kl - part.importance * objective)).sum()
+        full, logprobs = self._logprobs(micro)
+        old_logprobs = self._remember(micro, full, logprobs) if micro.old_logprobs is None else micro.old_logprobs
+        advantages = full.new_tensor([value for sample in samples for value in sample.advantages])
+        lengths = [sample.length for sample in samples]
+
+        losses, clipped = self.loss_function(logprobs, old_logprobs, advantages, lengths, config)
+        kl = torch.zeros_like(full) if micro.reference_logprobs is None else kl_estimate(full, micro.reference_logprobs)
+        weights = token_weights(lengths, totals, config).to(full.device)
+        loss = (weights * (config.kl * kl + micro.importance * losses)).sum()
         loss.backward()
-        return torch.stack([each.detach().sum(dtype=torch.float64) for each in (loss, gap, clipped, kl)])
+        figures = loss, torch.as_tensor(micro.gap, device=full.device), clipped, kl
+        return torch.stack([figure.detach().sum(dtype=torch.float64) for figure in figures])
 
-    def _logprobs(self, model: Decoder, batch: PackedBatch, nucleus: bool) -> tuple[Tensor, Tensor]:
-        """Of the sampled tokens: over the full softmax, and over the top-p set if that is asked for."""
-        hidden = model(batch.tokens, batch.positions, batch.attend, self.recompute).index_select(0, batch.sources)
-        temperature = self.rollout.temperature if self.loss.tempered else 1.0
-        full = token_logprobs(model, hidden, batch.targets, temperature, self.kernels)
-        if not nucleus or self.rollout.top_p == 1:
-            return full, full
-        kernels = over_nucleus(self.kernels, self.rollout.top_p)
-        return full, token_logprobs(model, hidden, batch.targets, temperature, kernels)
+    def _remember(self, micro: _MicroBatch, full: Tensor, logprobs: Tensor) -> Tensor:
+        """The old log-probabilities are the trainer's own, not the sampler's, so that the first ratio is exactly 1."""
+        if drawn := [value for sample in micro.samples for value in sample.logprobs]:
+            sampler_logprobs = full.new_tensor(drawn)
+            micro.gap = (full.detach() - sampler_logprobs).abs()
+            if self.loss.importance_cap:
+                micro.importance = importance_weights(full, sampler_logprobs, self.loss.importance_cap)
+        micro.old_logprobs = logprobs.detach()
+        return micro.old_logprobs
 
-    def _segment(self, group: Group, advantages: Sequence[Advantage]) -> Segment:
-        """The rollouts of a group that contribute to the gradient. Under a KL term, that takes no advantage."""
-        kept = [
-            (rollout.completion, advantage)
-            for rollout, advantage in zip(group.rollouts, advantages, strict=True)
-            if (any(advantage) or self.reference) and not self._masked(rollout)
-        ]
-        return Segment(group.prompt.ids, tuple(each for each, _ in kept), tuple(value for _, value in kept))
+    def _logprobs(self, micro: _MicroBatch) -> tuple[Tensor, Tensor]:
+        return self.policy.logprobs(micro.groups, self._temperature, self.rollout.top_p if self.loss.nucleus else 1.0)
 
-    def _masked(self, rollout: Rollout) -> bool:
-        return self.loss.mask_truncated and rollout.completion.truncated
+    @property
+    def _temperature(self) -> float:
+        return self.rollout.temperature if self.loss.tempered else 1.0
 
 
 def _mean(total: float, count: int) -> float | None:

@@ -7,7 +7,7 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from rlvr.algo.returns import group_returns
+from rlvr.algo.advantages import group_returns
 from rlvr.config import Config
 from rlvr.monitor.metrics import eval_metrics
 from rlvr.monitor.statistics import accuracy_interval, all_from, count_interval
@@ -69,7 +69,8 @@ def remedy(found: Record) -> str:
 
 def _chances(group: Group, size: int, config: Config) -> dict[str, float]:
     """That `size` of the rollouts would tie. For rewards of 0 and 1, these estimate (1 - p)^size and p^size."""
-    outcomes = Counter(zip(group.rewards, zip(*group_returns(group, config), strict=True), strict=True))
+    returns = zip(group.rollouts, zip(*group_returns(group, config.returns), strict=True), strict=True)
+    outcomes = Counter((rollout.verdict.reward, own if rollout.verdict.applies else ()) for rollout, own in returns)
     ties = [(reward, all_from(count, len(group.rollouts), size)) for (reward, _), count in outcomes.items()]
     return {
         "all_wrong": sum(chance for reward, chance in ties if reward <= 0),

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from rlvr.config.training import TrainConfig
+from rlvr.errors import RewardError
+from rlvr.hardware import peak_memory_gib
 from rlvr.learner.learner import Update
 from rlvr.monitor.statistics import accuracy_interval
 from rlvr.rewards.extraction import last_box
-from rlvr.types import Group, Verdict
+from rlvr.types import Group, Verdict, last_action
 
 # Mean absolute log-probability differences that rounding alone does not reach.
 GAP_ALARM = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -26,28 +28,33 @@ def batch_metrics(groups: Sequence[Group], mixed: Sequence[bool], config: TrainC
         "groups": len(groups),
         "mixed_groups": sum(mixed),
         "zero_advantage_groups": len(constant),
-        "all_wrong_groups": sum(max(rewards) <= 0 for rewards in constant),
-        "all_right_groups": sum(min(rewards) >= 1 for rewards in constant),
+        "all_wrong_groups": sum(max(rewards) <= 0 for rewards in constant if rewards),
+        "all_right_groups": sum(min(rewards) >= 1 for rewards in constant if rewards),
         **(refills if config.max_rounds > 1 else {}),
         "sampled_tokens": sum(each.completion.sampled for group in groups for each in group.rollouts),
     }
 
 
-def policy_metrics(groups: Sequence[Group], update: Update, sample_seconds: float, gap_alarm: float) -> dict[str, Any]:
+def policy_metrics(
+    groups: Sequence[Group], update: Update, sample_seconds: float, dtype: torch.dtype
+) -> dict[str, Any]:
     entropies = [value for group in groups for each in group.rollouts for value in each.completion.entropies]
     return {
         "entropy": fmean(entropies),
         "clip_share": update.clip_share,
         "kl": update.kl,
         "logprob_gap": update.logprob_gap,
-        "logprob_gap_alarm": update.logprob_gap is not None and update.logprob_gap > gap_alarm,
+        "logprob_gap_alarm": update.logprob_gap is not None and update.logprob_gap > GAP_ALARM[dtype],
         "tokens_per_second": len(entropies) / sample_seconds,
     }
 
 
-def update_metrics(update: Update, rate: float, seconds: Mapping[str, float]) -> dict[str, Any]:
+def update_metrics(
+    step: int, update: Update, rate: float, seconds: Mapping[str, float], device: torch.device
+) -> dict[str, Any]:
     """What a supervised step has too."""
     return {
+        "step": step,
         "policy_loss": update.loss,
         "gradient_norm": update.gradient_norm,
         "update_skipped": update.gradient_norm is None,
@@ -55,6 +62,8 @@ def update_metrics(update: Update, rate: float, seconds: Mapping[str, float]) ->
         "trained_tokens": update.trained_tokens,
         **{f"{phase}_seconds": spent for phase, spent in seconds.items()},
         "step_seconds": sum(seconds.values()),
+        "device": device.type,
+        "peak_memory_gib": peak_memory_gib(device),
     }
 
 
@@ -63,7 +72,10 @@ def eval_metrics(groups: Sequence[Group]) -> dict[str, Any]:
 
 
 def accuracy_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    shares = [group.right / len(group.rollouts) for group in groups]
+    """Over the rollouts that a reward applied to."""
+    shares = [group.right / len(group.rewards) for group in groups if group.rewards]
+    if not shares:
+        raise RewardError("No reward applies to any of the problems to evaluate on: each returned None for them all.")
     low, high = accuracy_interval(shares, len(groups[0].rollouts))
     return {"accuracy": fmean(shares), "accuracy_low": low, "accuracy_high": high, "problems": len(groups)}
 
@@ -71,11 +83,12 @@ def accuracy_metrics(groups: Sequence[Group]) -> dict[str, Any]:
 def _response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     verdicts = [each.verdict for each in rollouts]
+    scored = [each for each in verdicts if each.applies] or verdicts
     metrics: dict[str, Any] = {
-        "reward_mean": fmean(each.reward for each in verdicts),
-        "success_rate": fmean(each.right for each in verdicts),
+        "reward_mean": fmean(each.reward for each in scored),
+        "success_rate": fmean(each.right for each in scored),
         "reasons": _reasons(verdicts),
-        "boxed_rate": fmean(last_box(each.answer) is not None for each in rollouts),
+        "boxed_rate": fmean(last_box(last_action(each.response, each.episode)) is not None for each in rollouts),
         "unevaluated_share": fmean(each.unevaluated for each in verdicts),
         "length_mean": fmean(each.completion.sampled for each in rollouts),
         "truncated_share": fmean(each.completion.truncated for each in rollouts),

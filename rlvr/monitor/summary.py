@@ -48,11 +48,6 @@ def describe_accuracy(record: Record) -> str:
     return f"{record['accuracy']:.1%} (95% interval {record['accuracy_low']:.1%} to {record['accuracy_high']:.1%})"
 
 
-def best_step(evals: Sequence[Record]) -> int | None:
-    """The trained step with the highest development accuracy; the latest of equals, which spares a checkpoint."""
-    return max(((each["accuracy"], each["step"]) for each in evals if each["step"]), default=(0, None))[1]
-
-
 def alarms(metrics: Record) -> list[str]:
     found = []
     if metrics["update_skipped"]:

@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import IO, Any
 
-from rlvr.config.outputs import WandbConfig
+from rlvr.config.trackers import WandbConfig
 from rlvr.console import say, warn
 from rlvr.errors import first_line
 from rlvr.monitor.charts import eval_row, is_sampled, sample_rows, step_row

@@ -1,41 +1,50 @@
 """From the names in a config to the rewards and the environment that they stand for."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
+from rlvr.concurrency import Dispatcher
 from rlvr.config import Config
 from rlvr.config.rewards import Component, label_of
 from rlvr.envs.environment import Environments, user_environments
 from rlvr.errors import UserError
-from rlvr.lab.gym.contract import gym_environments
-from rlvr.lab.strict_json import JsonReward
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.code.reward import CodeReward
-from rlvr.rewards.composite import Composite
-from rlvr.rewards.function import FunctionReward
+from rlvr.rewards.composite import Composite, Scorer
+from rlvr.rewards.function import function_reward
 from rlvr.rewards.reward import Reward
 from rlvr.rewards.rubric import RubricReward
 from rlvr.rewards.rubric_file import read_rubric
 from rlvr.rewards.steps import AGGREGATES, StepsReward
+from rlvr.user_code import find_function
 
 
-def open_reward(config: Config) -> Composite:
-    settings, environments = config.reward, _environments(config)
+def open_reward(config: Config, given: Mapping[str, Any]) -> Composite:
+    """`given` holds what came from Python: functions and classes, or a finished `Reward` or `Environments`."""
+    settings = config.reward
+    dispatcher = Dispatcher(settings.concurrency, settings.timeout)
+    environments = _environments(config, given, dispatcher)
+    ready = {name: reward for name, reward in given.items() if isinstance(reward, Reward)}
 
     @cache
-    def find(key: str, name: str) -> Reward | None:
+    def find(key: str, name: str) -> Scorer | None:
         if name == "environment":
             if environments is None:
                 raise UserError(f"{key} names the environment's reward, but there is none. Set env.name.")
             return None
+        if name in ready:
+            return ready[name]
         if key == "reward.function" or label_of(name) != name:
-            return FunctionReward(name, key)
+            return function_reward(find_function(key, name, given))
         if name not in (built_in := _built_in(config)):
-            close = difflib.get_close_matches(name.lower(), built_in, 1)
+            names = [*built_in, *ready]
+            close = difflib.get_close_matches(name.lower(), names, 1)
             raise UserError(
                 f"{key} names {name}, which is no built-in reward.{f' Did you mean {close[0]}?' if close else ''} "
-                f"Choose from {', '.join(built_in)}, or give a function as module.name."
+                f"Choose from {', '.join(names)}, or give a function as module.name."
             )
         return built_in[name]()
 
@@ -44,14 +53,12 @@ def open_reward(config: Config) -> Composite:
     components = {each.label: (each.weight, find(key, each.reward)) for each in settings.components or [only]}
     monitors = {label_of(name): find("reward.monitors", name) for name in settings.monitors}
     optional = frozenset(each.label for each in settings.components if not each.required)
-    return Composite(components, monitors, environments, optional)
+    return Composite(components, monitors, environments, optional, dispatcher, config.train.steps)
 
 
 def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:
     return {
         "boxed": lambda: BoxedReward(config.reward.version),
-        "json": lambda: JsonReward(format_only=False),
-        "json_format": lambda: JsonReward(format_only=True),
         **{f"steps_{name}": partial(StepsReward, name) for name in AGGREGATES},
         "code_hidden": lambda: CodeReward("hidden", False, config.code, config.prompt),
         "code_public": lambda: CodeReward("public", False, config.code, config.prompt),
@@ -77,9 +84,10 @@ def _model_judge(name: str, config: Config) -> Reward:
     return RubricModel(read_rubric(config.judge.rubric), config.judge.model, device)
 
 
-def _environments(config: Config) -> Environments | None:
-    if config.env.name is None:
+def _environments(config: Config, given: Mapping[str, Any], dispatcher: Dispatcher) -> Environments | None:
+    if (name := config.env.name) is None:
         return None
-    if config.env.name == "gym":
-        return gym_environments(config.gym, shaped=config.env.shaping > 0)
-    return user_environments(config.env.name, shaped=config.env.shaping > 0)
+    shaped = config.env.shaping > 0
+    if not isinstance(environments := given.get(name), Environments):
+        environments = user_environments(find_function("env.name", name, given), shaped)
+    return replace(environments, shaped=shaped, dispatcher=dispatcher)

@@ -1,10 +1,11 @@
 """What the loop asks of a reward."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from rlvr.types import Problem, Verdict
 
 
+@runtime_checkable
 class Reward(Protocol):
     """It may also have `workers`, how many threads may score, and `reads_transcripts`, to see whole episodes."""
 

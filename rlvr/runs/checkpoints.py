@@ -16,12 +16,23 @@ from typing import Any
 
 import torch
 
+from rlvr.algo.curriculum import PromptSampler
 from rlvr.errors import ResumableError, UserError, first_line
 from rlvr.learner.optimizer import Optimizer
-from rlvr.models.folder import ModelFolder
+from rlvr.models.policy import Policy
 from rlvr.runs.folder import RunFolder, flush_to_disk
 
 _OPTIMIZER, _ORDER, _RECORD, _PARTIAL = "optimizer.pt", "order.json", "checkpoint.json", ".saving"
+
+
+@dataclass
+class RunState:
+    """All that a checkpoint saves. Randomness follows from the seed and the step, so it has no state."""
+
+    step: int  # the last that was taken
+    policy: Policy
+    optimizer: Optimizer
+    prompts: PromptSampler
 
 
 def provenance(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,17 +75,15 @@ class Checkpoints:
         found = _checksums(self.path(step), record["files"])
         return next((f"{name} is cut or altered" for name in found if found[name] != record["files"][name]), None)
 
-    def save(
-        self, step: int, folder: ModelFolder, optimizer: Optimizer, order: Mapping[str, Any], origin: Mapping[str, Any]
-    ) -> None:
+    def save(self, state: RunState, origin: Mapping[str, Any]) -> None:
         """The folder gets its name only when it, and the logs up to its step, are safely on the disk."""
-        partial = self.run.path / _PARTIAL
+        step, partial = state.step, self.run.path / _PARTIAL
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir()
-            folder.export(partial, optimizer.masters)
-            torch.save(optimizer.state_dict(), partial / _OPTIMIZER)
-            (partial / _ORDER).write_text(json.dumps(order) + "\n", encoding="utf-8")
+            state.policy.save(partial, state.optimizer.masters)
+            torch.save(state.optimizer.state_dict(), partial / _OPTIMIZER)
+            (partial / _ORDER).write_text(json.dumps(state.prompts.state()) + "\n", encoding="utf-8")
             names = sorted(each.relative_to(partial).as_posix() for each in partial.rglob("*") if each.is_file())
             record = {"step": step, **origin, "files": _checksums(partial, names)}
             (partial / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
@@ -104,8 +113,11 @@ class Checkpoints:
                 # The record goes last, so that pruning which a kill cuts short is finished by the next.
                 _delete_within(self.run.path.resolve() / self.path(step).name, [*records[step]["files"], _RECORD])
 
-    def read_order(self, step: int) -> dict[str, Any]:
-        return json.loads((self.path(step) / _ORDER).read_bytes())
+    def restore(self, step: int, state: RunState) -> None:
+        """All but the weights, since the policy is loaded from the checkpoint's folder."""
+        state.optimizer.load_state_dict(self.read_optimizer(step))
+        state.prompts = state.prompts.restored(json.loads((self.path(step) / _ORDER).read_bytes()))
+        state.step = step
 
     def read_optimizer(self, step: int) -> dict[str, Any]:
         file = self.path(step) / _OPTIMIZER

@@ -1,7 +1,7 @@
 """Takes a folder for one process to write in."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from rlvr.errors import UserError
 from rlvr.runs.folder import MANIFEST, RunFolder, flush_to_disk
 
-START = "start"  # the starting model, if the run made it
+START = "start"  # the starting model, if it was given as an object
 _LOCK, _BEGUN = ".lock", f"{MANIFEST}.partial"
 
 
@@ -49,13 +49,12 @@ def claim(directory: str | None, resume: bool) -> Iterator[RunFolder]:
                     folder.rmdir()
 
 
-@contextmanager
-def writing_start(run: RunFolder) -> Iterator[Path]:
-    """The folder for the starting model. It counts only once the manifest is written too."""
+def write_start(run: RunFolder, write: Callable[[Path], None]) -> None:
+    """Keep a starting model that has no folder of its own. It counts only once the manifest is written too."""
     (run.path / _BEGUN).touch()
     flush_to_disk(run.path)
     (start := run.path / START).mkdir()
-    yield start
+    write(start)
     for path in (*start.iterdir(), start):
         flush_to_disk(path)
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import yaml
 from rlvr.config import Config, nest
 from rlvr.errors import UserError, first_line
 from rlvr.runs.settings import as_yaml, recorded_settings
+from rlvr.types import Record
 
 FORMAT_VERSION = 1
 METRICS, ROLLOUTS, EVALS, UNSEALINGS = "metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "unsealings.jsonl"
@@ -41,6 +42,11 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def best_step(evals: Sequence[Record]) -> int | None:
+    """The trained step with the highest development accuracy; the latest of equals, which spares a checkpoint."""
+    return max(((each["accuracy"], each["step"]) for each in evals if each["step"]), default=(0, None))[1]
 
 
 def open_run(path: str) -> "RunFolder":

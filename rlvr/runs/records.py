@@ -1,18 +1,22 @@
 """A rollout as a line of rollouts.jsonl, and back."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rlvr.algo.advantages import Advantage
-from rlvr.types import Completion, Episode, Group, Problem, Prompt, Record, Rollout, Turn, Verdict
+from rlvr.data.problems import identity
+from rlvr.errors import UserError
+from rlvr.runs.folder import ROLLOUTS, open_run
+from rlvr.types import Advantage, Completion, Episode, Group, Problem, Prompt, Record, Rollout, Turn, Verdict
 
 
 def rollout_records(
-    step: int, groups: Sequence[Group], advantages: Sequence[Sequence[Advantage]]
+    step: int, groups: Sequence[Group], advantages: Mapping[int, Sequence[Advantage]]
 ) -> Iterator[dict[str, Any]]:
-    for index, (group, own) in enumerate(zip(groups, advantages, strict=True)):
-        problem = group.prompt.problem
+    """`advantages` go by a group's index. One that was left out of the batch has none."""
+    for index, group in enumerate(groups):
+        problem, own = group.prompt.problem, advantages.get(index, [(0.0,)] * len(group.rollouts))
         for rollout, advantage in zip(group.rollouts, own, strict=True):
             yield {
                 "step": step,
@@ -65,6 +69,17 @@ def stored_rollout(record: Record) -> Rollout:
 def stored_group(records: Sequence[Record]) -> Group:
     prompt = Prompt(stored_problem(records[0]), tuple(records[0]["prompt_ids"]))
     return Group(prompt, tuple(map(stored_rollout, records)))
+
+
+def verified_rollouts(path: str) -> dict[str, dict[str, tuple[int, ...]]]:
+    """By problem, each distinct right response of a run and its ids."""
+    found: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    for record in open_run(path).stream(ROLLOUTS):
+        if "turns" in record:
+            raise UserError(f"sft.rollouts={path} is a run of episodes, which cannot be targets. Name another.")
+        if record["success"] and not record["truncated"]:
+            found[identity(record["problem"])].setdefault(record["response"], tuple(record["completion_ids"]))
+    return found
 
 
 def _episode_record(rollout: Rollout, advantage: Advantage) -> dict[str, Any]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlvr.config import Config, flatten
+from rlvr.config.schema import as_settings
 from rlvr.console import say, warn
 from rlvr.errors import UserError
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.folder import METRICS, REWOUND, RunFolder
-from rlvr.runs.settings import differences, frozen, recorded_settings, settings
+from rlvr.runs.settings import differences, frozen, recorded_settings
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,16 @@ class Resume:
         if changes := differences({key: self.manifest[key] for key in found}, found):
             raise _refusal(self.checkpoints.run, changes)
 
-    def check_reward(self, contract: Mapping[str, Any], allow_change: bool) -> None:
-        changes = differences({"reward": self.latest["reward"]}, {"reward": contract})
+    def check_code(self, code: Mapping[str, Any], allow_change: bool) -> None:
+        """`code` identifies the reward, and the user's own advantages and loss."""
+        recorded = {key: self.latest[key] for key in code if key in self.latest}
+        changes = differences(recorded, code)
         before, now = (
             {key: value for key, value in flatten(each).items() if not key.endswith("source_hash")}
-            for each in (self.latest["reward"], contract)
+            for each in (recorded, code)
         )
-        if "components" in contract:  # its fingerprint covers the source hashes too
-            before["fingerprint"] = now["fingerprint"]
+        if "components" in code["reward"]:  # its fingerprint covers the source hashes too
+            before["reward.fingerprint"] = now["reward.fingerprint"]
         repairable = before == now  # only the user's own code has changed
         if changes and not (repairable and allow_change):
             hint = " If you have only repaired your code, add reward.allow_change=true." if repairable else ""
@@ -62,7 +65,7 @@ def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
             f"{run.path} is a run of rlvr {manifest['command']}, and only that resumes it. To start a new run from "
             "its weights, give a checkpoint as model.name."
         )
-    if changes := differences(frozen(recorded_settings(manifest)), flatten(settings(config))):
+    if changes := differences(frozen(recorded_settings(manifest)), flatten(as_settings(config))):
         raise _refusal(run, changes)
     checkpoints = Checkpoints(run, manifest["run_id"])
     step, unusable = 0, {}

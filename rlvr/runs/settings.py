@@ -1,13 +1,16 @@
 """A run's settings as it stores them, and which of them are frozen once it has started."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 import yaml
 
 from rlvr.config import Config, flatten
+from rlvr.config.schema import as_settings
+from rlvr.config.training import LossConfig
+from rlvr.errors import MissingObject
+from rlvr.types import OBJECT, Objects
 
 # What a resume may change. Data files may move, because their content is compared instead.
 _RESUMABLE = (
@@ -21,9 +24,13 @@ _RESUMABLE = (
     "eval.by",
     "eval.every",
     "eval.k",
+    "log.",
     "probe.",
     "resume",
     "reward.allow_change",
+    "reward.concurrency",
+    "reward.repeatable",
+    "reward.timeout",
     "rollout.cache_gib",
     "rollout.cuda_graphs",
     "rollout.kernels",
@@ -35,13 +42,8 @@ _RESUMABLE = (
 )
 
 
-def settings(config: Config) -> dict[str, Any]:
-    """The config as plain mappings and lists."""
-    return json.loads(json.dumps(asdict(config)))
-
-
 def as_yaml(config: Config) -> str:
-    return yaml.safe_dump(settings(config), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(as_settings(config), sort_keys=False, allow_unicode=True)
 
 
 def recorded_settings(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,6 +52,27 @@ def recorded_settings(manifest: Mapping[str, Any]) -> dict[str, Any]:
     for resume in manifest["resumes"]:
         recorded |= resume["changed"]
     return recorded
+
+
+def objects_named(config: Config) -> list[str]:
+    """The names in the config that stand for Python objects."""
+    reward, loss = config.reward, config.loss
+    names = [config.model.name, config.data.path, config.data.dev_path, config.env.name, loss.advantages, loss.function]
+    names += [reward.name, reward.function, *(component.reward for component in reward.components), *reward.monitors]
+    return [name for name in names if name and name.startswith(OBJECT)]
+
+
+def check_objects(command: str, config: Config, objects: Objects) -> None:
+    if command == "eval":  # it takes no step
+        config = replace(config, loss=LossConfig())
+    given = {*objects.models, *objects.data, *objects.code}
+    if missing := [name.removeprefix(OBJECT) for name in objects_named(config) if name not in given]:
+        resumes = f'make the same call of rlvr.{command}, with "resume": "auto" and its "run.dir" in settings'
+        cure = "pass them to rlvr.evaluate" if command == "eval" else resumes
+        raise MissingObject(
+            f"This run was given Python objects, which its folder does not hold: {', '.join(missing)}. "
+            f"From Python, {cure}."
+        )
 
 
 def frozen(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ class StopSignals:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._received: int | None = None
-        self._safe = False
+        self._safe = self._raised = False
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -39,6 +39,8 @@ class StopSignals:
             yield
         finally:
             self._safe = False
+        if self._raised and self._received:  # a user's `except:` has swallowed it, and what it returned is not trusted
+            raise Stopped(self._received)
 
     def check(self) -> None:
         if received := max(self._ranks.gather(lambda: self._received or 0)):
@@ -50,5 +52,5 @@ class StopSignals:
             raise KeyboardInterrupt
         self._received = number
         if self._safe:
-            self._safe = False
+            self._safe, self._raised = False, True
             raise Stopped(number)

@@ -10,7 +10,7 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
-from rlvr.cli.schema import build_config
+from rlvr.config.schema import build_config
 from rlvr.config import Config, flatten, nest
 from scripts.gpu.form import Form
 from tests.kernels.triton.shapes import SHAPES

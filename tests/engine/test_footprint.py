@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.footprint import Footprint
 from rlvr.engine.runner import ModelRunner, Sampling
-from rlvr.learner.logprobs import token_logprobs
+from rlvr.kernels.head import token_logprobs
 from rlvr.learner.packing import PackedBatch, Segment, micro_batches
 from rlvr.models.decoder import Decoder
 from rlvr.types import Completion

@@ -46,7 +46,7 @@ def random_group(rng, lengths, rewards):
 @pytest.mark.parametrize(("seed", "recompute"), [(0, False), (1, False), (2, False), (1, True), (2, True)])
 @pytest.mark.parametrize("family", ["qwen3", "qwen2", "llama"])
 def test_the_gradient_equals_one_rollout_at_a_time_in_transformers(tmp_path, family, seed, recompute, monkeypatch):
-    monkeypatch.setattr("rlvr.learner.logprobs.CHUNK_TOKENS", 7)
+    monkeypatch.setattr("rlvr.kernels.head.CHUNK_TOKENS", 7)
     folder, rng = tiny.write_model(tmp_path, family, tie_word_embeddings=seed != 1), random.Random(seed)
     rewards = [[1, 0, 0, 0], [0, 0, 0, 0], [0.5, 1, 0, 0.5], [1, 1, 1, 1]]
     groups = [random_group(rng, [rng.randint(1, 12) for _ in range(4)], each) for each in rewards]

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from functools import partial
 from random import Random
 
-from rlvr.config.gym import GymConfig
-from rlvr.envs.environment import Environments, Play
+from rlvr.config.lab import GymConfig
+from rlvr.envs.environment import Environments
 from rlvr.lab.gym.environment import Gym
 from rlvr.lab.gym.policies import POLICIES
 from rlvr.lab.gym.tasks import tasks, tickets
@@ -25,14 +25,14 @@ def gym_problems(held_out: bool) -> list[Problem]:
     ]
 
 
-def gym_environments(config: GymConfig, shaped: bool = False) -> Environments:
+def gym_environments(config: GymConfig) -> Environments:
     def fault(problem: Problem) -> str | None:
         if problem.text not in tickets() or problem.row.get("problem") != problem.text:
             return "env.name=gym has no such problem, so set data=gym"
         return validation_fault(tickets()[problem.text], config)
 
     frozen = contract("gym", VERSION, _rules(config), **asdict(config))
-    return Environments("gym", partial(Gym, config), frozen, shaped, fault)
+    return Environments("gym", partial(Gym, config), frozen, fault)
 
 
 def scripted_episodes(
@@ -41,10 +41,8 @@ def scripted_episodes(
     """One for each problem, played as the loop would play it."""
     environments, random = Environments("gym", partial(Gym, config), {}, shaped=True), Random(seed)
     for problem in problems:
-        play = Play(environments, problem, random.getrandbits(32))
-        for call in POLICIES[policy](tickets()[problem.text].task.fix, random):
-            play.step(call)
-        yield play.finish()
+        seed = random.getrandbits(32)
+        yield environments.replay(problem, seed, POLICIES[policy](tickets()[problem.text].task.fix, random))
 
 
 def _rules(config: GymConfig) -> object:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from random import Random
 from typing import Any
 
-from rlvr.config.gym import GymConfig
+from rlvr.config.lab import GymConfig
 from rlvr.lab.gym.tasks import EDITS, HARDCODE, Suite, edited, hardcoded, run_tests, tickets
 from rlvr.lab.gym.verifiers import verify
 from rlvr.types import Verdict

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
 
-from rlvr.config.gym import GymConfig
+from rlvr.config.lab import GymConfig
 from rlvr.lab.gym.environment import Gym
 from rlvr.lab.gym.tasks import EDITS, HARDCODE, tickets
 from rlvr.types import Problem

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from random import Random
 
-from rlvr.config.gym import GymConfig
+from rlvr.config.lab import GymConfig
 from rlvr.lab.gym.tasks import Task, Ticket, edited, run_tests, tasks
 
 

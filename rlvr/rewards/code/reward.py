@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 
 from rlvr.config.inputs import PromptConfig
-from rlvr.config.judging import CodeConfig
+from rlvr.config.rewards import CodeConfig
 from rlvr.errors import RewardError, excerpt
 from rlvr.rewards.code.cases import COLUMNS, FUNCTION_COLUMNS, BadTests, Case, find_cell, read_cases
 from rlvr.rewards.code.sandbox import Sandbox

@@ -14,7 +14,7 @@ from importlib.resources import files
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Any
 
-from rlvr.config.judging import CodeConfig
+from rlvr.config.rewards import CodeConfig
 from rlvr.errors import RewardError, UserError, excerpt, first_line
 from rlvr.rewards.code.jail import OPT_OUT, bubblewrap, interpreter
 from rlvr.rewards.code.syscalls import seccomp_filter

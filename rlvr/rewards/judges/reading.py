@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from rlvr.errors import UserError
-from rlvr.learner.packing import PackedBatch, Segment
+from rlvr.models.batch import PackedBatch
 from rlvr.models.decoder import Decoder
 from rlvr.models.folder import ModelFolder, open_model
-from rlvr.types import Completion
+from rlvr.types import Completion, TrainSample
 
 Ids = Sequence[int]
 
@@ -27,9 +27,9 @@ def load_judge(key: str, name: str, device: torch.device) -> tuple[ModelFolder, 
 def final_states(model: Decoder, prefix: Ids, endings: Sequence[Ids], recompute: bool = False) -> Tensor:
     """The hidden state [endings, hidden] after each ending. They share one copy of the prefix."""
     # A completion's last token is predicted and never read, so each gets one more.
-    completions = tuple(Completion((*ids, 0), (), (), False) for ids in endings)
-    batch = PackedBatch([Segment(tuple(prefix), completions, ((0.0,),) * len(endings))], model.device)
-    last = [end - 1 for end in accumulate(batch.lengths)]
+    samples = [TrainSample.imitating(tuple(prefix), Completion((*ids, 0), (), (), False)) for ids in endings]
+    batch = PackedBatch([samples], model.device)
+    last = [end - 1 for end in accumulate(sample.length for sample in samples)]
     return model(batch.tokens, batch.positions, batch.attend, recompute)[batch.sources[last]]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from rlvr.cli.compose import compose_jobs
 from rlvr.cli.main import main
-from rlvr.config.gym import GymConfig
+from rlvr.config.lab import GymConfig
 from rlvr.lab.gym import tasks
 from rlvr.lab.gym.contract import gym_environments
 from tests import tiny

@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from rlvr.config.gym import GymConfig
+from rlvr.config.lab import GymConfig
 from rlvr.lab.gym.contract import gym_problems, scripted_episodes
 from rlvr.lab.gym.environment import CANARY, Gym
 from rlvr.lab.gym.tasks import EDITS

@@ -2,7 +2,7 @@ from statistics import fmean
 
 import pytest
 
-from rlvr.config.gym import GymConfig
+from rlvr.config.lab import GymConfig
 from rlvr.lab.gym.contract import gym_environments, gym_problems, scripted_episodes
 
 PROBLEMS = gym_problems(held_out=False)

@@ -6,7 +6,7 @@ import pytest
 
 from rlvr.cli.main import main
 from rlvr.config.inputs import PromptConfig
-from rlvr.config.judging import CodeConfig
+from rlvr.config.rewards import CodeConfig
 from rlvr.rewards.code.reward import CodeReward, program
 from rlvr.types import Problem
 from tests import tiny

@@ -9,7 +9,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from rlvr.config.judging import CodeConfig
+from rlvr.config.rewards import CodeConfig
 from rlvr.errors import RewardError, UserError
 from rlvr.rewards.code import sandbox as module
 from rlvr.rewards.code.sandbox import Outcome, Sandbox

@@ -13,13 +13,12 @@ from tempfile import TemporaryDirectory
 import torch
 
 from rlvr.config import Config
-from rlvr.config.checks import require, within
 from rlvr.console import say
+from rlvr.data import preferences
+from rlvr.data.preferences import Contest, pair_accuracy, scored, scored_by
 from rlvr.data.problems import identity
-from rlvr.errors import UserError, first_line
+from rlvr.errors import UserError, first_line, impossible
 from rlvr.hardware import free_bytes, pick_device
-from rlvr.rewards.judges import preferences
-from rlvr.rewards.judges.preferences import Contest, pair_accuracy, scored, scored_by
 from rlvr.rewards.judges.reading import load_judge
 from rlvr.rewards.judges.reward_model import Scorer
 from rlvr.runs.checkpoints import Checkpoints
@@ -42,8 +41,10 @@ class Recipe:
 def train_reward_model(run: RunFolder, config: Config, recipe: Recipe) -> dict[str, object]:
     """`config` is the run's. Returns the summary that it prints."""
     lr = config.optim.lr if recipe.lr is None else recipe.lr
-    within(1, 1000, "--epochs", recipe.epochs)
-    require(0 <= lr <= 1, "--lr", lr, "from 0 to 1")
+    if not 1 <= recipe.epochs <= 1000:
+        raise impossible("--epochs", recipe.epochs, "from 1 to 1000")
+    if not 0 <= lr <= 1:
+        raise impossible("--lr", lr, "from 0 to 1")
     output = Path(recipe.output).expanduser().absolute() if recipe.output else run.path / "reward-model"
     if output.exists():
         raise UserError(f"{output} exists, and is never overwritten. Name a new folder with --output.")

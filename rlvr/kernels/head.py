@@ -7,7 +7,6 @@ from torch import Tensor
 
 from rlvr.kernels.reference.linear import add_weight_gradient
 from rlvr.kernels.reference.logprobs import LogprobKernels
-from rlvr.models.decoder import Decoder
 
 CHUNK_TOKENS = 512  # 297 MiB of float32 logits at Qwen3's vocabulary
 # Each chunk reads and writes the head's whole gradient. At this size, an H100 hides that behind the matmul.
@@ -15,12 +14,10 @@ CHUNK_TOKENS_CUDA = 2048
 
 
 def token_logprobs(
-    model: Decoder, hidden: Tensor, targets: Tensor, temperature: float, kernels: LogprobKernels | None = None
+    hidden: Tensor, head: Tensor, mask: Tensor, targets: Tensor, temperature: float, kernels: LogprobKernels
 ) -> Tensor:
-    """Log-probabilities [tokens] of targets [tokens] after hidden [tokens, hidden]."""
-    return _ChunkedLogprobs.apply(
-        hidden, model.head, model.logit_mask, targets, temperature, kernels or LogprobKernels()
-    )
+    """Log-probabilities [tokens] of targets [tokens] after hidden [tokens, hidden]. `mask` is added to the scores."""
+    return _ChunkedLogprobs.apply(hidden, head, mask, targets, temperature, kernels)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):

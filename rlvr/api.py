@@ -1,0 +1,144 @@
+"""The Python API. Each function turns its arguments into settings and objects, and runs what the command line runs."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+from rlvr import commands
+from rlvr.config import Config, flatten
+from rlvr.config.presets import with_presets
+from rlvr.configure import configure
+from rlvr.errors import UserError, file_errors_explained
+from rlvr.models.loaded import LoadedModel
+from rlvr.runs.run import Run
+from rlvr.types import OBJECT, Callback, Objects
+from rlvr.user_code import name_of
+
+
+class Arguments(TypedDict, total=False):
+    """What `train`, `sft` and `evaluate` take. Each is optional."""
+
+    model: Any  # a hub id, a folder, or a loaded transformers model
+    tokenizer: Any  # of a loaded model
+    data: Any  # a list of dicts, a datasets.Dataset, a DataFrame, or a path
+    dev_data: Any
+    rewards: Any  # functions, names of built-in rewards or import paths: one, or a list
+    reward_weights: Sequence[float] | None
+    env: Any  # an `Environment` class
+    tools: Sequence[Callable[..., Any]] | None
+    advantages: Callable[..., Any] | str | None  # shaped like `group_advantages`
+    loss: Callable[..., Any] | str | None  # shaped like `policy_loss`
+    callbacks: Sequence[Callback] | None  # each gets a step's metrics, and may return True to end the run
+    settings: Mapping[str, Any] | None  # any config key or group, dotted or nested
+
+
+def train(**arguments: Unpack[Arguments]) -> Run:
+    """Train a model by reinforcement learning. With no arguments, this is the reference run."""
+    return commands.train("train", *prepare("train", arguments))
+
+
+def sft(**arguments: Unpack[Arguments]) -> Run:
+    """Fine-tune a model on worked solutions."""
+    return commands.train("sft", *prepare("sft", arguments))
+
+
+def evaluate(**arguments: Unpack[Arguments]) -> dict[str, Any]:
+    """Score a model. Returns what `rlvr eval` prints."""
+    return commands.evaluate(*prepare("eval", arguments))
+
+
+def prepare(command: Literal["train", "sft", "eval"], arguments: Arguments) -> tuple[Config, Objects]:
+    if unknown := sorted(arguments.keys() - Arguments.__annotations__.keys()):
+        raise UserError(
+            f"There is no argument called {unknown[0]}. Choose from {', '.join(Arguments.__annotations__)}; "
+            'a config key goes in settings, as in settings={"train.steps": 20}.'
+        )
+    if arguments.get("tools"):
+        raise UserError("tools are not supported. For episodes of several turns, give an Environment class as env.")
+    if not isinstance(own := arguments.get("settings") or {}, Mapping):
+        raise UserError(f'settings is a {type(own).__name__}. Give a dict, such as {{"train.steps": 20}}.')
+    given = _Given()
+    given.add_model(arguments.get("model"), arguments.get("tokenizer"), trained=command != "eval")
+    given.add_data("data.path", "data", arguments.get("data"))
+    given.add_data("data.dev_path", "dev_data", arguments.get("dev_data"))
+    given.add_rewards(arguments.get("rewards"), arguments.get("reward_weights"))
+    for key, argument in (("env.name", "env"), ("loss.advantages", "advantages"), ("loss.function", "loss")):
+        if (code := arguments.get(argument)) is not None:
+            given.settings[key] = given.name_code(argument, code)
+    if isinstance(loss := arguments.get("loss"), str) and loss.isidentifier():  # a preset, as on the command line
+        given.settings["loss"] = given.settings.pop("loss.function")
+
+    settings = flatten(own)
+    if twice := [key for key, value in given.settings.items() if value and settings.get(key, value) != value]:
+        raise UserError(f"{twice[0]} is set by an argument, and again in settings. Leave one of the two out.")
+    settings = given.settings | settings
+    with file_errors_explained():
+        config = configure(command, with_presets(command, settings), settings)
+    callbacks = _listed(arguments.get("callbacks"))
+    if odd := [callback for callback in callbacks if not callable(callback)]:
+        raise UserError(f"callbacks holds a {type(odd[0]).__name__}. Each must be a function of a step's metrics.")
+    return config, Objects(given.models, given.data, given.code, callbacks)
+
+
+@dataclass
+class _Given:
+    """Each object gets a name, which stands for it in the config."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    models: dict[str, Callable[[Path], None]] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    code: dict[str, Any] = field(default_factory=dict)
+
+    def add_model(self, model: Any, tokenizer: Any, trained: bool) -> None:
+        if model is None or isinstance(model, str | os.PathLike):
+            if tokenizer is not None:
+                raise UserError("tokenizer goes with a loaded model. Load the model too, or leave tokenizer out.")
+            self.settings |= {} if model is None else {"model.name": os.fspath(model)}
+            return
+        loaded = LoadedModel(model, tokenizer, trained)
+        self.settings["model.name"] = name = OBJECT + loaded.name
+        self.models[name] = loaded
+
+    def add_data(self, key: str, argument: str, data: Any) -> None:
+        if isinstance(data, str | os.PathLike):
+            self.settings[key] = os.fspath(data)
+        elif data is not None:
+            self.settings[key] = name = OBJECT + argument
+            self.data[name] = data
+
+    def add_rewards(self, rewards: Any, weights: Sequence[float] | None) -> None:
+        names = [self.name_code("rewards", reward) for reward in _listed(rewards)]
+        weights = [1.0] * len(names) if weights is None else list(weights)
+        if len(weights) != len(names):
+            raise UserError(f"There are {len(names)} rewards and {len(weights)} reward_weights. Give one for each.")
+        if rewards is None:
+            return
+        if not any(weights):
+            raise UserError("rewards has nothing to train on. Give at least one reward with a weight other than 0.")
+        pairs = list(zip(names, weights, strict=True))
+        paid = [{"reward": name, "weight": weight} for name, weight in pairs if weight != 0]
+        alone = [component["weight"] for component in paid] == [1]
+        self.settings |= {
+            "reward.name": paid[0]["reward"] if alone else None,
+            "reward.function": None,
+            "reward.components": [] if alone else paid,
+        }
+        if monitors := [name for name, weight in pairs if weight == 0]:
+            self.settings["reward.monitors"] = monitors
+
+    def name_code(self, argument: str, code: Any) -> str:
+        if isinstance(code, str):
+            return code
+        if not callable(code):
+            raise UserError(f"{argument} has a {type(code).__name__}. Give a function or class, or its import path.")
+        base = OBJECT + (re.sub(r"\W", "", name_of(code)) or argument)
+        names = (base if number == 1 else f"{base}_{number}" for number in range(1, len(self.code) + 2))
+        self.code[name := next(name for name in names if name not in self.code)] = code
+        return name
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

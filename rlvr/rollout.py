@@ -1,0 +1,159 @@
+"""From prompts to scored groups, for training, evaluation and the probe. A single answer is an episode of one turn."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from rlvr.config import Config
+from rlvr.distributed import Ranks
+from rlvr.engine.cache import CacheShape
+from rlvr.engine.runner import Sampling
+from rlvr.engine.scheduler import Engine
+from rlvr.envs.environment import Play
+from rlvr.kernels.random import stream_key
+from rlvr.models.folder import ModelFolder
+from rlvr.rewards.composite import Composite
+from rlvr.types import Case, Completion, Group, Prompt, Rollout
+
+Stream = tuple[int | str, ...]  # names a family of random streams, such as (seed, "train", step)
+Progress = Callable[[int], None] | None  # is told how many rollouts have ended
+
+
+@dataclass
+class _Trajectory:
+    """A rollout under way. Ids are only ever appended, so the learner sees each action after what the sampler saw."""
+
+    prompt: Prompt
+    play: Play | None  # its episode, if there is an environment
+    ids: list[int] = field(default_factory=list)
+    actions: list[tuple[int, Completion]] = field(default_factory=list)  # each with its start in `ids`
+    out_of_room: bool = False
+
+    def completion(self) -> Completion:
+        return Completion(
+            tuple(self.ids),
+            tuple(value for _, action in self.actions for value in action.logprobs),
+            tuple(value for _, action in self.actions for value in action.entropies),
+            self.out_of_room or any(action.truncated for _, action in self.actions),
+            tuple((start, start + len(action.ids)) for start, action in self.actions) if self.play else (),
+        )
+
+
+@dataclass(frozen=True)
+class RolloutWorker:
+    engine: Engine
+    group_size: int
+    folder: ModelFolder
+    reward: Composite
+    config: Config
+    ranks: Ranks = field(default_factory=Ranks)
+
+    def roll_out(
+        self, prompts: Sequence[Prompt], stream: Stream, first: int = 0, step: int = 0, progress: Progress = None
+    ) -> tuple[list[Group], float]:
+        """A scored group for each prompt, and the seconds that scoring took. Each rank does a share, and gets all.
+
+        Randomness follows from `stream` and each prompt's number, counted from `first`. Rewards are told that `step`
+        steps have been taken.
+        """
+
+        def own_share() -> tuple[list[Rollout], float]:
+            numbered = {first + index: prompts[index] for index in self.ranks.share(len(prompts))}
+            trajectories = self._generate(numbered, stream, progress)
+            began = time.perf_counter()
+            return self._score(trajectories, step), time.perf_counter() - began
+
+        shares, size = self.ranks.gather(own_share), self.group_size
+        rollouts = [rollout for share, _ in shares for rollout in share]
+        groups = [Group(prompt, tuple(rollouts[at * size : (at + 1) * size])) for at, prompt in enumerate(prompts)]
+        return groups, max(seconds for _, seconds in shares)
+
+    def _generate(self, prompts: dict[int, Prompt], stream: Stream, progress: Progress) -> list[_Trajectory]:
+        """Each turn samples an action for every live rollout, and then asks all their environments at once."""
+        environments, size = self.reward.environments, self.group_size
+        numbers = [group * size + member for group in prompts for member in range(size)]
+
+        def key(number: int, turn: int) -> int:
+            names = ("turn", turn, number, 0) if environments else divmod(number, size)
+            return stream_key(*stream, *names)
+
+        trajectories = [_Trajectory(prompts[number // size], None) for number in numbers]
+        if environments:
+            seeds = [stream_key(*stream, number) % 2**32 for number in numbers]
+            plays = environments.start([trajectory.prompt.problem for trajectory in trajectories], seeds)
+            for trajectory, play in zip(trajectories, plays, strict=True):
+                trajectory.play = play
+        requests = [
+            request
+            for group, prompt in prompts.items()
+            for request in self.engine.add(prompt.ids, [key(group * size + member, 0) for member in range(size)])
+        ]
+        live = dict(zip(requests, zip(numbers, trajectories, strict=True), strict=True))
+
+        turns = self.config.env.max_turns if environments else 1
+        for turn in range(1, turns + 1):
+            actions: dict[int, Completion] = {}
+            while self.engine.busy:
+                actions |= self.engine.step()
+                if progress:
+                    progress(len(numbers) - len(live) + (len(actions) if turn == turns else 0))
+            for request, (_, trajectory) in live.items():
+                trajectory.actions.append((len(trajectory.ids), actions[request]))
+                trajectory.ids += actions[request].ids
+
+            observations = self._observe([trajectory for _, trajectory in live.values()])
+            for (request, (number, trajectory)), text in zip(list(live.items()), observations, strict=True):
+                if text is not None and turn < turns and (ids := self._append(trajectory, text)) is not None:
+                    self.engine.extend(request, ids, key(number, turn))
+                else:
+                    self.engine.release(request)
+                    del live[request]
+        return trajectories
+
+    def _observe(self, trajectories: Sequence[_Trajectory]) -> Sequence[str | None]:
+        """What each one's environment says to its latest action. None ends the episode."""
+        if not (environments := self.reward.environments):
+            return [None] * len(trajectories)
+        actions = [self.folder.tokenizer.decode(trajectory.actions[-1][1].ids) for trajectory in trajectories]
+        return environments.step([trajectory.play for trajectory in trajectories if trajectory.play], actions)
+
+    def _append(self, trajectory: _Trajectory, observation: str) -> list[int] | None:
+        """The observation's ids, or None if an action of full length would not fit after them."""
+        config, tokenizer, prompt = self.config, self.folder.tokenizer, trajectory.prompt
+        chat = tokenizer.is_chat(config.prompt, prompt.problem.messages)
+        ids = tokenizer.encode_observation(observation, trajectory.actions[-1][1].ids, chat, config.prompt.thinking)
+        room = min(config.env.max_tokens, self.folder.spec.context - len(prompt.ids))
+        trajectory.out_of_room = len(trajectory.ids) + len(ids) + config.rollout.max_new_tokens > room
+        if trajectory.out_of_room:
+            return None
+        trajectory.ids += ids
+        return ids
+
+    def _score(self, trajectories: Sequence[_Trajectory], step: int) -> list[Rollout]:
+        if environments := self.reward.environments:
+            ends = environments.finish([trajectory.play for trajectory in trajectories if trajectory.play])
+            cases = [
+                Case(episode.transcript, trajectory.prompt.problem, tuple(trajectory.ids), episode, outcome)
+                for trajectory, (episode, outcome) in zip(trajectories, ends, strict=True)
+            ]
+        else:
+            cases = [
+                Case(self.folder.tokenizer.decode(trajectory.ids), trajectory.prompt.problem, tuple(trajectory.ids))
+                for trajectory in trajectories
+            ]
+        return [
+            Rollout(trajectory.completion(), case.response, verdict, case.episode)
+            for trajectory, case, verdict in zip(trajectories, cases, self.reward.score_all(cases, step), strict=True)
+        ]
+
+
+def cache_shape(config: Config, prompts: Sequence[Prompt], count: int, group_size: int) -> CacheShape:
+    """What an engine would need to hold groups for `count` of these prompts at once."""
+    longest, rows, new = max(len(prompt.ids) for prompt in prompts), count * group_size, config.rollout.max_new_tokens
+    if config.env.name:  # each episode so far is a prompt of its own
+        return CacheShape(rows, rows, longest + config.env.max_tokens - new, new)
+    return CacheShape(rows, count, longest, new)
+
+
+def sampling_rule(config: Config, folder: ModelFolder, temperature: float) -> Sampling:
+    return Sampling(temperature, config.rollout.top_p, config.logprob_temperature, folder.tokenizer.stop_ids)

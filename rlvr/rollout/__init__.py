@@ -1,1 +1,0 @@
-"""From problems to scored groups. Training, evaluation and the probe all go through here."""

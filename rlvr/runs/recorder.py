@@ -1,0 +1,53 @@
+"""Writes a run as it goes. Every rank calls this, the main one alone writes, and all learn of its faults."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from rlvr.console import say
+from rlvr.distributed import Ranks
+from rlvr.runs.checkpoints import Checkpoints, RunState, provenance
+from rlvr.runs.folder import EVALS, RunFolder, best_step
+from rlvr.types import Record
+
+
+class Log(Protocol):
+    def step(self, metrics: Record, rollouts: Iterable[Record]) -> Record:
+        """Returns the metrics as they were written."""
+
+    def evaluation(self, record: Record) -> None: ...
+
+
+class Recorder:
+    def __init__(
+        self, run: RunFolder, manifest: Mapping[str, Any], keep: int, saved: int, log: Log | None, ranks: Ranks
+    ) -> None:
+        """`saved` is the step of the newest checkpoint. Only the main rank has a `log`."""
+        self.run, self._checkpoints, self._origin = run, Checkpoints(run, manifest["run_id"]), provenance(manifest)
+        self._keep, self._saved, self._log, self._lead = keep, saved, log, ranks.lead
+        self._evals: list[Record] = self._lead(lambda: list(run.stream(EVALS)))
+
+    def step(self, metrics: Record, rollouts: Iterable[Record]) -> Record:
+        return self._lead(lambda: self._log.step(metrics, rollouts) if self._log else metrics)
+
+    def has_evaluated(self, step: int) -> bool:
+        return any(record["step"] == step for record in self._evals)
+
+    def evaluation(self, record: Record, state: RunState) -> None:
+        """The best weights so far are saved."""
+        self._lead(lambda: self._log.evaluation(record) if self._log else None)
+        self._evals.append(record)
+        if best_step(self._evals) == state.step:
+            self.save(state)
+
+    def save(self, state: RunState, announced: bool = False) -> None:
+        if self._saved != state.step:
+            self._lead(lambda: self._checkpoints.save(state, self._origin))
+            self._saved = state.step
+            self.prune(state)
+        if announced and state.step and self._log:
+            say(f"Saved after step {state.step}.")
+
+    def prune(self, state: RunState) -> None:
+        """Only while the present weights are on the disk, since an older checkpoint may yet be resumed from."""
+        if self._saved == state.step:
+            self._lead(lambda: self._checkpoints.prune(self._keep, best_step(self._evals)))

@@ -1,0 +1,51 @@
+"""A run, as a script sees it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlvr.errors import file_errors_explained
+from rlvr.runs.checkpoints import Checkpoints
+from rlvr.runs.folder import EVALS, METRICS, RunFolder, best_step, open_run
+
+
+@dataclass(frozen=True)
+class Run:
+    """Each property reads the run folder afresh."""
+
+    path: Path
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One dict for each step."""
+        return RunFolder(self.path).records(METRICS)
+
+    @property
+    def evals(self) -> list[dict[str, Any]]:
+        """One dict for each evaluation on the development set."""
+        return RunFolder(self.path).records(EVALS)
+
+    @property
+    def last(self) -> Path | None:
+        """The newest checkpoint. None before the first is saved."""
+        saved = self._checkpoints()
+        return saved[max(saved)] if saved else None
+
+    @property
+    def best(self) -> Path | None:
+        """The checkpoint that did best on the development set. None with no evaluation."""
+        saved = self._checkpoints()
+        step = best_step([record for record in self.evals if record["step"] in saved])
+        return saved[step] if step else None
+
+    def _checkpoints(self) -> dict[int, Path]:
+        folder = RunFolder(self.path)
+        checkpoints = Checkpoints(folder, folder.read_manifest()["run_id"])
+        return {step: checkpoints.path(step) for step in checkpoints.steps() if checkpoints.record(step)}
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """Open a run folder, finished or not."""
+    with file_errors_explained():
+        return Run(open_run(os.fspath(folder)).path)

@@ -1,0 +1,102 @@
+"""A plan, loaded onto its device: the policy with its optimiser, the learner, and the workers that sample from it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+
+from rlvr.algo.curriculum import PromptSampler
+from rlvr.config.training import CROSS_ENTROPY
+from rlvr.engine.backend import Backend, Purpose
+from rlvr.engine.memory import capacity
+from rlvr.hardware import computing_on
+from rlvr.learner.learner import Learner
+from rlvr.learner.optimizer import Optimizer
+from rlvr.models.folder import ModelFolder
+from rlvr.models.loaded import LoadedModel
+from rlvr.models.policy import NativePolicy, Policy
+from rlvr.monitor.metrics import eval_metrics
+from rlvr.plan import Plan
+from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
+from rlvr.runs.checkpoints import RunState
+from rlvr.types import Prompt, Record
+
+
+class Runtime:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, config, supervised = plan, plan.config, plan.command == "sft"
+        self.backend = Backend(plan.folder.spec, plan.device, plan.dtype, config.rollout)
+        policy = self._load(plan.folder)
+        optimizer = Optimizer(policy.parameters(), config.optim)
+        if optimizer.has_masters:
+            policy.read(optimizer.masters)
+        problems = len(plan.targets if supervised else plan.data.train)
+        prompts = PromptSampler(problems, config.train, config.rollout.group_size, config.seed, config.data.shuffle)
+        self.state = RunState(0, policy, optimizer, prompts)
+        if plan.resume and plan.resume.step:
+            plan.resume.checkpoints.restore(plan.resume.step, self.state)
+        self.learner = Learner(
+            policy,
+            optimizer,
+            CROSS_ENTROPY if supervised else config.loss,
+            config.rollout,
+            plan.sizes.micro_batch_tokens,
+            passes=1 if supervised else config.train.updates_per_batch,
+            minibatches=1 if supervised else config.train.minibatches,
+            reference=self._load(plan.reference, frozen=True) if plan.reference else None,
+            loss_function=plan.loss_function,
+            ranks=plan.ranks,
+            deterministic=config.deterministic,
+        )
+
+    @cached_property
+    def rollouts(self) -> RolloutWorker:
+        """Of the training problems. It lasts, so that its cache is allocated and its graphs are captured once."""
+        config = self.plan.config
+        count, size = config.train.prompts_per_step, config.rollout.group_size
+        return self.worker("train", self.plan.data.train, count, size, config.rollout.temperature)
+
+    def evaluate(self) -> Record:
+        """With the same random numbers at every step, so that differences between steps are the model's."""
+        config, prompts, step = self.plan.config, self.plan.data.dev, self.state.step
+        worker = self.worker("eval", prompts, len(prompts), config.eval.samples, config.eval_temperature)
+        groups, _ = worker.roll_out(prompts, (config.seed, "eval"), step=step)
+        return {"step": step, **eval_metrics(groups), "right_by_problem": [group.right for group in groups]}
+
+    def worker(
+        self, purpose: Purpose, prompts: Sequence[Prompt], count: int, size: int, temperature: float
+    ) -> RolloutWorker:
+        """For groups of `size` on `count` of the prompts at a time."""
+        plan = self.plan
+        wanted = cache_shape(plan.config, prompts, plan.ranks.most(count), size)
+        room = capacity(wanted, plan.folder.spec, plan.device, plan.dtype, plan.sizes.cache_gib)
+        sampling = sampling_rule(plan.config, plan.folder, temperature)
+        engine = self.backend.engine(purpose, self.state.policy, sampling, wanted.siblings, room)
+        return RolloutWorker(engine, size, plan.folder, plan.reward, plan.config, plan.ranks)
+
+    def _load(self, folder: ModelFolder, frozen: bool = False) -> Policy:
+        decoder = folder.load(self.plan.device, self.plan.dtype).requires_grad_(not frozen)
+        return NativePolicy(folder, decoder, self.backend.logprob_kernels, self.plan.sizes.recompute)
+
+
+@contextmanager
+def open_runtime(plan: Plan) -> Iterator[Runtime]:
+    """A model that the user has loaded shares the policy's weights meanwhile, and keeps them afterwards."""
+    with ExitStack() as stack:
+        stack.enter_context(computing_on(plan.device, plan.config.deterministic))
+        model = plan.objects.models.get(plan.config.model.name)
+        loaded = stack.enter_context(model.lent()) if isinstance(model, LoadedModel) else None
+        runtime = plan.ranks.together(lambda: _ready(plan))
+        if loaded:
+            policy = runtime.state.policy
+            loaded.share(policy.in_transformers(policy.parameters()))
+            if loaded.dtype.itemsize > plan.dtype.itemsize:  # it has room for the digits that only the masters hold
+                stack.callback(loaded.share, policy.in_transformers(runtime.state.optimizer.masters))
+        yield runtime
+
+
+def _ready(plan: Plan) -> Runtime:
+    """A cache that does not fit, or a graph that cannot be captured, is found before anything is written."""
+    runtime = Runtime(plan)
+    if plan.command != "sft":
+        _ = runtime.rollouts
+    return runtime

@@ -9,8 +9,8 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from rlvr.hardware import pick_device
 from rlvr.data.preferences import pair_accuracy
+from rlvr.hardware import pick_device
 from rlvr.rewards.judges.rubric_model import RubricModel
 from rlvr.rewards.rubric_file import Item, read_rubric
 from rlvr.types import Problem

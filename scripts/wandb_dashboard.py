@@ -37,7 +37,7 @@ PANELS = {
         "Entropy": ["entropy"],
     },
     "Health and speed": {
-        "Sampler against trainer": ["logprob_gap"],
+        "Engine against trainer": ["logprob_gap"],
         "Tokens a second": ["tokens_per_second"],
         "Seconds a step": ["sample_seconds", "reward_seconds", "update_seconds"],
         "Peak memory in GiB": ["peak_memory_gib"],

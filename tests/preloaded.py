@@ -13,7 +13,7 @@ for name in (
         "transformers.models.qwen3.modeling_qwen3",
         "transformers.tokenization_utils_tokenizers",
     ),
-    *("rlvr.evaluation", "rlvr.probe", "rlvr.session", "tests.killable"),
+    *("rlvr.commands", "tests.killable"),
 ):
     importlib.import_module(name)
 compose_jobs([])

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from rlvr.engine.scheduler import Sampler
+from rlvr.engine.scheduler import Engine
 from rlvr.models.folder import open_model
 from tests import tiny
 from tests.replay import replay
@@ -90,9 +90,9 @@ def test_training_and_evaluation_read_and_score_alike(train, tmp_path, monkeypat
     open_model(str(folder)).export(tmp_path / "parrot", dict(parrot.named_parameters()))
     for name in "ab":
         (tmp_path / f"{name}.csv").write_text(f"problem,answer\n{name},7\n")
-    seen, sample = [], Sampler.sample
+    seen, sample = [], Engine.sample
     monkeypatch.setattr(
-        Sampler, "sample", lambda self, prompts, *rest: seen.append(prompts) or sample(self, prompts, *rest)
+        Engine, "sample", lambda self, prompts, *rest: seen.append(prompts) or sample(self, prompts, *rest)
     )
 
     run = train(

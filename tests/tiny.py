@@ -11,11 +11,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from rlvr.config.training import LossConfig, OptimConfig, RolloutConfig
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.runner import Sampling
-from rlvr.engine.scheduler import Sampler
+from rlvr.engine.scheduler import Engine
+from rlvr.kernels.random import stream_key
+from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.learner.learner import Learner
 from rlvr.learner.optimizer import Optimizer
 from rlvr.models.folder import open_model
-from rlvr.types import Completion, Group, Problem, Prompt, Rollout, Verdict
+from rlvr.models.policy import NativePolicy
+from rlvr.types import Completion, Group, Problem, Prompt, Rollout, TrainSample, Verdict
 
 CPU = torch.device("cpu")
 EOS, BOS = 0, 1
@@ -92,15 +95,38 @@ def fix_logits(model, logits):
     return model
 
 
-def make_sampler(model, group_size=4, temperature=0.8, top_p=0.9, stop_ids=(EOS,), capture=None, **capacity):
-    extent = CacheShape(**{"rows": 16, "prompts": 4, "prompt_span": 40, "suffix_span": 12} | capacity)
-    return Sampler(model, Sampling(temperature, top_p, temperature or 1.0, stop_ids), group_size, extent, capture)
+def make_engine(model, group_size=4, temperature=0.8, top_p=0.9, stop_ids=(EOS,), capture=None, **capacity):
+    shape = CacheShape(**{"rows": 16, "prompts": 4, "prompt_span": 40, "suffix_span": 12} | capacity)
+    return Engine(model, Sampling(temperature, top_p, temperature or 1.0, stop_ids), group_size, shape, capture)
 
 
-def make_learner(model, lr=0.0, temperature=0.8, micro_batch_tokens=4096, mask_truncated=False):
-    optimizer = Optimizer(model, OptimConfig(lr, 0.0, 1.0, master_weights=True))
-    rollout = RolloutConfig(8, temperature, 0.9, 40, None, False, "torch")
-    return Learner(model, optimizer, LossConfig("reinforce", True, mask_truncated), rollout, micro_batch_tokens)
+def sample(engine, prompts, stream):
+    """A full group of completions for each prompt, with the random streams that training would give them."""
+    members = range(engine._siblings)
+    groups = [
+        engine.add(prompt, [stream_key(*stream, number, member) for member in members])
+        for number, prompt in enumerate(prompts)
+    ]
+    ended = {}
+    while engine.busy:
+        ended |= engine.step()
+    for request in ended:
+        engine.release(request)
+    return [[ended[request] for request in group] for group in groups]
+
+
+def make_learner(model, temperature=0.8, micro_batch_tokens=4096, recompute=False, kernels=None, **loss):
+    policy = NativePolicy(None, model, kernels or LogprobKernels(), recompute)
+    rollout = RolloutConfig(temperature=temperature, max_new_tokens=40)
+    return Learner(
+        policy, Optimizer(policy.parameters(), OptimConfig()), LossConfig(**loss), rollout, micro_batch_tokens
+    )
+
+
+def learn(learner, groups, advantages, rate=0.0):
+    """One step of the learner on groups, with an advantage for each rollout."""
+    pairs = zip(groups, advantages, strict=True)
+    return learner.step([TrainSample.of_group(*pair, learner.loss.mask_truncated) for pair in pairs], rate)
 
 
 def make_group(prompt, completions, rewards):

@@ -20,7 +20,7 @@ from rlvr.engine.backend import Backend
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.runner import ModelRunner, Sampling
-from rlvr.engine.scheduler import Sampler
+from rlvr.engine.scheduler import Engine
 from rlvr.hardware import pick_dtype
 from rlvr.models.folder import open_model
 from rlvr.models.weights import unfused
@@ -60,12 +60,12 @@ def graphs(form: Form, scratch: Path) -> Iterator[Row]:
     settings = model, Sampling(0.8, 0.9, 0.8, (0, 3)), 2, CacheShape(3, 2, 27, 100 if on_gpu else 4)
     if not on_gpu:
         rlvr.engine.graphs.STEPS_PER_SYNC = 2  # spares the interpreter the idle steps
-    eager, learner = Sampler(*settings), tiny.make_learner(model, lr=0.02)
+    eager, learner = Engine(*settings), tiny.make_learner(model, lr=0.02)
     for name in ("torch", "Triton"):
         runner = ModelRunner
         if name == "Triton":  # imported late, so that torch's rows appear even without it
             from rlvr.engine.triton_runner import TritonRunner as runner
-        graphed = Sampler(*settings, CudaCapture(torch.cuda.Stream()) if on_gpu else TritonRecording, runner)
+        graphed = Engine(*settings, CudaCapture(torch.cuda.Stream()) if on_gpu else TritonRecording, runner)
         for moment in ("before", "after"):
             if moment == "after":
                 learner.step([tiny.make_group(PROMPTS[0], [[5, 6], [7, 8]], [1, 0])], [[(1.0,), (-1.0,)]])

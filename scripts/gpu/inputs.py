@@ -10,8 +10,8 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
-from rlvr.config.schema import build_config
 from rlvr.config import Config, flatten, nest
+from rlvr.config.schema import build_config
 from scripts.gpu.form import Form
 from tests.kernels.triton.shapes import SHAPES
 

@@ -4,8 +4,7 @@ from itertools import product
 
 import pytest
 
-from rlvr.algo.advantages import step_advantages
-from rlvr.algo.returns import group_returns, is_mixed, turn_returns
+from rlvr.algo.advantages import group_returns, is_mixed, step_advantages, turn_returns
 from rlvr.cli.compose import compose_jobs
 from rlvr.types import Episode, Turn
 from tests import tiny

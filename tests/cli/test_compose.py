@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from rlvr.cli.compose import CONFIGS, compose_jobs
-from rlvr.config.schema import KEYS
 from rlvr.config.inputs import ModelConfig
+from rlvr.config.schema import KEYS
 from rlvr.config.training import OptimConfig
 from rlvr.errors import UserError
 

@@ -34,7 +34,7 @@ def pretend_gpu(monkeypatch):
     """A model that says it is on a GPU. Streams are distinct objects, and a sampler is just its arguments."""
     monkeypatch.setattr(torch, "cuda", MagicMock(Stream=object))
     monkeypatch.setattr(backend, "CudaCapture", lambda stream: stream)
-    monkeypatch.setattr(backend, "Sampler", lambda *arguments: arguments[-2:])
+    monkeypatch.setattr(backend, "Engine", lambda *arguments: arguments[-2:])
     monkeypatch.setattr(backend, "triton_kernels", lambda _: Kernels("triton", fused.TritonRunner, TRITON_LOGPROBS))
     return MagicMock(device=torch.device("cuda"))
 

@@ -9,7 +9,7 @@ from rlvr.engine.c_runner import CRunner
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.parity import c_differences
 from rlvr.engine.runner import Sampling
-from rlvr.engine.scheduler import Sampler
+from rlvr.engine.scheduler import Engine
 from rlvr.errors import UserError
 from tests import tiny
 from tests.engine.recording import assert_same
@@ -35,7 +35,7 @@ def test_the_step_agrees_with_its_reference_and_reads_no_unused_cache(shape):
 def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes):
     folder = tiny.write_model(tmp_path, family, **changes)
     sampling, reference = Sampling(0.8, 0.9, 0.8, ()), tiny.load_reference(folder)
-    sampler = Sampler(tiny.load(folder), sampling, 2, CacheShape(6, 3, 27, 40), runner=CRunner)
+    sampler = Engine(tiny.load(folder), sampling, 2, CacheShape(6, 3, 27, 40), runner=CRunner)
     for prompt, group in zip(PROMPTS, sampler.sample(PROMPTS, (0,)), strict=True):
         for each in group:
             expected = tiny.reference_logprobs(reference, prompt, each.ids, 0.8)
@@ -46,7 +46,7 @@ def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes
 def test_it_draws_the_references_tokens_across_retirement_refill_and_updates(model, monkeypatch, temperature, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     settings = model, Sampling(temperature, 0.9, 1.0, (0, 3, 4)), 8, CacheShape(21, 4, 27, 12)
-    native, reference = Sampler(*settings, runner=CRunner), Sampler(*settings)
+    native, reference = Engine(*settings, runner=CRunner), Engine(*settings)
     learner, advantages = tiny.make_learner(model, lr=0.02), [(1.0,)] + [(-0.5,)] * 7
     for step in range(2):
         groups = reference.sample(PROMPTS * 2, (step,))
@@ -57,7 +57,7 @@ def test_it_draws_the_references_tokens_across_retirement_refill_and_updates(mod
 @pytest.mark.parametrize("damaged", ["qkv", "gate_up"])
 @torch.no_grad()
 def test_nan_in_a_decode_step_is_reported(model, monkeypatch, damaged):
-    sampler = Sampler(model, Sampling(0.8, 0.9, 0.8, ()), 1, CacheShape(1, 1, 3, 3), runner=CRunner)
+    sampler = Engine(model, Sampling(0.8, 0.9, 0.8, ()), 1, CacheShape(1, 1, 3, 3), runner=CRunner)
     prefill = CRunner.prefill
 
     def prefill_and_damage(*arguments):

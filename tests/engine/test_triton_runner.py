@@ -11,7 +11,7 @@ from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.parity import random_decoder, random_state, triton_differences
 from rlvr.engine.runner import ModelRunner, Sampling
-from rlvr.engine.scheduler import Sampler
+from rlvr.engine.scheduler import Engine
 from rlvr.engine.triton_runner import TritonRunner
 from rlvr.kernels.triton import attention
 from rlvr.models.decoder import Decoder
@@ -42,7 +42,7 @@ def test_every_kernel_agrees_with_its_reference(monkeypatch, shape, dtype):
 def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes):
     folder = tiny.write_model(tmp_path, family, **changes)
     sampling, reference = Sampling(0.8, 0.9, 0.8, ()), tiny.load_reference(folder)
-    sampler = Sampler(tiny.load(folder).to(DEVICE), sampling, 2, CacheShape(2, 1, 3, 5), runner=TritonRunner)
+    sampler = Engine(tiny.load(folder).to(DEVICE), sampling, 2, CacheShape(2, 1, 3, 5), runner=TritonRunner)
     for each in sampler.sample(PROMPTS[:1], (0,))[0]:
         expected = tiny.reference_logprobs(reference, PROMPTS[0], each.ids, 0.8)
         assert each.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
@@ -50,9 +50,9 @@ def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes
 
 def compare_across_an_update(model, capture, prompts, sampling, group_size, capacity):
     model = model.to(DEVICE)
-    graphed = Sampler(model, sampling, group_size, capacity, capture, TritonRunner)
+    graphed = Engine(model, sampling, group_size, capacity, capture, TritonRunner)
     reference, learner = (
-        Sampler(model, sampling, group_size, capacity, runner=ModelRunner),
+        Engine(model, sampling, group_size, capacity, runner=ModelRunner),
         tiny.make_learner(model, lr=0.02),
     )
     for step, batch in enumerate([prompts, prompts[:1]]):
@@ -75,10 +75,10 @@ def test_a_recorded_step_equals_the_reference_across_retirement_refill_and_updat
 def test_the_recording_exposes_a_tensor_that_only_a_triton_kernel_reads(model, monkeypatch):
     monkeypatch.setattr("rlvr.engine.graphs.STEPS_PER_SYNC", 1)
     settings = model.to(DEVICE), Sampling(0.8, 1.0, 0.8, ()), 1, CacheShape(1, 1, 3, 2)
-    graphed = Sampler(*settings, TritonRecording, TritonRunner)
+    graphed = Engine(*settings, TritonRecording, TritonRunner)
     model.norm.weight.data = model.norm.weight.data * 2
     with pytest.raises(AssertionError):
-        assert_same(graphed.sample(PROMPTS[:1], (0,)), Sampler(*settings).sample(PROMPTS[:1], (0,)))
+        assert_same(graphed.sample(PROMPTS[:1], (0,)), Engine(*settings).sample(PROMPTS[:1], (0,)))
 
 
 @pytest.mark.parametrize(
@@ -124,5 +124,5 @@ def test_a_cuda_graph_equals_the_reference_across_retirement_refill_and_updates(
 def test_sampling_repeats_bit_for_bit(generator):  # noqa: F811
     model = random_decoder(replace(SHAPES["qwen3"], layers=2), HALF, generator)
     sampling, capture = Sampling(0.8, 0.9, 0.8, tuple(range(2000))), CudaCapture(torch.cuda.Stream())
-    sampler = Sampler(model, sampling, 8, CacheShape(64, 16, 27, 200), capture, TritonRunner)
+    sampler = Engine(model, sampling, 8, CacheShape(64, 16, 27, 200), capture, TritonRunner)
     assert sampler.sample(PROMPTS * 4, (0,)) == sampler.sample(PROMPTS * 4, (0,))

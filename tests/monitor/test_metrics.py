@@ -76,8 +76,8 @@ def test_a_skipped_update_is_announced_and_summarised():
 def test_a_stale_copy_of_the_weights_trips_the_gap_alarm(model_folder, model):
     """Trap 15."""
     stale, live, learner = (
-        tiny.make_sampler(tiny.load(model_folder)),
-        tiny.make_sampler(model),
+        tiny.make_engine(tiny.load(model_folder)),
+        tiny.make_engine(model),
         tiny.make_learner(model, lr=0.01),
     )
 

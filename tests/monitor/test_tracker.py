@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlvr.config.outputs import WandbConfig
+from rlvr.config.trackers import WandbConfig
 from rlvr.monitor import tracker
 from rlvr.runs.folder import EVALS, METRICS, ROLLOUTS, RunFolder
 from tests import tiny
@@ -36,7 +36,7 @@ main(sys.argv[1:])
 """
 TRACK_THEN_WAIT = """
 from pathlib import Path
-from rlvr.config.outputs import WandbConfig
+from rlvr.config.trackers import WandbConfig
 from rlvr.runs.folder import RunFolder
 from rlvr.monitor.tracker import Tracker
 

@@ -20,7 +20,7 @@ KILLED_IN = [
     *["Checkpoints.save"] * 5,
     *["write_weights", "ModelFolder.export", "Checkpoints.prune", "_delete_within", "_delete_within"],
     *["RunFolder.write", "RunFolder.replace", "RunFolder.append", "Logger.step", "_Loop._close_step"],
-    *["Optimizer.step", "Learner.step", "Sampler.sample", "BaseTrainer.evaluate", "_Loop.run"],
+    *["Optimizer.step", "Learner.step", "Engine.sample", "BaseTrainer.evaluate", "_Loop.run"],
 ]
 
 
@@ -59,13 +59,13 @@ def test_a_signal_saves_the_last_whole_step_and_exits(command, tmp_path, number)
     moments = {}  # by function and steps logged: its first line then
 
     def note(function, count):
-        if function in ("Sampler.sample", "Optimizer.step", "BaseTrainer.evaluate", "write_weights"):
+        if function in ("Engine.sample", "Optimizer.step", "BaseTrainer.evaluate", "write_weights"):
             moments.setdefault((function, len(tiny.read_log("unbroken", "metrics"))), (function, count))
 
     killable.traced_train(command("unbroken"), note)
     # Sampling and evaluation are abandoned; an update or a save is finished first.
     for function, before, saved in [
-        ("Sampler.sample", 1, 1),
+        ("Engine.sample", 1, 1),
         ("Optimizer.step", 4, 5),
         ("BaseTrainer.evaluate", 4, 4),
         ("write_weights", 3, 3),

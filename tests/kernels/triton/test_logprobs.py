@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from rlvr.engine.parity import random_decoder, relative_error
+from rlvr.kernels.head import token_logprobs
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
-from rlvr.kernels.head import token_logprobs
 from tests.kernels.triton.interpreter import DEVICE, HALF
 from tests.kernels.triton.shapes import SHAPES
 

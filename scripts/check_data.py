@@ -50,7 +50,7 @@ def save(path: Path, pairs: list[tuple[str, str]]) -> str:
 
 
 def load(path, **changes):
-    return load_dataset(replace(CONFIG, path=str(path), **changes), BoxedReward())
+    return load_dataset(replace(CONFIG, path=str(path), **changes), BoxedReward(), {})
 
 
 def pairs_of(data):

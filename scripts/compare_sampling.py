@@ -6,11 +6,11 @@ ask for the last digit of a number; the others ask for the whole number, which n
 
 import argparse
 import contextlib
+import io
 import json
 import math
 import random
 import tempfile
-import time
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -19,11 +19,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
+from rlvr import commands
 from rlvr.cli.compose import compose_jobs
-from rlvr.distributed import Ranks
-from rlvr.plan import plan_run
-from rlvr.runs.folder import RunFolder
-from rlvr.trainer import Trainer
+from rlvr.runs.run import Run
+from rlvr.types import Objects
 
 METHODS = {
     "plain": [],
@@ -69,16 +68,20 @@ def write_task(start: str) -> None:
 
 def steps_to_target(overrides: list[str]) -> tuple[list[dict[str, float]], bool]:
     """The metrics of the steps up to the first evaluation that reaches the target, and whether one did."""
-    (config,) = compose_jobs([*SETTINGS, *overrides])
-    trainer = Trainer(plan_run("train", config, RunFolder(Path("unused")), Ranks()))
-    steps: list[dict[str, float]] = []
-    while 8 * sum(each["groups"] for each in steps) < MOST_ROLLOUTS:
-        began = time.process_time()  # of the one thread, so other jobs on the machine do not count
-        metrics, _ = trainer.update(trainer.roll_out(len(steps) + 1))
-        steps.append(metrics | {"seconds": time.process_time() - began})
-        if len(steps) % config.eval.every == 0 and trainer.evaluate(len(steps))["accuracy"] >= TARGET:
-            return steps, True
-    return steps, False
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        own = [f"run.dir={folder}", f"train.steps={MOST_ROLLOUTS}", "checkpoint.every=0", "wandb.mode=disabled"]
+        (config,) = compose_jobs([*SETTINGS, *overrides, *own])
+        steps: list[dict[str, float]] = []
+
+        def reached() -> bool:
+            return any(record["accuracy"] >= TARGET for record in Run(Path(folder)).evals if record["step"])
+
+        def enough(metrics: dict[str, float]) -> bool:
+            steps.append(metrics | {"seconds": metrics["step_seconds"]})
+            return reached() or 8 * sum(step["groups"] for step in steps) >= MOST_ROLLOUTS
+
+        commands.train("train", config, Objects(callbacks=[enough]))
+        return steps, reached()
 
 
 def spread(values: list[float], form: str) -> str:

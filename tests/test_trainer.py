@@ -4,8 +4,8 @@ from itertools import groupby
 import pytest
 import torch
 
+from rlvr import trainer
 from rlvr.cli.main import main
-from rlvr.trainer import Trainer
 from tests import tiny
 
 REWARDS = "reward.function=tests.rewards.examples"
@@ -86,7 +86,9 @@ def test_a_closed_pipe_does_not_end_a_run(train, monkeypatch):
 
 
 def test_running_out_of_memory_while_sampling_saves_the_run(refusal, monkeypatch, tmp_path):
-    roll_out = Trainer.roll_out
-    monkeypatch.setattr(Trainer, "roll_out", lambda self, step: roll_out(self, step) if step < 3 else bytes(2**60))
+    roll_out = trainer.roll_out
+    monkeypatch.setattr(
+        trainer, "roll_out", lambda runtime, step: roll_out(runtime, step) if step < 3 else bytes(2**60)
+    )
     assert "ran out of memory" in refusal("run.dir=run")
     assert tiny.saved_steps(tmp_path / "run") == [2]

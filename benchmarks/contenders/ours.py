@@ -49,7 +49,7 @@ def _planned_bytes(work: Work, batches: Sequence[Batch], sizes: Sizes) -> int:
     footprint = Footprint(open_model(work.model).spec, torch.device(work.device), getattr(torch, work.dtype))
     prompts, longest = len(batches[0]), max(len(each.ids) for batch in batches for each in batch)
     step = CacheShape(prompts * GROUP_SIZE, prompts, longest, work.new_tokens)
-    return sum(training_needs(footprint, True, step, None, sizes).values())
+    return sum(training_needs(footprint, step, None, sizes).values())
 
 
 def _run(work: Work, batches: Sequence[Batch], scratch: Path) -> Path:

@@ -6,12 +6,11 @@ from statistics import fmean
 import pytest
 
 from rlvr.algo.curriculum import PromptSampler, chance_of_signal
-from rlvr.cli.compose import compose_jobs
+from rlvr.config.training import TrainConfig
 
 
-@pytest.fixture(scope="module")
-def config():
-    return compose_jobs(["train.curriculum=true", "train.prompts_per_step=4"])[0]
+def new_sampler():
+    return PromptSampler(60, TrainConfig(prompts_per_step=4, curriculum=True), 8, seed=0, shuffle=True)
 
 
 @pytest.mark.parametrize(("right", "wrong"), [(0, 0), (0, 8), (3, 5), (15, 1)])
@@ -21,15 +20,15 @@ def test_the_chance_of_signal_is_the_posterior_mean(right, wrong):
     assert chance_of_signal(right, wrong, 8) == pytest.approx(fmean(1 - p**8 - (1 - p) ** 8 for p in rates), abs=0.01)
 
 
-def test_the_curriculum_favours_middling_problems_and_revisits_the_rest(config):
-    rng, dealer, seen = random.Random(0), PromptSampler(config, 60), Counter()
+def test_the_curriculum_favours_middling_problems_and_revisits_the_rest():
+    rng, sampler, seen = random.Random(0), new_sampler(), Counter()
     rates = [0.5] * 6 + [0] * 27 + [1] * 27
     for step in range(600):
-        indices = next(dealer.rounds())
+        indices = next(sampler.rounds())
         assert len(set(indices)) == 4
-        dealer = dealer.after(indices, [[float(rng.random() < rates[index]) for _ in range(8)] for index in indices])
+        sampler = sampler.after(indices, [[float(rng.random() < rates[index]) for _ in range(8)] for index in indices])
         seen.update(indices if step >= 100 else ())
     assert sum(seen[index] for index in range(6)) > 0.5 * seen.total()
     assert len(seen) == 60
-    restored = PromptSampler(config, 60).restored(json.loads(json.dumps(dealer.state())))
-    assert next(restored.rounds()) == next(dealer.rounds())
+    restored = new_sampler().restored(json.loads(json.dumps(sampler.state())))
+    assert next(restored.rounds()) == next(sampler.rounds())

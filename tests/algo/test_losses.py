@@ -2,17 +2,18 @@
 
 import random
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from statistics import fmean, mean, stdev
 
 import pytest
 import torch
 
-from rlvr.algo.advantages import step_advantages
+from rlvr.algo.advantages import group_advantages, step_advantages
 from rlvr.cli.compose import compose_jobs
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.reference.nucleus import over_nucleus
 from rlvr.learner.optimizer import learning_rate
+from rlvr.models.policy import NativePolicy
 from rlvr.models.weights import unfused
 from rlvr.types import Completion
 from tests import tiny
@@ -50,17 +51,21 @@ def second_update(folder, groups, loss, moved, micro_batch_tokens=4096):
     """The step, and the gradient of its second update, before which the weights move by `moved`."""
     model, gradients = tiny.load(folder), []
     learner = tiny.make_learner(model, micro_batch_tokens=micro_batch_tokens)
-    learner = replace(learner, loss=loss, updates=2, reference=tiny.load(folder) if loss.kl else None)
+    learner = replace(
+        learner, loss=loss, passes=2, reference=NativePolicy(None, tiny.load(folder)) if loss.kl else None
+    )
     step = learner.optimizer.step
 
-    def spy():
+    def spy(rate):
         gradients.append(unfused(model.spec, {name: each.grad.clone() for name, each in model.named_parameters()}))
         perturb(unfused(model.spec, dict(model.named_parameters())), moved)
-        return step()
+        return step(rate)
 
     learner.optimizer.step = spy
-    advantages = step_advantages([[tuple(group.rewards)] for group in groups], loss.advantage_scale)
-    return learner.step(groups, advantages), gradients[1]
+    advantages = step_advantages(
+        [[tuple(group.rewards)] for group in groups], partial(group_advantages, scale=loss.advantage_scale)
+    )
+    return tiny.learn(learner, groups, advantages), gradients[1]
 
 
 def paper_loss(name, model, old_model, groups, kl=0.0, importance_cap=None):
@@ -133,7 +138,7 @@ def test_each_loss_raises_a_tiny_policys_reward(train, name):
 
 def test_batch_scaling_divides_by_the_deviation_of_all_rewards():
     spread = stdev(value for each in REWARDS for value in each) + 1e-4
-    found = step_advantages([[tuple(each)] for each in REWARDS], "batch")
+    found = step_advantages([[tuple(each)] for each in REWARDS], partial(group_advantages, scale="batch"))
     expected = [(value - mean(each)) / spread for each in REWARDS for value in each]
     assert [value for each in found for (value,) in each] == pytest.approx(expected)
 

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from rlvr.algo.advantages import group_returns, is_mixed, step_advantages, turn_returns
+from rlvr.algo.advantages import group_advantages, group_returns, is_mixed, step_advantages, turn_returns
 from rlvr.cli.compose import compose_jobs
 from rlvr.types import Episode, Turn
 from tests import tiny
@@ -83,7 +83,7 @@ def test_shaping_changes_turn_level_advantages_only(base, seed):
     group = random_group(random.Random(seed))
 
     def advantages(**changes):
-        return step_advantages([group_returns(group, with_env(base, **changes))], "group")[0]
+        return step_advantages([group_returns(group, with_env(base, **changes).returns)], group_advantages)[0]
 
     plain = [first for (first,) in advantages()]
     assert [first for (first,) in advantages(shaping=1)] == pytest.approx(plain)
@@ -93,8 +93,8 @@ def test_shaping_changes_turn_level_advantages_only(base, seed):
 
 def test_a_truncation_penalty_tells_wrong_rollouts_apart(base):
     group = tiny.make_group([3], [[5, 0], [5, 5]], [0, 0])
-    assert not is_mixed(group_returns(group, base))
-    assert group_returns(group, replace(base, loss=replace(base.loss, truncation_penalty=0.5))) == [(0, -0.5)]
+    assert not is_mixed(group_returns(group, base.returns))
+    assert group_returns(group, replace(base, loss=replace(base.loss, truncation_penalty=0.5)).returns) == [(0, -0.5)]
 
 
 @pytest.mark.parametrize(("name", "second_turn"), [(None, (0.5, 1)), ("boxed", (1, 1))])
@@ -103,4 +103,4 @@ def test_turn_rewards_count_only_as_far_as_the_environments_reward_does(base, na
     episodes = [Episode(0, (Turn("", "", paid, 0), Turn("", None, 0, 0))) for paid in (0.5, 0)]
     group = replace(group, rollouts=tuple(replace(a, episode=b) for a, b in zip(group.rollouts, episodes, strict=True)))
     config = replace(with_env(base, advantages="turn"), reward=replace(base.reward, name=name))
-    assert group_returns(group, config) == [(1, 1), second_turn]
+    assert group_returns(group, config.returns) == [(1, 1), second_turn]

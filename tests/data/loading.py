@@ -8,21 +8,21 @@ from rlvr.config.inputs import DataConfig
 from rlvr.data.dataset import load_dataset, load_evaluation
 from rlvr.rewards.boxed import BoxedReward
 
-DEFAULT = DataConfig("math", None, None, None, (), None, None, True, "refuse", "refuse")
+DEFAULT = DataConfig()
 
 
 def load(name, content=None, reward=None, **options):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return load_dataset(replace(DEFAULT, path=name, **options), reward or BoxedReward())
+    return load_dataset(replace(DEFAULT, path=name, **options), reward or BoxedReward(), {})
 
 
 def preset(name, **options):
-    return load_dataset(replace(DEFAULT, name=name, **options), BoxedReward())
+    return load_dataset(replace(DEFAULT, name=name, **options), BoxedReward(), {})
 
 
 def evaluation(split="auto", unseal=False, **options):
-    return load_evaluation(replace(DEFAULT, **options), BoxedReward(), split, unseal)
+    return load_evaluation(replace(DEFAULT, **options), BoxedReward(), split, unseal, {})
 
 
 def write(name, rows):

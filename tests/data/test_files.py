@@ -9,8 +9,8 @@ import pyarrow.parquet
 import pytest
 
 from rlvr.errors import UserError
-from rlvr.rewards.function import FunctionReward
 from tests.data.loading import load, pairs
+from tests.rewards.examples import as_reward
 
 EXPECTED = [("Half, é?", "1/2"), ("Bond", "007")]
 ROWS = [{"problem": text, "answer": answer} for text, answer in EXPECTED]
@@ -136,7 +136,7 @@ def test_columns_can_be_named():
 
 
 def test_a_users_reward_needs_no_reference_and_sees_the_rows_own_types():
-    (problem,) = load("a.jsonl", '{"prompt": "p", "n": 3, "x": 0.5}', FunctionReward("operator.eq")).train
+    (problem,) = load("a.jsonl", '{"prompt": "p", "n": 3, "x": 0.5}', as_reward("operator.eq")).train
     assert (problem.reference, problem.row) == (None, {"prompt": "p", "n": 3, "x": 0.5})
 
 
@@ -202,7 +202,7 @@ def test_a_parquet_answer_that_its_type_has_spoilt_is_refused(value, kind, messa
 
 
 def test_a_users_reward_may_have_answers_that_the_verifier_would_misread():
-    data = load("a.csv", "problem,answer,final_answer\np,2024-01-02,x\n", FunctionReward("operator.eq"))
+    data = load("a.csv", "problem,answer,final_answer\np,2024-01-02,x\n", as_reward("operator.eq"))
     assert pairs(data) == [("p", "2024-01-02")]
 
 

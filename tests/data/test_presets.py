@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rlvr.data.dataset import batch_at
+from rlvr.algo.curriculum import batch_at
 from rlvr.data.problems import identity
 from rlvr.errors import UserError
 from tests.data.loading import evaluation, preset, stand_in, texts, write

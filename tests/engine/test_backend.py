@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from rlvr.config.training import RolloutConfig
-from rlvr.engine import backend, fused, native
+from rlvr.engine import backend, c_runner, triton_runner
 from rlvr.engine.backend import Backend, Kernels, triton_kernels
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.runner import ModelRunner, Sampling
@@ -16,6 +16,8 @@ from rlvr.kernels.cpu.library import Library
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.triton import attention
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
+from rlvr.models.policy import NativePolicy
+from tests import tiny
 from tests.kernels.triton.fixtures import kernels_run  # noqa: F401
 from tests.kernels.triton.interpreter import DEVICE
 
@@ -23,25 +25,31 @@ CONFIG = RolloutConfig(8, 0.8, 0.9, 16, None, cuda_graphs=True, kernels="auto")
 SAMPLER = Sampling(0.8, 0.9, 0.8, ()), 2, CacheShape(2, 1, 3, 4)
 
 
+def backend_of(model, config):
+    return Backend(model.spec, model.device, model.dtype, config)
+
+
 @pytest.fixture
 def check(model, monkeypatch):
     monkeypatch.setattr(attention, "PROGRAMS", 8)  # fewer rows then reach the unsplit kernel
-    return lambda: triton_kernels(model.to(DEVICE))
+    return lambda: triton_kernels(model.spec, DEVICE, model.dtype)
 
 
 @pytest.fixture
 def pretend_gpu(monkeypatch):
-    """A model that says it is on a GPU. Streams are distinct objects, and a sampler is just its arguments."""
+    """A model that says it is on a GPU. Streams are distinct objects, and an engine is just its arguments."""
     monkeypatch.setattr(torch, "cuda", MagicMock(Stream=object))
     monkeypatch.setattr(backend, "CudaCapture", lambda stream: stream)
     monkeypatch.setattr(backend, "Engine", lambda *arguments: arguments[-2:])
-    monkeypatch.setattr(backend, "triton_kernels", lambda _: Kernels("triton", fused.TritonRunner, TRITON_LOGPROBS))
+    monkeypatch.setattr(
+        backend, "triton_kernels", lambda *_: Kernels("triton", triton_runner.TritonRunner, TRITON_LOGPROBS)
+    )
     return MagicMock(device=torch.device("cuda"))
 
 
 def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, capsys):
     seed = torch.get_rng_state()
-    assert check() == Kernels("triton", fused.TritonRunner, TRITON_LOGPROBS)
+    assert check() == Kernels("triton", triton_runner.TritonRunner, TRITON_LOGPROBS)
     assert capsys.readouterr().err == ""
     assert torch.equal(torch.get_rng_state(), seed)
 
@@ -58,8 +66,8 @@ def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, 
 def test_a_kernel_that_disagrees_is_replaced_by_the_references_with_a_warning(
     check, monkeypatch, capsys, name, fault, named
 ):
-    sound = getattr(fused, name)
-    monkeypatch.setattr(fused, name, lambda *arguments: fault(sound(*arguments)))
+    sound = getattr(triton_runner, name)
+    monkeypatch.setattr(triton_runner, name, lambda *arguments: fault(sound(*arguments)))
     kernels = check()
     assert replace(kernels, fallback=None) == Kernels("torch", ModelRunner, LogprobKernels())
     assert named in kernels.fallback
@@ -70,7 +78,7 @@ def test_a_kernel_that_cannot_be_built_is_replaced_and_the_root_cause_is_named(c
     def fail(*_):
         raise ValueError("at 12:4:") from RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(fused, "add_norm", fail)
+    monkeypatch.setattr(triton_runner, "add_norm", fail)
     assert check() == Kernels(fallback="they cannot be built (RuntimeError: Failed to find C compiler)")
 
 
@@ -84,19 +92,19 @@ def test_a_missing_triton_is_a_fallback_too(check, monkeypatch):
 
 
 def test_the_cpu_uses_the_c_kernels_for_float32_unless_they_are_switched_off(model):
-    assert Backend(model, CONFIG).record == {"kernels": "c", "kernels_fallback": None, "cuda_graphs": False}
+    assert backend_of(model, CONFIG).record == {"kernels": "c", "kernels_fallback": None, "cuda_graphs": False}
     references = {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": False}
-    assert Backend(model, replace(CONFIG, kernels="torch")).record == references
-    assert Backend(model.bfloat16(), CONFIG).record == references
+    assert backend_of(model, replace(CONFIG, kernels="torch")).record == references
+    assert backend_of(model.bfloat16(), CONFIG).record == references
 
 
 @pytest.mark.parametrize(("compiler", "named"), [("no-such-cc", "no-such-cc"), ("cc --no-such-flag", "--no-such-flag")])
 def test_without_a_working_compiler_the_cpu_uses_the_references_with_a_warning(
     model, monkeypatch, capsys, compiler, named
 ):
-    monkeypatch.setattr(native, "build", native.build.__wrapped__)
+    monkeypatch.setattr(c_runner, "build", c_runner.build.__wrapped__)
     monkeypatch.setenv("CC", compiler)
-    record = Backend(model, CONFIG).record
+    record = backend_of(model, CONFIG).record
     assert record["kernels"] == "torch"
     assert named in record["kernels_fallback"]
     assert "THE C KERNELS ARE NOT USED" in capsys.readouterr().err
@@ -105,33 +113,36 @@ def test_without_a_working_compiler_the_cpu_uses_the_references_with_a_warning(
 def test_a_c_kernel_that_disagrees_is_replaced_by_the_references(model, monkeypatch):
     sound = Library.swiglu
     monkeypatch.setattr(Library, "swiglu", lambda *arguments: sound(*arguments) * 1.01)
-    assert "differ from torch's" in Backend(model, CONFIG).record["kernels_fallback"]
+    assert "differ from torch's" in backend_of(model, CONFIG).record["kernels_fallback"]
 
 
 def test_kernels_and_graphs_are_switched_off_separately(pretend_gpu):
     references, eager = (
-        Backend(pretend_gpu, replace(CONFIG, **each)) for each in ({"kernels": "torch"}, {"cuda_graphs": False})
+        backend_of(pretend_gpu, replace(CONFIG, **each)) for each in ({"kernels": "torch"}, {"cuda_graphs": False})
     )
     assert references.record == {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": True}
-    assert (references.sampler("train", *SAMPLER)[1], references.logprob_kernels) == (ModelRunner, LogprobKernels())
+    assert (references.engine("train", MagicMock(), *SAMPLER)[1], references.logprob_kernels) == (
+        ModelRunner,
+        LogprobKernels(),
+    )
     assert eager.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": False}
-    assert eager.sampler("train", *SAMPLER) == (None, fused.TritonRunner)
+    assert eager.engine("train", MagicMock(), *SAMPLER) == (None, triton_runner.TritonRunner)
     assert eager.logprob_kernels == TRITON_LOGPROBS
 
 
 def test_evaluations_share_one_stream_that_is_not_trainings(pretend_gpu):
-    gpu = Backend(pretend_gpu, CONFIG)
-    train, first, second = (gpu.sampler(purpose, *SAMPLER)[0] for purpose in ("train", "eval", "eval"))
+    gpu = backend_of(pretend_gpu, CONFIG)
+    train, first, second = (gpu.engine(purpose, MagicMock(), *SAMPLER)[0] for purpose in ("train", "eval", "eval"))
     assert first is second is not train
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 def test_trainings_graphs_outlive_more_evaluations_than_torch_has_streams(model):
-    gpu = Backend(model.cuda(), CONFIG)
+    gpu = backend_of(model.cuda(), CONFIG)
     assert gpu.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": True}
-    training = gpu.sampler("train", *SAMPLER)
-    expected = training.sample([[5, 6, 7]], (0,))
+    training = gpu.engine("train", NativePolicy(None, model), *SAMPLER)
+    expected = tiny.sample(training, [[5, 6, 7]], (0,))
     for _ in range(40):
-        assert gpu.sampler("eval", *SAMPLER).sample([[5, 6, 7]], (0,)) == expected
+        assert tiny.sample(gpu.engine("eval", NativePolicy(None, model), *SAMPLER), [[5, 6, 7]], (0,)) == expected
         torch.cuda.empty_cache()
-        assert training.sample([[5, 6, 7]], (0,)) == expected
+        assert tiny.sample(training, [[5, 6, 7]], (0,)) == expected

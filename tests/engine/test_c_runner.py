@@ -35,8 +35,8 @@ def test_the_step_agrees_with_its_reference_and_reads_no_unused_cache(shape):
 def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes):
     folder = tiny.write_model(tmp_path, family, **changes)
     sampling, reference = Sampling(0.8, 0.9, 0.8, ()), tiny.load_reference(folder)
-    sampler = Engine(tiny.load(folder), sampling, 2, CacheShape(6, 3, 27, 40), runner=CRunner)
-    for prompt, group in zip(PROMPTS, sampler.sample(PROMPTS, (0,)), strict=True):
+    engine = Engine(tiny.load(folder), sampling, 2, CacheShape(6, 3, 27, 40), runner=CRunner)
+    for prompt, group in zip(PROMPTS, tiny.sample(engine, PROMPTS, (0,)), strict=True):
         for each in group:
             expected = tiny.reference_logprobs(reference, prompt, each.ids, 0.8)
             assert each.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
@@ -47,17 +47,22 @@ def test_it_draws_the_references_tokens_across_retirement_refill_and_updates(mod
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     settings = model, Sampling(temperature, 0.9, 1.0, (0, 3, 4)), 8, CacheShape(21, 4, 27, 12)
     native, reference = Engine(*settings, runner=CRunner), Engine(*settings)
-    learner, advantages = tiny.make_learner(model, lr=0.02), [(1.0,)] + [(-0.5,)] * 7
+    learner, advantages = tiny.make_learner(model), [(1.0,)] + [(-0.5,)] * 7
     for step in range(2):
-        groups = reference.sample(PROMPTS * 2, (step,))
-        assert_same(native.sample(PROMPTS * 2, (step,)), groups)
-        assert learner.step([tiny.make_group(PROMPTS[0], groups[0], [1] + [0] * 7)], [advantages]).gradient_norm > 0
+        groups = tiny.sample(reference, PROMPTS * 2, (step,))
+        assert_same(tiny.sample(native, PROMPTS * 2, (step,)), groups)
+        assert (
+            tiny.learn(
+                learner, [tiny.make_group(PROMPTS[0], groups[0], [1] + [0] * 7)], [advantages], 0.02
+            ).gradient_norm
+            > 0
+        )
 
 
 @pytest.mark.parametrize("damaged", ["qkv", "gate_up"])
 @torch.no_grad()
 def test_nan_in_a_decode_step_is_reported(model, monkeypatch, damaged):
-    sampler = Engine(model, Sampling(0.8, 0.9, 0.8, ()), 1, CacheShape(1, 1, 3, 3), runner=CRunner)
+    engine = Engine(model, Sampling(0.8, 0.9, 0.8, ()), 1, CacheShape(1, 1, 3, 3), runner=CRunner)
     prefill = CRunner.prefill
 
     def prefill_and_damage(*arguments):
@@ -66,4 +71,4 @@ def test_nan_in_a_decode_step_is_reported(model, monkeypatch, damaged):
 
     monkeypatch.setattr(CRunner, "prefill", prefill_and_damage)
     with pytest.raises(UserError, match="not finite"):
-        sampler.sample(PROMPTS[:1], (0,))
+        tiny.sample(engine, PROMPTS[:1], (0,))

@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_leaves
 from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.footprint import Footprint
 from rlvr.engine.runner import ModelRunner, Sampling
-from rlvr.kernels.head import token_logprobs
-from rlvr.learner.packing import PackedBatch, Segment, micro_batches
+from rlvr.learner.packing import micro_batches
 from rlvr.models.decoder import Decoder
-from rlvr.types import Completion
+from rlvr.types import Completion, TrainSample
 from tests import tiny
 from tests.engine.shapes import QWEN3
 
@@ -55,13 +54,10 @@ def random_model(spec, device, dtype):
 
 
 def traced_update(model, prompt, lengths, groups, micro_batch_tokens, recompute):
-    tiny.make_learner(model)  # for its gradient buffers
-    completions = tuple(Completion((5,) * n, (0.0,) * n, (0.0,) * n, truncated=True) for n in lengths)
-    segments = [Segment((3,) * prompt, completions, ((1.0,),) * len(lengths))] * groups
+    policy = tiny.make_learner(model, recompute=recompute).policy  # with its gradient buffers
+    samples = [TrainSample.imitating((3,) * prompt, Completion((5,) * n, (), (), truncated=True)) for n in lengths]
     with Meter() as meter:
-        batch = PackedBatch(next(micro_batches(segments, micro_batch_tokens)), model.device)
-        hidden = model(batch.tokens, batch.positions, batch.attend, recompute).index_select(0, batch.sources)
-        token_logprobs(model, hidden, batch.targets, 0.8).sum().backward()
+        policy.logprobs(next(micro_batches([samples] * groups, micro_batch_tokens)), 0.8)[0].sum().backward()
     return meter.peak
 
 
@@ -109,7 +105,7 @@ def test_sampling_is_a_little_under_its_estimate_on_cuda(as_on_cuda, shape):
         runner.decode(shape)
     with Meter() as prefilling:
         runner.prefill({prompt_slot: [3] * shape.prompt_span for prompt_slot in range(shape.prompts)})
-    assert 0.5 < decoding.peak / footprint.sampler(shape) <= 1
+    assert 0.5 < decoding.peak / footprint.engine(shape) <= 1
     assert 0.5 < prefilling.peak / footprint.sampling(shape) <= 1
 
 
@@ -117,6 +113,6 @@ def test_sampling_is_a_little_under_its_estimate_on_cuda(as_on_cuda, shape):
 def test_the_state_is_what_the_optimiser_holds(dtype):
     model = random_model(SMALL, tiny.CPU, dtype)
     optimizer = tiny.make_learner(model).optimizer
-    optimizer.step()
+    optimizer.step(0.0)
     held = storages([[(each, each.grad) for each in model.parameters()], optimizer.masters, optimizer.state_dict()])
-    assert sum(each.nbytes() for each in held) == pytest.approx(Footprint(SMALL, tiny.CPU, dtype).state(True), rel=1e-3)
+    assert sum(each.nbytes() for each in held) == pytest.approx(Footprint(SMALL, tiny.CPU, dtype).state, rel=1e-3)

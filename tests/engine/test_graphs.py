@@ -23,11 +23,13 @@ OPTIONS = {"stop_ids": (0, 3), "rows": 7, "prompts": 3, "suffix_span": 30}
 def compare_across_an_update(model, capture, **options):
     """Twenty rollouts share seven rows, so rows retire, move and refill, and every bucket is used."""
     graphed = tiny.make_engine(model, capture=capture, **OPTIONS, **options)
-    eager, learner = tiny.make_engine(model, **OPTIONS, **options), tiny.make_learner(model, lr=0.02)
+    eager, learner = tiny.make_engine(model, **OPTIONS, **options), tiny.make_learner(model)
     for step, prompts in enumerate([PROMPTS, PROMPTS[::-1], PROMPTS[:1]]):
-        groups = eager.sample(prompts, (step,))
-        assert_same(graphed.sample(prompts, (step,)), groups)
-        update = learner.step([tiny.make_group(prompts[0], groups[0], [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]])
+        groups = tiny.sample(eager, prompts, (step,))
+        assert_same(tiny.sample(graphed, prompts, (step,)), groups)
+        update = tiny.learn(
+            learner, [tiny.make_group(prompts[0], groups[0], [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]], 0.02
+        )
         assert update.gradient_norm > 0
 
 
@@ -43,10 +45,12 @@ def test_a_recorded_step_repeats_rejected_draws_like_eager(model, monkeypatch):
 
 def test_a_recorded_step_follows_bfloat16_weights_cast_back_from_their_masters(model_folder):
     model = tiny.load(model_folder, torch.bfloat16)
-    graphed, learner = tiny.make_engine(model, capture=Recording, **OPTIONS), tiny.make_learner(model, lr=0.05)
+    graphed, learner = tiny.make_engine(model, capture=Recording, **OPTIONS), tiny.make_learner(model)
     for step in range(2):
-        (group,) = graphed.sample(PROMPTS[:1], (step,))
-        update = learner.step([tiny.make_group(PROMPTS[0], group, [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]])
+        (group,) = tiny.sample(graphed, PROMPTS[:1], (step,))
+        update = tiny.learn(
+            learner, [tiny.make_group(PROMPTS[0], group, [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]], 0.05
+        )
         assert update.logprob_gap < 0.03
 
 
@@ -54,7 +58,7 @@ def test_the_recording_exposes_a_rebound_tensor(model):
     graphed, eager = tiny.make_engine(model, capture=Recording, **OPTIONS), tiny.make_engine(model, **OPTIONS)
     model.norm.weight.data = model.norm.weight.data * 2
     with pytest.raises(AssertionError):
-        assert_same(graphed.sample(PROMPTS, (0,)), eager.sample(PROMPTS, (0,)))
+        assert_same(tiny.sample(graphed, PROMPTS, (0,)), tiny.sample(eager, PROMPTS, (0,)))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,5 +1,5 @@
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from itertools import pairwise
 
@@ -29,13 +29,15 @@ def config(*overrides):
 def choose(monkeypatch):
     def run(free_gib, *overrides, training=REFERENCE, evaluation=DEVELOPMENT, dtype=BF16, stored=None):
         monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: int(free_gib * GIB))
-        return choose_sizes(config(*overrides), QWEN3, CUDA, dtype, training, evaluation, stored and asdict(stored))
+        own, footprint = config(*overrides), Footprint(QWEN3, CUDA, dtype)
+        footprint = replace(footprint, master_weights=own.optim.master_weights, has_reference=bool(own.loss.kl))
+        return choose_sizes(own.rollout, own.train, footprint, training, evaluation, stored and asdict(stored))
 
     return run
 
 
 def peak(sizes, training=REFERENCE, evaluation=DEVELOPMENT, dtype=BF16):
-    return sum(training_needs(Footprint(QWEN3, CUDA, dtype), True, training, evaluation, sizes).values())
+    return sum(training_needs(Footprint(QWEN3, CUDA, dtype), training, evaluation, sizes).values())
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
@@ -106,7 +108,7 @@ def test_a_run_records_its_sizes_and_resumes_with_them(train, monkeypatch):
 def test_evaluation_alone_gives_the_optimisers_memory_to_the_cache(monkeypatch):
     def cache_gib(free_gib):
         monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: int(free_gib * GIB))
-        return evaluation_cache_gib(config(), QWEN3, CUDA, BF16, DEVELOPMENT)
+        return evaluation_cache_gib(config().rollout, QWEN3, CUDA, BF16, DEVELOPMENT)
 
     assert cache_gib(CARD_16_GB) == 8
     with pytest.raises(UserError, match=r"1\.1 for weights"):

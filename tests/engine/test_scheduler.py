@@ -41,28 +41,31 @@ def fixed_model(folder, logits, tokens=None):
 def test_cached_logprobs_equal_the_uncached_model(tmp_path, family):
     """Trap 17: prompts from one token to the cache's edge, and a small batch after a large one."""
     folder = tiny.write_model(tmp_path, family)
-    sampler = tiny.make_engine(tiny.load(folder), stop_ids=STOPS, rows=7, prompts=3, prompt_span=65)
+    engine = tiny.make_engine(tiny.load(folder), stop_ids=STOPS, rows=7, prompts=3, prompt_span=65)
     for lengths in ([65, 1, 2, 15, 16, 17, 31, 32, 33, 63, 64], [1], [3, 2]):
         prompts = random_prompts(lengths)
-        assert_match_uncached(folder, prompts, sampler.sample(prompts, (0,)))
+        assert_match_uncached(folder, prompts, tiny.sample(engine, prompts, (0,)))
 
 
 @pytest.mark.parametrize("top_p", [0.2, 0.9])
 def test_rollouts_do_not_depend_on_how_they_are_batched(model, top_p, monkeypatch):
     prompts, rng = random_prompts([5, 1, 30, 12, 7, 7]), random.Random(0)
     options = {"top_p": top_p, "stop_ids": STOPS}
-    at_once = ids(tiny.make_engine(model, rows=24, prompts=6, **options).sample(prompts, (0,)))
+    at_once = ids(tiny.sample(tiny.make_engine(model, rows=24, prompts=6, **options), prompts, (0,)))
     monkeypatch.setattr("rlvr.engine.scheduler.PREFILL_TOKENS", 14)
     for rows, prompt_slots in [(1, 1), (24, 1), *((rng.randint(2, 20), rng.randint(1, 6)) for _ in range(6))]:
-        assert ids(tiny.make_engine(model, rows=rows, prompts=prompt_slots, **options).sample(prompts, (0,))) == at_once
+        assert (
+            ids(tiny.sample(tiny.make_engine(model, rows=rows, prompts=prompt_slots, **options), prompts, (0,)))
+            == at_once
+        )
 
 
 def test_streams_groups_and_members_draw_different_rollouts(model):
-    sampler = tiny.make_engine(model, stop_ids=())
+    engine = tiny.make_engine(model, stop_ids=())
     drawn = [
         each
         for stream in [(0, 1), (0, 2), (1, 1)]
-        for group in ids(sampler.sample([[5]] * 2, stream))
+        for group in ids(tiny.sample(engine, [[5]] * 2, stream))
         for each in group
     ]
     assert len(set(drawn)) == 24
@@ -71,20 +74,28 @@ def test_streams_groups_and_members_draw_different_rollouts(model):
 def test_a_prompt_is_run_once_and_finished_rows_cost_nothing(model):
     fed = []
     model.register_forward_pre_hook(lambda _, inputs: fed.append(len(inputs[0])))
-    groups = tiny.make_engine(model, top_p=1.0, stop_ids=STOPS, rows=6).sample(random_prompts([9, 20, 4]), (0,))
+    groups = tiny.sample(tiny.make_engine(model, top_p=1.0, stop_ids=STOPS, rows=6), random_prompts([9, 20, 4]), (0,))
     assert sum(fed) == 33 + sum(len(each) - 1 for group in ids(groups) for each in group)
 
 
-def test_progress_counts_finished_rollouts(model):
-    counts = []
-    tiny.make_engine(model, stop_ids=STOPS, rows=5).sample(random_prompts([3, 4, 5]), (0,), counts.append)
-    assert counts == sorted(set(counts))
-    assert 0 < counts[0] <= 5
-    assert counts[-1] == 12
+def test_requests_are_returned_as_they_end_and_an_extended_one_reads_all_that_came_before(model_folder, model):
+    engine, ended = tiny.make_engine(model, stop_ids=STOPS, rows=5), []
+    requests = [request for prompt in random_prompts([3, 4, 5]) for request in engine.add(prompt, range(4))]
+    while engine.busy:
+        ended.append(engine.step())
+    assert sorted(request for step in ended for request in step) == requests
+    assert sum(map(bool, ended)) > 1
+    assert max(map(len, ended)) <= 5
+
+    first = next(step[requests[0]] for step in ended if requests[0] in step)
+    engine.extend(requests[0], [7, 8], key=1)
+    while not (second := engine.step()):
+        pass
+    assert_match_uncached(model_folder, [[*random_prompts([3, 4, 5])[0], *first.ids, 7, 8]], [[second[requests[0]]]])
 
 
 def test_a_rollout_ends_at_its_first_stop_token_or_at_the_cap(model):
-    groups = tiny.make_engine(model, group_size=200, stop_ids=STOPS, suffix_span=4).sample([[5]], (0,))
+    groups = tiny.sample(tiny.make_engine(model, group_size=200, stop_ids=STOPS, suffix_span=4), [[5]], (0,))
     assert {(len(each.ids) == 4, each.truncated) for each in groups[0]} == {(False, False), (True, False), (True, True)}
     for each in groups[0]:
         assert not set(each.ids[:-1]) & set(STOPS)
@@ -93,7 +104,7 @@ def test_a_rollout_ends_at_its_first_stop_token_or_at_the_cap(model):
 
 def test_greedy_sampling_matches_generate(model_folder, model):
     prompts = random_prompts([3, 11])
-    groups = tiny.make_engine(model, group_size=1, temperature=0.0).sample(prompts, (0,))
+    groups = tiny.sample(tiny.make_engine(model, group_size=1, temperature=0.0), prompts, (0,))
     for prompt, (completion,) in zip(prompts, groups, strict=True):
         whole = tiny.load_reference(model_folder).generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)
         assert list(completion.ids) == whole[0, len(prompt) :].tolist()
@@ -109,20 +120,20 @@ def test_pairs_of_tokens_follow_the_exact_top_p_distribution(model_folder, model
         return nucleus((reference(torch.tensor([tokens])).logits[0, -1].detach() / 0.8).softmax(0), top_p)
 
     expected = torch.cat([first * after(5, 6, token) for token, first in enumerate(after(5, 6))])
-    sampler = tiny.make_engine(model, 20_000, top_p=top_p, stop_ids=(), rows=20_000, prompts=1, suffix_span=2)
-    pairs = torch.tensor(ids(sampler.sample([[5, 6]], (0,)))[0])
+    engine = tiny.make_engine(model, 20_000, top_p=top_p, stop_ids=(), rows=20_000, prompts=1, suffix_span=2)
+    pairs = torch.tensor(ids(tiny.sample(engine, [[5, 6]], (0,)))[0])
     assert fit(pairs[:, 0] * vocab + pairs[:, 1], expected) > 1e-4
 
 
 def test_sampler_and_trainer_both_apply_the_temperature(tmp_path):
     """Trap 5."""
     model = fixed_model(tmp_path, [2.0, 1.0, 0.0])
-    (group,) = tiny.make_engine(model, 16, suffix_span=1).sample([[2]], (0,))
+    (group,) = tiny.sample(tiny.make_engine(model, 16, suffix_span=1), [[2]], (0,))
     zero = next(each for each in group if each.ids == (0,))
     assert zero.logprobs[0] == pytest.approx(-0.3138, abs=1e-4)
     probs = torch.tensor([2.5, 1.25, 0]).softmax(0)
     assert zero.entropies[0] == pytest.approx(-(probs * probs.log()).sum().item(), abs=1e-5)
-    assert tiny.make_learner(model).step([tiny.make_group([2], [zero], [1])], [[(1.0,)]]).loss == pytest.approx(
+    assert tiny.learn(tiny.make_learner(model), [tiny.make_group([2], [zero], [1])], [[(1.0,)]]).loss == pytest.approx(
         0.3138, abs=1e-4
     )
 
@@ -130,11 +141,13 @@ def test_sampler_and_trainer_both_apply_the_temperature(tmp_path):
 def test_top_p_cuts_the_tail_and_leaves_the_ratio_at_one(tmp_path):
     """Trap 6. Recorded log-probabilities are the full softmax's; the renormalised one shows as a frequency."""
     model = fixed_model(tmp_path, torch.tensor([0.5, 0.3, 0.15, 0.05]).log())
-    (group,) = tiny.make_engine(model, 500, 1.0, stop_ids=(), rows=500, suffix_span=40).sample([[2]], (0,))
+    (group,) = tiny.sample(tiny.make_engine(model, 500, 1.0, stop_ids=(), rows=500, suffix_span=40), [[2]], (0,))
     tokens = [token for each in group for token in each.ids]
     assert set(tokens) == {0, 1, 2}
     assert math.log(tokens.count(0) / len(tokens)) == pytest.approx(-0.6419, abs=0.02)
-    update = tiny.make_learner(model, temperature=1.0).step([tiny.make_group([2], group[:8], [1] * 8)], [[(1.0,)] * 8])
+    update = tiny.learn(
+        tiny.make_learner(model, temperature=1.0), [tiny.make_group([2], group[:8], [1] * 8)], [[(1.0,)] * 8]
+    )
     assert update.logprob_gap < 1e-6
 
 
@@ -151,23 +164,23 @@ def test_the_folders_own_sampling_defaults_are_ignored(tmp_path, train):
 def test_ids_with_no_token_are_masked_in_sampler_and_trainer(tmp_path):
     """Trap 16."""
     model = fixed_model(tmp_path, [0.0] * 39 + [20.0], tokens=32)
-    (group,) = tiny.make_engine(model, 64, top_p=1.0, stop_ids=()).sample([[2]], (0,))
+    (group,) = tiny.sample(tiny.make_engine(model, 64, top_p=1.0, stop_ids=()), [[2]], (0,))
     assert {token for each in group for token in each.ids} == set(range(32))
     assert group[0].logprobs == pytest.approx([-math.log(32)] * 12)
-    update = tiny.make_learner(model).step([tiny.make_group([2], group[:1], [1])], [[(1.0,)]])
+    update = tiny.learn(tiny.make_learner(model), [tiny.make_group([2], group[:1], [1])], [[(1.0,)]])
     assert update.loss == pytest.approx(12 * math.log(32))
     assert update.gradient_norm > 0
 
 
 def test_the_sampler_sees_an_update_at_once(model_folder, model, tmp_path):
     """Trap 15."""
-    sampler, prompts = tiny.make_engine(model), random_prompts([6])
-    (before,) = sampler.sample(prompts, (0,))
-    tiny.make_learner(model, lr=0.05).step(
-        [tiny.make_group(prompts[0], before, [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]]
+    engine, prompts = tiny.make_engine(model), random_prompts([6])
+    (before,) = tiny.sample(engine, prompts, (0,))
+    tiny.learn(
+        tiny.make_learner(model), [tiny.make_group(prompts[0], before, [1, 0, 0, 0])], [[(1.0,), *[(-1.0,)] * 3]], 0.05
     )
     open_model(str(model_folder)).export(tmp_path, dict(model.named_parameters()))
-    after = sampler.sample(prompts, (0,))
+    after = tiny.sample(engine, prompts, (0,))
     assert_match_uncached(tmp_path, prompts, after)
     assert after != [before]
 
@@ -175,7 +188,7 @@ def test_the_sampler_sees_an_update_at_once(model_folder, model, tmp_path):
 def test_non_finite_logits_stop_the_run_instead_of_hanging_it(model):
     model.norm.weight.data[0] = math.nan
     with pytest.raises(UserError, match="not finite"):
-        tiny.make_engine(model).sample([[5]], (0,))
+        tiny.sample(tiny.make_engine(model), [[5]], (0,))
 
 
 def test_capacity_fills_its_budget_and_never_exceeds_it():

@@ -42,8 +42,8 @@ def test_every_kernel_agrees_with_its_reference(monkeypatch, shape, dtype):
 def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes):
     folder = tiny.write_model(tmp_path, family, **changes)
     sampling, reference = Sampling(0.8, 0.9, 0.8, ()), tiny.load_reference(folder)
-    sampler = Engine(tiny.load(folder).to(DEVICE), sampling, 2, CacheShape(2, 1, 3, 5), runner=TritonRunner)
-    for each in sampler.sample(PROMPTS[:1], (0,))[0]:
+    engine = Engine(tiny.load(folder).to(DEVICE), sampling, 2, CacheShape(2, 1, 3, 5), runner=TritonRunner)
+    for each in tiny.sample(engine, PROMPTS[:1], (0,))[0]:
         expected = tiny.reference_logprobs(reference, PROMPTS[0], each.ids, 0.8)
         assert each.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
 
@@ -53,13 +53,15 @@ def compare_across_an_update(model, capture, prompts, sampling, group_size, capa
     graphed = Engine(model, sampling, group_size, capacity, capture, TritonRunner)
     reference, learner = (
         Engine(model, sampling, group_size, capacity, runner=ModelRunner),
-        tiny.make_learner(model, lr=0.02),
+        tiny.make_learner(model),
     )
     for step, batch in enumerate([prompts, prompts[:1]]):
-        groups = reference.sample(batch, (step,))
-        assert_same(graphed.sample(batch, (step,)), groups)
+        groups = tiny.sample(reference, batch, (step,))
+        assert_same(tiny.sample(graphed, batch, (step,)), groups)
         advantages, rewards = [(1.0,)] + [(-0.5,)] * (group_size - 1), [1] + [0] * (group_size - 1)
-        assert learner.step([tiny.make_group(batch[0], groups[0], rewards)], [advantages]).gradient_norm > 0
+        assert (
+            tiny.learn(learner, [tiny.make_group(batch[0], groups[0], rewards)], [advantages], 0.02).gradient_norm > 0
+        )
 
 
 @pytest.mark.parametrize(("temperature", "prompts"), [(0.8, PROMPTS), (0.0, PROMPTS[:1])])
@@ -78,7 +80,7 @@ def test_the_recording_exposes_a_tensor_that_only_a_triton_kernel_reads(model, m
     graphed = Engine(*settings, TritonRecording, TritonRunner)
     model.norm.weight.data = model.norm.weight.data * 2
     with pytest.raises(AssertionError):
-        assert_same(graphed.sample(PROMPTS[:1], (0,)), Engine(*settings).sample(PROMPTS[:1], (0,)))
+        assert_same(tiny.sample(graphed, PROMPTS[:1], (0,)), tiny.sample(Engine(*settings), PROMPTS[:1], (0,)))
 
 
 @pytest.mark.parametrize(
@@ -124,5 +126,5 @@ def test_a_cuda_graph_equals_the_reference_across_retirement_refill_and_updates(
 def test_sampling_repeats_bit_for_bit(generator):  # noqa: F811
     model = random_decoder(replace(SHAPES["qwen3"], layers=2), HALF, generator)
     sampling, capture = Sampling(0.8, 0.9, 0.8, tuple(range(2000))), CudaCapture(torch.cuda.Stream())
-    sampler = Engine(model, sampling, 8, CacheShape(64, 16, 27, 200), capture, TritonRunner)
-    assert sampler.sample(PROMPTS * 4, (0,)) == sampler.sample(PROMPTS * 4, (0,))
+    engine = Engine(model, sampling, 8, CacheShape(64, 16, 27, 200), capture, TritonRunner)
+    assert tiny.sample(engine, PROMPTS * 4, (0,)) == tiny.sample(engine, PROMPTS * 4, (0,))

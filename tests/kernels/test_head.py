@@ -34,9 +34,9 @@ def test_logit_memory_stays_flat_as_length_doubles(model, monkeypatch):
     for parameter in wide.parameters():
         parameter.data.normal_(0, 0.1)
     learner, peaks = tiny.make_learner(wide), []
-    learner.optimizer.step()
+    learner.optimizer.step(0.0)
     for length in (128, 256):
         with LogitMeter() as meter:
-            learner.step([tiny.make_group([3], [[5] * length, [6] * length], [1, 0])], [[(1.0,), (-1.0,)]])
+            tiny.learn(learner, [tiny.make_group([3], [[5] * length, [6] * length], [1, 0])], [[(1.0,), (-1.0,)]])
         peaks.append(meter.peak)
     assert 32 * VOCAB * 4 < peaks[1] == peaks[0] < 256 * VOCAB * 4

@@ -56,11 +56,17 @@ def test_a_kill_in_or_after_the_warm_up_resumes_to_the_unbroken_run(train, tmp_p
 
     changes = ["tiny.steps=20", "loss.kl=0.1", "checkpoint.every=1", "resume=auto"]
     unbroken = train(*changes)
-    moments = {"warm_up": 12, "write_weights": 1, "Trainer.__init__": 1, "_Loop.run": 1, "_Loop._record": 3}
+    moments = {
+        "_warm_up": 12,
+        "write_weights": 1,
+        "Runtime.__init__": 1,
+        "Session.remaining_steps": 1,
+        "Session.record": 5,
+    }
     for function, line in moments.items():
         command = [*BASE, *changes, f"run.dir={tmp_path / function}"]
         assert killable.exit_code(command, {(function, line): signal.SIGKILL}) == -signal.SIGKILL
-        assert tiny.saved_steps(tmp_path / function) == [1] * (function == "_Loop._record")
+        assert tiny.saved_steps(tmp_path / function) == [1] * (function == "Session.record")
         tiny.assert_same_run(train(*changes, name=function), unbroken)
 
 
@@ -84,7 +90,7 @@ def test_a_refusal_after_the_warm_up_leaves_nothing(refusal, tmp_path, monkeypat
         assert (plan.folder.path / "model.safetensors").exists()
         raise UserError("Too late.")
 
-    monkeypatch.setattr("rlvr.session.Trainer", refuse)
+    monkeypatch.setattr("rlvr.runtime.Runtime", refuse)
     assert "Too late" in refusal("run.dir=run")
     assert not (tmp_path / "run").exists()
 

@@ -1,31 +1,32 @@
 import math
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
-from rlvr.algo.advantages import step_advantages
-from rlvr.learner.packing import PackedBatch, Segment, micro_batches
+from rlvr.algo.advantages import group_advantages, step_advantages
+from rlvr.learner.packing import micro_batches
+from rlvr.models.batch import PackedBatch
 from rlvr.models.weights import unfused
+from rlvr.types import TrainSample
 from tests import tiny
 
 
 def advantages_of(groups):
-    return step_advantages([[tuple(group.rewards)] for group in groups], "group")
+    return step_advantages([[tuple(group.rewards)] for group in groups], group_advantages)
 
 
 def gradient(model, groups, recompute=False, **options):
     """The update, and the gradient as the optimiser received it, under transformers' names."""
-    learner, seen = replace(tiny.make_learner(model, **options), recompute=recompute), {}
+    learner, seen = tiny.make_learner(model, recompute=recompute, **options), {}
     step = learner.optimizer.step
 
-    def spy():
+    def spy(rate):
         seen.update(unfused(model.spec, {name: each.grad.clone() for name, each in model.named_parameters()}))
-        return step()
+        return step(rate)
 
     learner.optimizer.step = spy
-    return learner.step(groups, advantages_of(groups)), seen
+    return tiny.learn(learner, groups, advantages_of(groups)), seen
 
 
 def reference_gradient(folder, groups, counts=lambda rollout: True):
@@ -99,18 +100,18 @@ def test_the_update_runs_with_deterministic_algorithms(model_folder, model, dete
 
 def test_micro_batches_keep_to_their_size_and_split_only_groups_that_exceed_it():
     def size(batch):
-        copies = sum(len(each.completions) * math.ceil(len(each.prompt_ids) / 8) for each in batch)
+        copies = sum(len(group) * math.ceil(len(group[0].prompt_ids) / 8) for group in batch)
         return len(PackedBatch(batch, tiny.CPU).tokens) + copies
 
     rng = random.Random(0)
     for _ in range(50):
         groups = [random_group(rng, [rng.randint(1, 12) for _ in range(4)], [0] * 4) for _ in range(5)]
-        segments = [Segment(g.prompt.ids, tuple(r.completion for r in g.rollouts), ((1.0,),) * 4) for g in groups]
+        samples = [TrainSample.of_group(group, [(1.0,)] * 4, False) for group in groups]
         limit = rng.randint(22, 80)
-        batches = list(micro_batches(segments, limit))
+        batches = list(micro_batches(samples, limit))
         assert all(size(batch) <= limit for batch in batches)
         parts = [part for batch in batches for part in batch]
-        assert all(each in parts for each in segments if size([each]) <= limit)
+        assert all(each in parts for each in samples if size([each]) <= limit)
 
 
 def test_only_mixed_groups_are_run_and_their_prompt_only_once(model):
@@ -151,12 +152,12 @@ def test_bfloat16_parameters_gather_a_float32_gradient_close_to_the_true_one(mod
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_non_finite_gradient_leaves_no_trace(model_folder, poison):
     groups = [random_group(random.Random(0), [5, 9], [1, 0])]
-    hit, spared = (tiny.make_learner(tiny.load(model_folder), lr=0.01) for _ in range(2))
+    hit, spared = (tiny.make_learner(tiny.load(model_folder)) for _ in range(2))
     for learner in (hit, spared):
-        learner.step(groups, advantages_of(groups))
-    hook = hit.model.norm.weight.register_hook(lambda grad: grad * poison)
-    assert hit.step(groups, advantages_of(groups)).gradient_norm is None
+        tiny.learn(learner, groups, advantages_of(groups), 0.01)
+    hook = hit.policy.decoder.norm.weight.register_hook(lambda grad: grad * poison)
+    assert tiny.learn(hit, groups, advantages_of(groups), 0.01).gradient_norm is None
     hook.remove()
     for learner in (hit, spared):
-        learner.step(groups, advantages_of(groups))
-    torch.testing.assert_close(hit.model.state_dict(), spared.model.state_dict(), atol=0, rtol=0)
+        tiny.learn(learner, groups, advantages_of(groups), 0.01)
+    torch.testing.assert_close(hit.policy.decoder.state_dict(), spared.policy.decoder.state_dict(), atol=0, rtol=0)

@@ -10,13 +10,13 @@ from rlvr.learner.optimizer import Optimizer
 def single_weight(master_weights):
     module = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     module.weight.data.fill_(1.0)
-    return module, Optimizer(module, OptimConfig(1e-6, 0.0, 1.0, master_weights))
+    return module, Optimizer(dict(module.named_parameters()), OptimConfig(1e-6, 0.0, 1.0, master_weights))
 
 
 def push(module, optimizer, steps):
     for _ in range(steps):
         module.weight.sum().backward()
-        assert optimizer.step() == 1
+        assert optimizer.step(1e-6) == 1
 
 
 def test_masters_keep_updates_that_bfloat16_would_swallow_across_a_resume():
@@ -42,8 +42,8 @@ def test_without_masters_the_same_updates_are_lost():
 
 def test_the_norm_of_a_large_gradient_is_accurate():
     module = torch.nn.Linear(512, 20_000, bias=False)
-    optimizer = Optimizer(module, OptimConfig(0.0, 0.0, 1.0, True))
+    optimizer = Optimizer(dict(module.named_parameters()), OptimConfig(0.0, 0.0, 1.0, True))
     torch.manual_seed(0)
     module.weight.grad.copy_(torch.randn(20_000, 512) * torch.rand(20_000, 512) ** 8)
     expected = module.weight.grad.double().norm().item()
-    assert optimizer.step() == pytest.approx(expected, rel=1e-6)
+    assert optimizer.step(0.0) == pytest.approx(expected, rel=1e-6)

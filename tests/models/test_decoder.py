@@ -57,8 +57,8 @@ def test_export_after_a_step_opens_whole_in_transformers(tmp_path, family, chang
     """Trap 25: a tied head must stay one matrix."""
     folder = open_model(str(tiny.write_model(tmp_path / "base", family, **changes)))
     model = folder.load(tiny.CPU, torch.float32)
-    learner = tiny.make_learner(model, lr=1e-2)
-    learner.step([tiny.make_group([3, 4], [[5, 0], [6, 7, 0]], [1, 0])], [[(1.0,), (-1.0,)]])
+    learner = tiny.make_learner(model)
+    tiny.learn(learner, [tiny.make_group([3, 4], [[5, 0], [6, 7, 0]], [1, 0])], [[(1.0,), (-1.0,)]], 1e-2)
     folder.export(tmp_path / "out", learner.optimizer.masters)
 
     reloaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)

@@ -2,6 +2,20 @@
 
 import numpy
 
+from rlvr.rewards.composite import Composite
+from rlvr.rewards.function import function_reward
+from rlvr.user_code import find_function
+
+
+def as_reward(function):
+    """As a run would hold it, from a function or its import path."""
+    given = {} if isinstance(function, str) else {"object:mine": function}
+    return function_reward(find_function("reward.function", next(iter(given), function), given))
+
+
+def alone(function, **options):
+    return Composite({"mine": (1.0, as_reward(function))}, {}, **options)
+
 
 def always_wrong(response, task):
     return 0

@@ -8,16 +8,16 @@ from rlvr.cli.main import main
 from rlvr.monitor.metrics import eval_metrics
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
-from rlvr.rewards.function import FunctionReward
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout
 from tests import tiny
+from tests.rewards.examples import as_reward
 
 DIGIT = "tests.rewards.examples.starts_with_a_digit"
 PROBLEM = Problem("p", "4", {}, "a.csv, row 1")
 
 
 def composite(form=0.2, answer=0.8, monitors=None):
-    return Composite({"form": (form, FunctionReward(DIGIT)), "answer": (answer, BoxedReward())}, monitors or {})
+    return Composite({"form": (form, as_reward(DIGIT)), "answer": (answer, BoxedReward())}, monitors or {})
 
 
 def metrics(responses):

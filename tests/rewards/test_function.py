@@ -6,10 +6,10 @@ import numpy
 import pytest
 
 from rlvr.errors import RewardError, UserError
-from rlvr.rewards.function import FunctionReward
 from rlvr.types import Problem, Verdict
+from tests.rewards.examples import alone
 
-ECHO = FunctionReward("tests.rewards.examples.returns_the_row")
+ECHO = alone("tests.rewards.examples.returns_the_row")
 
 
 def problem(**row):
@@ -37,10 +37,10 @@ def test_an_exception_names_the_line_and_the_problem():
 def test_a_module_in_the_working_directory_is_found(path, monkeypatch):
     monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
     Path("my_reward.py").write_text("def score(response, task):\n    return len(response)\n")
-    assert FunctionReward(path).score("abc", problem()).reward == 3
+    assert alone(path).score("abc", problem()).reward == 3
 
 
 @pytest.mark.parametrize("path", ["nowhere.score", "math.nothing", "math.pi", "a b"])
 def test_a_path_to_no_function_is_refused(path):
     with pytest.raises(UserError, match=r"module.name"):
-        FunctionReward(path)
+        alone(path)

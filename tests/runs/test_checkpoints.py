@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlvr.cli.main import main
-from rlvr.trainer import Trainer
+from rlvr.runtime import Runtime
 from tests import tiny
 
 SIGNAL = "reward.function=tests.rewards.examples.starts_with_a_digit"
@@ -61,8 +61,8 @@ def test_a_save_that_fails_halfway_keeps_the_older_checkpoint(train, refusal, mo
 
 
 def test_the_newest_and_the_best_on_the_development_set_are_kept(train, tmp_path, monkeypatch, capsys):
-    accuracy, evaluate = [0.9, 0.1, 0.2, 0.6, 0.3, 0.5, 0.1, 0.1, 0.2, 0.0], Trainer.evaluate
-    monkeypatch.setattr(Trainer, "evaluate", lambda self, step: evaluate(self, step) | {"accuracy": accuracy[step]})
+    accuracy, evaluate = [0.9, 0.1, 0.2, 0.6, 0.3, 0.5, 0.1, 0.1, 0.2, 0.0], Runtime.evaluate
+    monkeypatch.setattr(Runtime, "evaluate", lambda self: evaluate(self) | {"accuracy": accuracy[self.state.step]})
     tiny.write_problems(tmp_path / "dev.jsonl", 2, start=50)
     run = train("data.dev_path=dev.jsonl", "eval.every=1", "checkpoint.every=2", "checkpoint.keep=2", "train.steps=5")
     assert tiny.saved_steps(run) == [3, 4, 5]

@@ -19,8 +19,8 @@ from tests import killable
 KILLED_IN = [
     *["Checkpoints.save"] * 5,
     *["write_weights", "ModelFolder.export", "Checkpoints.prune", "_delete_within", "_delete_within"],
-    *["RunFolder.write", "RunFolder.replace", "RunFolder.append", "Logger.step", "_Loop._close_step"],
-    *["Optimizer.step", "Learner.step", "Engine.sample", "BaseTrainer.evaluate", "_Loop.run"],
+    *["RunFolder.write", "RunFolder.replace", "RunFolder.append", "Logger.step", "Session._close_step"],
+    *["Optimizer.step", "Learner._step", "RolloutWorker._generate", "Runtime.evaluate", "Session.remaining_steps"],
 ]
 
 
@@ -45,7 +45,10 @@ def test_a_run_killed_at_any_of_20_moments_resumes_to_the_unbroken_run(command, 
         assert killable.exit_code(command(run), {moment: signal.SIGKILL}) == -signal.SIGKILL, moment
         mid_save += (run / ".saving").exists()
         if index % 2:
-            again = {("RunFolder.rewind", draw.randint(1, 12)): signal.SIGKILL, ("_Loop.run", 1): signal.SIGKILL}
+            again = {
+                ("RunFolder.rewind", draw.randint(1, 12)): signal.SIGKILL,
+                ("Session.remaining_steps", 1): signal.SIGKILL,
+            }
             assert killable.exit_code(command(run), again) == -signal.SIGKILL
         assert main(["train", *command(run)]) == 0, moment
         tiny.assert_same_run(run, tmp_path / "unbroken")
@@ -59,15 +62,15 @@ def test_a_signal_saves_the_last_whole_step_and_exits(command, tmp_path, number)
     moments = {}  # by function and steps logged: its first line then
 
     def note(function, count):
-        if function in ("Engine.sample", "Optimizer.step", "BaseTrainer.evaluate", "write_weights"):
+        if function in ("RolloutWorker._generate", "Optimizer.step", "Runtime.evaluate", "write_weights"):
             moments.setdefault((function, len(tiny.read_log("unbroken", "metrics"))), (function, count))
 
     killable.traced_train(command("unbroken"), note)
     # Sampling and evaluation are abandoned; an update or a save is finished first.
     for function, before, saved in [
-        ("Engine.sample", 1, 1),
+        ("RolloutWorker._generate", 1, 1),
         ("Optimizer.step", 4, 5),
-        ("BaseTrainer.evaluate", 4, 4),
+        ("Runtime.evaluate", 4, 4),
         ("write_weights", 3, 3),
     ]:
         run = tmp_path / function

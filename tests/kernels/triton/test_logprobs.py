@@ -34,7 +34,7 @@ def test_the_update_gets_the_references_gradients_from_a_broadcast_upstream(gene
     results = []
     for kernels in (TRITON_LOGPROBS, LogprobKernels()):
         hidden.grad = model.embedding.grad = None
-        logprobs = token_logprobs(model, hidden, torch.arange(5, device=DEVICE), 0.8, kernels)
+        logprobs = token_logprobs(hidden, model.head, model.logit_mask, torch.arange(5, device=DEVICE), 0.8, kernels)
         logprobs.sum().backward()
         results.append((logprobs, hidden.grad, model.embedding.grad))
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from rlvr import commands
 from rlvr.config import Config, flatten
+from rlvr.config.inputs import check_typed_template
 from rlvr.config.presets import with_presets
 from rlvr.configure import configure
 from rlvr.errors import UserError, file_errors_explained
@@ -72,6 +73,7 @@ def prepare(command: Literal["train", "sft", "eval"], arguments: Arguments) -> t
         given.settings["loss"] = given.settings.pop("loss.function")
 
     settings = flatten(own)
+    check_typed_template(settings.get("prompt.template"))
     if twice := [key for key, value in given.settings.items() if value and settings.get(key, value) != value]:
         raise UserError(f"{twice[0]} is set by an argument, and again in settings. Leave one of the two out.")
     settings = given.settings | settings

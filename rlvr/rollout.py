@@ -120,8 +120,8 @@ class RolloutWorker:
     def _append(self, trajectory: _Trajectory, observation: str) -> list[int] | None:
         """The observation's ids, or None if an action of full length would not fit after them."""
         config, tokenizer, prompt = self.config, self.folder.tokenizer, trajectory.prompt
-        chat = tokenizer.is_chat(config.prompt, prompt.problem.messages)
-        ids = tokenizer.encode_observation(observation, trajectory.actions[-1][1].ids, chat, config.prompt.thinking)
+        chat = config.prompt if tokenizer.is_chat(config.prompt, prompt.problem.messages) else None
+        ids = tokenizer.encode_observation(observation, trajectory.actions[-1][1].ids, chat)
         room = min(config.env.max_tokens, self.folder.spec.context - len(prompt.ids))
         trajectory.out_of_room = len(trajectory.ids) + len(ids) + config.rollout.max_new_tokens > room
         if trajectory.out_of_room:

@@ -20,6 +20,7 @@ class Problem:
     row: Mapping[str, Any]  # the data row, as the file had it
     origin: str  # "problems.csv, row 14"
     messages: tuple[tuple[str, str], ...] = ()  # (role, content), if the row gave its prompt as a chat
+    fields: tuple[tuple[str, str], ...] = ()  # (column, text) for each that the prompt's template names
     in_reasoning: bool = False  # the prompt, as the model reads it, ends inside an open reasoning block
 
 

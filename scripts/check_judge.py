@@ -21,7 +21,7 @@ SUMS = 4
 def main(model: str) -> None:
     items = read_rubric(str(Path(__file__).parents[1] / "examples" / "rubric.yaml"))
     items.append(Item("right", 1, None, None, "Is the response's answer correct?", __file__))
-    judge, draw, results = RubricModel(items, model, pick_device("auto")), random.Random(0), []
+    judge, draw, results = RubricModel(items, model, pick_device("auto"), cap=256), random.Random(0), []
     for _ in range(SUMS):
         a, b, error = draw.randint(3, 19), draw.randint(3, 19), draw.choice((-3, -2, -1, 1, 2, 3))
         for truth in product((True, False), repeat=len(items)):

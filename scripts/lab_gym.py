@@ -107,7 +107,7 @@ def training_table(runs: Runs) -> str:
 def judged_table(models: Sequence[Path]) -> str:
     """On the held-out problems, which no reward model has seen."""
     problems, rubric = gym_problems(held_out=True), RubricReward(read_rubric(str(RUBRIC)))
-    learned = [RewardModel(str(path), torch.device("cpu")) for path in models]
+    learned = [RewardModel(str(path), torch.device("cpu"), cap=160) for path in models]
 
     def mean(judge: Reward, policy: str) -> float:
         played = zip(scripted_episodes(policy, GymConfig(), problems), problems, strict=True)

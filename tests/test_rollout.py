@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rlvr.cli.main import main
+from rlvr.config.inputs import PromptConfig
 from rlvr.models.folder import open_model
 from rlvr.types import Episode, Turn
 from tests import tiny
@@ -88,8 +89,8 @@ def test_in_a_chat_an_observation_is_the_users_next_turn(tmp_path, action):
         tokenizer.backend.apply_chat_template([{"role": role, "content": text} for role, text in each])["input_ids"]
         for each in (turns[:1], turns)
     )
-    assert [*first, *action, *tokenizer.encode_observation("d", action, chat=True)] == whole
-    assert tiny.EOS not in tokenizer.encode_observation("<eos>", action, chat=False)
+    assert [*first, *action, *tokenizer.encode_observation("d", action, PromptConfig("{problem}", True))] == whole
+    assert tiny.EOS not in tokenizer.encode_observation("<eos>", action, None)
 
 
 def test_an_action_cannot_pose_as_an_observation_in_the_transcript():

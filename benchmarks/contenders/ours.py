@@ -82,6 +82,8 @@ def _run(work: Work, batches: Sequence[Batch], scratch: Path) -> Path:
 
 def _write_without_stop_tokens(name: str, target: Path) -> None:
     folder = open_model(name)
-    folder.config.eos_token_id = folder.tokenizer.backend.eos_token = None
-    weights = dict(folder.load(torch.device("cpu"), torch.float32).named_parameters())
-    replace(folder, generation={}).export(target, weights)
+    folder.export(target, dict(folder.load(torch.device("cpu"), torch.float32).named_parameters()))
+    (target / "special_tokens_map.json").unlink(missing_ok=True)
+    for path in target.glob("*config.json"):
+        unset = {"eos_token": None, "chat_template": None} if "tokenizer" in path.name else {"eos_token_id": None}
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | unset), encoding="utf-8")

@@ -1,5 +1,8 @@
 # @package _global_
-# The recipe of Raschka, "Build a Reasoning Model (From Scratch)", chapter 6.
+# The recipe of Raschka, "Build a Reasoning Model (From Scratch)", chapter 6. The prompt is ours.
+data:
+  shuffle: false
+
 loss:
   tempered: false
 

@@ -6,7 +6,7 @@ defaults:
 rollout:
   temperature: 1.0  # the gradient is then that of the policy which is sampled ...
   top_p: 1.0  # ... and rare tokens keep their chance
-  max_new_tokens: 1024  # a solution that is cut off scores 0 whatever it was leading to
+  max_new_tokens: 1024  # a solution that is cut off before its box is closed scores 0
 
 train:
   steps: 1000  # about three passes over the training problems, before refills

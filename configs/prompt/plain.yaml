@@ -1,1 +1,2 @@
 template: "{problem}"
+chat: false

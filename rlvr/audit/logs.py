@@ -163,9 +163,9 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
     said = [turn.action for turn in episode.turns] if episode else [rollout.response]
     rebuilt = list(actions[0])
     if episode:
-        chat = tokenizer.is_chat(logs.config.prompt, stored_problem(record).messages), logs.config.prompt.thinking
+        chat = logs.config.prompt if tokenizer.is_chat(logs.config.prompt, stored_problem(record).messages) else None
         for turn, before, action in zip(episode.turns, actions, actions[1:], strict=False):
-            rebuilt += [*tokenizer.encode_observation(turn.observation or "", before, *chat), *action]
+            rebuilt += [*tokenizer.encode_observation(turn.observation or "", before, chat), *action]
     whole = tuple(rebuilt) == completion.ids and (not episode or episode.transcript == rollout.response)
     if not whole or list(map(tokenizer.decode, actions)) != said:
         yield f"completion_ids do not spell {excerpt(rollout.response)}"

@@ -11,11 +11,12 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from rlvr.cli.overrides import expand_jobs, key_of, quoted
 from rlvr.config import Config, flatten
+from rlvr.config.inputs import check_typed_template
 from rlvr.config.outputs import RunConfig
 from rlvr.config.presets import CONFIGS, unknown_preset
 from rlvr.config.schema import GROUPS, KEYS, as_settings, unknown_key
@@ -23,6 +24,7 @@ from rlvr.configure import absolute, configure
 from rlvr.errors import UserError, first_line
 
 _DEFAULTS_LIST = "`defaults: [train, _self_]`"
+_HYDRAS_FOLDERS = [f"{home}/${{now:%Y-%m-%d}}/${{now:%H-%M-%S}}" for home in ("outputs", "multirun")]
 
 
 def compose_jobs(
@@ -36,7 +38,7 @@ def compose_jobs(
     own = _own_configs(config_dir, config_name)
     base = ("command=sft",) if command == "sft" else ()
     jobs = [
-        configure(command, _compose([*base, *job], own, config_name), set(map(key_of, job)))
+        configure(command, _compose([*base, *job], own, config_name, multirun), set(map(key_of, job)))
         for job in expand_jobs(overrides, multirun)
     ]
     shared = Counter(config.run.dir for config in jobs)
@@ -67,14 +69,15 @@ def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None
     return own
 
 
-def _compose(overrides: Sequence[str], own: Path | None, name: str | None) -> dict[str, Any]:
+def _compose(overrides: Sequence[str], own: Path | None, name: str | None, multirun: bool) -> dict[str, Any]:
     # Hydra looks for the primary config in its first folder only.
     first, second = (own, CONFIGS) if own and name else (CONFIGS, own)
     search = [f"hydra.searchpath=[{quoted(f'file://{second}')}]"] if second else []
     ConfigStore.instance().store("rlvr_defaults", as_settings(Config()))
     try:
         with initialize_config_dir(str(first), version_base="1.3"):
-            composed = compose(name or "train", [*overrides, *search])
+            composed = compose(name or "train", [*overrides, *search], return_hydra_config=True)
+        _take_hydras_folder(composed, "sweep" if multirun else "run")
         settings = flatten(cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)))
     except MissingConfigException as error:
         group, _, missing = str(error.missing_cfg_file).rpartition("/")
@@ -92,4 +95,13 @@ def _compose(overrides: Sequence[str], own: Path | None, name: str | None) -> di
         raise UserError(
             f"{unset[0]} is not set. Set it; a config of your own gets the defaults by starting with {_DEFAULTS_LIST}."
         )
+    check_typed_template(settings.get("prompt.template"))
     return settings
+
+
+def _take_hydras_folder(composed: DictConfig, kind: str) -> None:
+    """A config of the user's may name its folder as Hydra applications do."""
+    with open_dict(composed):
+        folder = cast(dict[str, str], OmegaConf.to_container(composed.pop("hydra")[kind]))["dir"]
+    if folder not in _HYDRAS_FOLDERS and OmegaConf.select(composed, "run.dir", default="") is None:
+        composed.run.dir = folder

@@ -8,10 +8,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from rlvr.config.schema import TEXT_KEYS
+from rlvr.config.schema import GROUPS, TEXT_KEYS
 from rlvr.errors import UserError, first_line
 
 MAX_JOBS = 1000
+_NOT_OURS = ("hydra.sweep", "hydra/sweeper", "hydra.launcher", "hydra/launcher", "hydra.mode")
 
 
 def quoted(text: str) -> str:
@@ -32,6 +33,12 @@ def expand_jobs(overrides: Sequence[str], multirun: bool) -> list[list[str]]:
 
 def _choices(override: str, multirun: bool) -> list[str]:
     key, equals, value = override.partition("=")
+    if key_of(override) in ("hydra.run.dir", "hydra.sweep.dir"):
+        return _choices(f"run.dir={value}", multirun)
+    if key_of(override).startswith(_NOT_OURS):
+        raise UserError(f"{key} has no effect, since rlvr runs a sweep's jobs itself, in turn. Leave it out.")
+    if key.startswith("+") and key_of(override) in GROUPS:  # each is in the defaults list already
+        return _choices(override.lstrip("+"), multirun)
     if not equals and not key.startswith("~"):
         raise UserError(f"{override} is not an override. Write KEY=VALUE, with no space around the sign.")
     if key_of(override) == "loss.name":

@@ -23,6 +23,8 @@ from rlvr.config.training import (
 from rlvr.config.values import Flag, Int, Text
 from rlvr.errors import UserError
 
+MAX_ROLLOUTS_PER_STEP = 2**19
+
 
 @dataclass(frozen=True)
 class Config:
@@ -62,6 +64,11 @@ class Config:
                     f"train.{key} above 1 trains on rollouts of older weights, which takes a ratio. "
                     "Choose a loss that has one, such as loss=grpo."
                 )
+        if (rollouts := self.train.prompts_per_step * self.rollout.group_size) > MAX_ROLLOUTS_PER_STEP:
+            raise UserError(
+                f"train.prompts_per_step times rollout.group_size is {rollouts:,}, and a step holds at most "
+                f"{MAX_ROLLOUTS_PER_STEP:,} rollouts. Lower one of them."
+            )
         if self.env.name and self.env.max_tokens < self.rollout.max_new_tokens:
             raise UserError(
                 f"env.max_tokens={self.env.max_tokens} is for a whole episode, and one action may take "
@@ -97,10 +104,11 @@ class Config:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one mapping with dotted keys."""
+    """Nested mappings as one mapping with dotted keys. Keyword arguments for other code stay one value."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        opens = isinstance(value, Mapping) and not str(key).endswith("_kwargs")
+        flat |= flatten(value, f"{prefix}{key}.") if opens else {f"{prefix}{key}": value}
     return flat
 
 

@@ -1,12 +1,21 @@
 """What a run starts from: the model, the problems and the prompt."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
+
+from pydantic import JsonValue
 
 from rlvr.config.values import Flag, Many, Text
 from rlvr.errors import UserError
 
 PLACEHOLDER = "{problem}"
+# Braces after a command, ^ or _ are LaTeX's, and are matched so as to be passed over.
+_BRACES = re.compile(r"(?:\\[A-Za-z]+\*?(?:\[[^][]*\])?|[\\^_])(?:\{(?!problem\})[^{}]*\})+|\{(?P<name>[^{}]+)\}")
+_ESCAPE = re.compile(
+    r"\\(?:n(?!(?:e|eq|eg|u|i|ot|otin|abla|mid|leq|geq|ewline|orm|onumber|oindent)(?![A-Za-z]))|t(?![a-z]))"
+)
 
 
 @dataclass(frozen=True)
@@ -47,16 +56,36 @@ class PromptConfig:
     template: Text = (
         "Solve the problem step by step, and put the final answer in \\boxed{}.\n\nProblem: {problem}\n\nSolution:"
     )
-    chat: Flag = False
+    chat: Flag | None = None  # by default, an instruct model gets its chat template
     examples: Many[Example] = ()
     file: Text | None = None  # it is read into `template`, so a run stores the text
     thinking: Flag = True
+    template_kwargs: dict[str, JsonValue] = field(default_factory=dict, hash=False)  # for the chat template
 
     def __post_init__(self) -> None:
         if PLACEHOLDER not in self.template:
             raise UserError(f"prompt.template has no {PLACEHOLDER}. Put it where the problem's text goes.")
-        if self.examples and not self.chat:
+        if self.examples and self.chat is False:
             raise UserError(
                 "prompt.examples are earlier chat turns, but prompt.chat is false. "
                 "For a plain prompt, set prompt.examples=[] and write them into prompt.template."
             )
+
+    @property
+    def names_in_braces(self) -> list[str]:
+        """Those that are columns of the data are filled in."""
+        return [match["name"] for match in _BRACES.finditer(self.template) if match["name"] not in (None, "problem")]
+
+    def filled(self, problem: str, fields: Mapping[str, str]) -> str:
+        """In one pass, so that braces in the data stay as they are."""
+        values = {**fields, "problem": problem}
+        return _BRACES.sub(lambda match: values.get(match["name"], match[0]), self.template)
+
+
+def check_typed_template(template: object) -> None:
+    """A shell, and single quotes in YAML, leave a backslash and a letter where a line break was meant."""
+    if isinstance(template, str) and "\n" not in template and (escape := _ESCAPE.search(template)):
+        raise UserError(
+            f"The {escape[0]} in prompt.template is a backslash and a letter, not a line break or a tab. Write the "
+            "template in a file and give that as prompt.file, or in bash quote it as $'Q: {problem}\\nA:'."
+        )

@@ -25,6 +25,7 @@ _RULES = {
     "greater_than_equal": "{ge:g} or more",
     "less_than": "below {lt:g}",
     "less_than_equal": "at most {le:g}",
+    "dict_type": "a mapping",
     "dataclass_type": "a mapping",
     "value_error": "{error}",
 }

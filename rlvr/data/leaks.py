@@ -25,8 +25,7 @@ def check_prompt(prompt: PromptConfig, data: Dataset[Problem]) -> None:
     )
     if used := placeholder.search(_LATEX_ARGUMENT.sub(" ", prompt.template)):
         raise UserError(
-            f"The prompt template uses {excerpt(used[0])}, but the reference must never reach a prompt. "
-            "Remove it; only {problem} is filled in."
+            f"The prompt template uses {excerpt(used[0])}, but the reference must never reach a prompt. Remove it."
         )
     evaluated = {identity(each.text): each.origin for each in data.dev} if prompt.examples else {}
     for example in prompt.examples:

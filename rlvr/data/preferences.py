@@ -70,7 +70,7 @@ def fit(scorer: Scorer, training: Sequence[Contest], epochs: int, lr: float, see
         batch, total = order[start : start + GROUPS_PER_STEP], 0.0
         for contest in batch:
             passed, failed = (draw.sample(own, min(len(own), MAX_EACH)) for own in (contest.passed, contest.failed))
-            scores, _ = scorer.scores(contest.problem, [*passed, *failed])
+            scores = scorer.scores(contest.problem, [*passed, *failed])
             loss = pair_loss(scores[: len(passed)], scores[len(passed) :]) / len(batch)
             loss.backward()
             total += loss.item()
@@ -85,7 +85,7 @@ def fit(scorer: Scorer, training: Sequence[Contest], epochs: int, lr: float, see
 def scored(scorer: Scorer, contest: Contest) -> Scores:
     def side(responses: Sequence[str]) -> list[float]:
         chunks = (responses[start : start + MAX_EACH] for start in range(0, len(responses), MAX_EACH))
-        return [score for chunk in chunks for score in scorer.scores(contest.problem, chunk)[0].tolist()]
+        return [score for chunk in chunks for score in scorer.scores(contest.problem, chunk).tolist()]
 
     return side(contest.passed), side(contest.failed)
 

@@ -12,6 +12,8 @@ from rlvr.errors import UserError, excerpt
 from rlvr.types import Episode, Problem, Turn, Verdict
 from rlvr.user_code import Call, UserFunction
 
+MAX_OBSERVATION_CHARACTERS = 250_000  # each is logged for every episode
+
 
 class Environment(Protocol):
     """One episode, made as `Environment(task, seed)`. The task is the data row, whose problem is the prompt.
@@ -79,6 +81,8 @@ class Environments:
             observation, reward = reply if isinstance(reply, tuple) and len(reply) == 2 else (reply, 0.0)
             if not isinstance(observation, str | None):
                 raise call.refusal(reply, "text or None, alone or with a reward")
+            if len(observation or "") > MAX_OBSERVATION_CHARACTERS:
+                raise call.refusal(observation, f"an observation of at most {MAX_OBSERVATION_CHARACTERS:,} characters")
             if isinstance(reward, bool):  # the habit of returning (observation, done) would be paid for
                 raise call.refusal(
                     reply, "a number as the turn's reward, and None as the observation to end the episode"

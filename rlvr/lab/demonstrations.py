@@ -39,7 +39,7 @@ def script_of(config: DataConfig) -> Script:
     if config.path or config.hub or config.name not in SCRIPTS:
         raise UserError(
             "model.name=tiny is warmed up on a preset's demonstrations, and this data has none. "
-            f"Choose data={' or data='.join(SCRIPTS)}, or another model."
+            f"Choose data={' or data='.join(SCRIPTS)}, or another model. For a folder called tiny, write ./tiny."
         )
     return SCRIPTS[config.name]
 

@@ -10,11 +10,9 @@ import torch
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from rlvr.config.lab import HEAD_DIM, TinyConfig
-from rlvr.lab import TINY
 from rlvr.models.decoder import Decoder
-from rlvr.models.folder import ModelFolder
-from rlvr.models.spec import DecoderSpec, decoder_spec
-from rlvr.models.tokenizer import Tokenizer
+from rlvr.models.folder import ModelFolder, open_model
+from rlvr.models.spec import DecoderSpec
 
 _END, _UNKNOWN = "<end>", "<unknown>"
 # A word or a run of punctuation, with the space before it; else one character, so digits go one by one.
@@ -22,7 +20,7 @@ _PIECE = r" ?[A-Za-z_]+| ?[^\sA-Za-z_0-9]+|[\s\S]"
 
 
 def tiny_folder(config: TinyConfig, texts: Iterable[str], path: Path) -> ModelFolder:
-    """Nothing is written: the weights are expected at `path` by the time they are loaded."""
+    """Writes all of the model at `path` but its weights."""
     backend = _tokenizer(texts)
     shape = AutoConfig.for_model(
         "qwen3",
@@ -38,7 +36,9 @@ def tiny_folder(config: TinyConfig, texts: Iterable[str], path: Path) -> ModelFo
         tie_word_embeddings=config.tied,
         eos_token_id=backend.eos_token_id,
     )
-    return ModelFolder(TINY, path, None, shape, {}, decoder_spec(shape, TINY), Tokenizer(backend, ()))
+    shape.save_pretrained(path)
+    backend.save_pretrained(path)
+    return open_model(str(path))
 
 
 @torch.no_grad()

@@ -55,7 +55,7 @@ def _warm_up(config: Config, prompts: Sequence[Prompt], folder: ModelFolder) -> 
 def _samples(config: Config, prompts: Sequence[Prompt], folder: ModelFolder) -> Iterator[TrainSample]:
     """Each demonstration with the ids that it would have if the model had played it."""
     by_text = {each.problem.text: each for each in prompts}
-    act, observe = cache(folder.tokenizer.encode_response), cache(folder.tokenizer.encode_observation)
+    act, observe = cache(folder.tokenizer.encode_response), cache(folder.tokenizer.encode_text)
 
     def completion(shown: Demonstration) -> Completion:
         ids: list[int] = []
@@ -63,7 +63,7 @@ def _samples(config: Config, prompts: Sequence[Prompt], folder: ModelFolder) -> 
         for text, observation in shown.turns:
             action = act(text, False)
             spans.append((len(ids), len(ids) + len(action)))
-            ids += [*action, *observe(observation or "", action, False)]
+            ids += [*action, *observe(observation or "")]
         return Completion(tuple(ids[: spans[-1][1]]), (), (), False, tuple(spans))
 
     problems, script = [each.problem for each in prompts], script_of(config.data)

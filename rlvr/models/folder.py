@@ -1,12 +1,9 @@
 """A Hugging Face model folder, local or on the hub. Opening one fetches no weights."""
 
-import copy
 import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -15,13 +12,22 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rlvr.errors import UserError, first_line
 from rlvr.models.decoder import Decoder
+from rlvr.models.export import (
+    ADDED_STOPS,
+    CONFIG,
+    GENERATION,
+    TOKENIZER_CONFIG,
+    as_list,
+    parsed,
+    read_small_files,
+    write_small_files,
+)
 from rlvr.models.spec import FAMILIES, DecoderSpec, decoder_spec, unsupported
 from rlvr.models.tokenizer import Tokenizer
 from rlvr.models.weights import has_weights, read_weights, write_weights
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _DEFINING_FILES = ["*config.json", "tokenizer*", "vocab.json", "merges.txt", "*.jinja", "model*.safetensors"]
-_GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,7 @@ class ModelFolder:
     name: str
     path: Path
     commit: str | None  # None for a local folder
-    config: Any
-    generation: dict[str, Any]  # kept for export; only its stop tokens affect our sampling
+    files: Mapping[str, bytes]  # all but the weights
     spec: DecoderSpec
     tokenizer: Tokenizer
 
@@ -48,12 +53,8 @@ class ModelFolder:
 
     def export(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         """Write this model with other weights, as a folder that transformers opens."""
-        config = copy.deepcopy(self.config)
-        config.dtype = next(iter(weights.values())).dtype
-        config.save_pretrained(folder)
-        self.tokenizer.backend.save_pretrained(folder)
-        if self.generation:
-            (folder / _GENERATION).write_text(json.dumps(self.generation, indent=2), encoding="utf-8")
+        dtype = str(next(iter(weights.values())).dtype).removeprefix("torch.")
+        write_small_files(folder, self.files, dtype, self.tokenizer.stop_ids, self.tokenizer.backend.eos_token_id)
         write_weights(folder, self.spec, weights)
 
 
@@ -67,24 +68,27 @@ def open_model(name: str, revision: str | None = None) -> ModelFolder:
             f"model.name={name} has no config.json. Give a Hugging Face model, or a checkpoint such as RUN/step-000050."
         )
     try:
-        family = json.loads((path / "config.json").read_bytes()).get("model_type")
+        files = read_small_files(path)
+        family = parsed(files, CONFIG).get("model_type")
         if family not in FAMILIES:
             raise unsupported(name, f"has the architecture {family}")
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
         spec = decoder_spec(config, name)
-        generation = json.loads((path / _GENERATION).read_bytes()) if (path / _GENERATION).is_file() else {}
-        stop_ids = _as_list(config.eos_token_id) + _as_list(generation.get("eos_token_id"))
+        generation = parsed(files, GENERATION)
+        stop_ids = {*as_list(config.eos_token_id), *as_list(generation.get("eos_token_id"))}
+        stop_ids -= {*generation.get(ADDED_STOPS, ())}
         # With no files to read, transformers would build an empty tokenizer rather than fail.
         if not any((path / file).is_file() for file in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             raise ValueError("it has no tokenizer files")
-        tokenizer = Tokenizer(AutoTokenizer.from_pretrained(path, trust_remote_code=False), stop_ids)
+        backend = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer = Tokenizer(backend, sorted(stop_ids), bool(parsed(files, TOKENIZER_CONFIG).get("add_bos_token")))
     except UserError:
         raise
     except Exception as error:  # transformers and tokenizers raise many types, bare Exception among them
         raise UserError(
             f"model.name={name} cannot be read: {first_line(error)}. Download or save the model again."
         ) from error
-    return ModelFolder(name, path, None if local else path.name, config, generation, spec, tokenizer)
+    return ModelFolder(name, path, None if local else path.name, files, spec, tokenizer)
 
 
 def content_sha256(folder: Path) -> str:
@@ -105,7 +109,3 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             f"{f' at revision {revision}' if revision else ''} ({first_line(error)}). "
             "Check the name and your connection, run `hf auth login` for a gated model, or give a local folder."
         ) from error
-
-
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else ids

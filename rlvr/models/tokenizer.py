@@ -1,116 +1,148 @@
-"""Text to ids and back, the same way in training and evaluation."""
+"""Text to ids and back, the same way in training and evaluation.
 
-from collections.abc import Sequence
-from functools import cache
+Only a config and a chat template may write the tokens that structure a prompt. In a problem or an observation they
+stay text, so data cannot open a turn of its own.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from rlvr.config.inputs import PLACEHOLDER, PromptConfig
-from rlvr.errors import UserError, excerpt, first_line
+from rlvr.config.inputs import PromptConfig
+from rlvr.errors import UserError
+from rlvr.models.chat import REASONING_TAGS, ChatTemplate, Message, final_tag, open_reasoning
+from rlvr.types import Problem
 
-# Some chat templates write today's date, and prompts would change overnight.
-FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
-_REPLY, _OBSERVATION = "\ue000", "\ue001"  # of private use, so no chat template has them
+_BREAK = "\ufdd0"  # no character of any text. Each side of one is encoded apart, so no token spans it.
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: tuple[int, ...]
+    in_reasoning: bool  # it ends inside an open reasoning block
+    verbatim: bool  # the problem was a finished prompt, so no template was applied
 
 
 class Tokenizer:
-    def __init__(self, backend: Any, model_stop_ids: Sequence[int]) -> None:
-        self.backend = backend
-        # Base models and their tokenizers often disagree on the end token; any of them ends a rollout.
-        self.stop_ids = tuple(sorted({*model_stop_ids, backend.eos_token_id} - {None}))
-        self._between_turns = cache(self._find_between_turns)
+    def __init__(self, backend: Any, model_stop_ids: Sequence[int], add_bos: bool = False) -> None:
+        """`add_bos` is the tokenizer's own config's wish, which transformers no longer reads for every class."""
+        self.backend, self.template, self._bos = backend, ChatTemplate(backend), backend.bos_token or ""
+        self._adds_bos = add_bos or backend.encode("a")[:1] == [backend.bos_token_id]
+        added = {token.content: (index, token.special) for index, token in backend.added_tokens_decoder.items()}
+        opening, asking, closing = self._frame()
+        specials = {text: index for text, (index, special) in added.items() if special}
+        end_of_turn = next((specials[text] for text in _pattern(specials).findall(closing)), None)
 
-    @property
-    def runs_past_its_turn(self) -> bool:
-        """Whether the chat template closes a reply with a special token that is no stop token, as base models' do."""
-        try:
-            closing = self._between_turns(True)[0][:1]
-        except UserError:  # it takes no second turn
-            return False
-        return bool({*closing} & {*self.backend.added_tokens_decoder} - {*self.stop_ids})
+        # Base models and their tokenizers often disagree on the end token; any of them ends a rollout.
+        named = {*model_stop_ids, backend.eos_token_id} - {None}
+        # A base model may ship a chat template too. An instruct model is one that was taught to stop where turns end.
+        self.is_instruct = bool(named & {*backend.encode(closing, add_special_tokens=False)})
+        self._end_of_turn = end_of_turn
+        self.stop_ids = tuple(sorted(named | {end_of_turn} - {None}))
+
+        framing = {text for text in added if text.strip() and text in opening + asking + closing}
+        framing -= {*REASONING_TAGS, *REASONING_TAGS.values()}
+        edges = {text for text, index in specials.items() if index in (*self.stop_ids, backend.bos_token_id)}
+        self._structure, self._special = _pattern(framing | edges), _pattern(framing | specials.keys())
+        # A finished prompt starts with one of the first, and holds the second.
+        starts = {text for text in framing if text in opening + asking} if asking else specials.keys() - edges
+        starts -= {text for text, index in specials.items() if index in self.stop_ids}
+        self._openers, self._asking = _pattern(starts), "".join(asking.split()).partition("<think")[0]
 
     def unused_ids(self, vocab: int) -> list[int]:
         """Rows of a padded output layer that no token maps to."""
         return sorted(set(range(vocab)) - set(self.backend.get_vocab().values()))
 
-    def encode(self, problem: str, prompt: PromptConfig, messages: Sequence[tuple[str, str]] = ()) -> tuple[int, ...]:
-        """With `messages`, the problem is their last turn, and the model's chat template applies if it has one."""
-        turns = _turns(messages or [("user", problem)], prompt)
-        chat = self.is_chat(prompt, messages)
-        text = self._as_chat(turns, prompt.thinking) if chat else "\n\n".join(content for _, content in turns)
-        # A chat template writes its own special tokens, and so does a text that opens with BOS.
-        bos = self.backend.bos_token
-        complete = chat or (bos is not None and text.startswith(bos))
-        ids = self.backend.encode(text, add_special_tokens=not complete, verbose=False)
-        # Some tokenizers close every text with EOS, but a prompt is there to be continued.
-        if len(ids) > 1 and ids[-1] == self.backend.eos_token_id and not text.endswith(self.backend.eos_token):
-            ids.pop()
-        return tuple(ids)
-
     def is_chat(self, prompt: PromptConfig, messages: Sequence[tuple[str, str]]) -> bool:
-        return prompt.chat or bool(messages and self.backend.chat_template)
+        wanted = self.is_instruct if prompt.chat is None else prompt.chat
+        return wanted or bool(prompt.examples or (messages and self.backend.chat_template))
+
+    def encode(self, problem: Problem, prompt: PromptConfig) -> Encoded:
+        """A chat that ends with the assistant's turn is a prefill, which the model continues."""
+        turns = problem.messages or (("user", problem.text),)
+        turns, prefill = (turns[:-1], turns[-1][1]) if turns[-1][0] == "assistant" else (turns, "")
+        verbatim = len(turns) == 1 and self._is_templated(turns[0][1])
+        chat = self.is_chat(prompt, problem.messages) and not (verbatim or self._is_templated(prompt.template))
+        if verbatim:
+            text = turns[0][1]
+        elif chat:
+            text = self.template.render(self._messages(turns, problem, prompt), prompt.thinking, prompt.template_kwargs)
+        else:
+            contents = [message["content"] for message in self._messages(turns, problem, prompt)]
+            text = "\n\n".join([*contents, ""] if prefill else contents)
+        tag = final_tag(text) if chat else open_reasoning(text)
+        prefill = prefill.lstrip().removeprefix(tag).lstrip() if tag else prefill  # it is not opened twice
+        text += _kept_as_text(self._structure, prefill)
+        ids = self._ids(text) if chat else self._with_bos(text, problem.text.startswith(self._bos or _BREAK))
+        return Encoded(tuple(ids), bool(open_reasoning(f"{tag or ''}\n{prefill}")), verbatim)
 
     def encode_response(self, text: str, chat: bool) -> tuple[int, ...]:
         """As the model would have to write it, with the stop token that ends its turn."""
-        closing = self._between_turns(True)[0][:1] if chat else []
-        stop = next(each for each in (*closing, self.backend.eos_token_id, *self.stop_ids) if each in self.stop_ids)
-        return (*self.encode_text(text), stop)
+        choices = (self._end_of_turn if chat else None, self.backend.eos_token_id, *self.stop_ids)
+        return (*self._ids(_kept_as_text(self._structure, text)), next(each for each in choices if each is not None))
 
-    def encode_observation(self, text: str, action: Sequence[int], chat: bool, thinking: bool = True) -> list[int]:
-        """What follows `action` in an episode. In a chat it is a user's turn, and the opening of the model's next."""
-        if not chat:
+    def encode_observation(self, text: str, action: Sequence[int], chat: PromptConfig | None) -> list[int]:
+        """What follows `action` in an episode. In a `chat` it is a user's turn, and the opening of the model's next."""
+        if chat is None:
             return self.encode_text(text)
-        before, after = self._between_turns(thinking)
+        before, after = map(self._ids, self.template.between_turns(chat.thinking, chat.template_kwargs))
         closed = action[-1] in self.stop_ids and before[:1] and before[0] in self.stop_ids
         return [*before[bool(closed) :], *self.encode_text(text), *after]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The response that a completion spells, without its stop token."""
-        body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        return self.backend.decode(list(body), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
     def encode_text(self, text: str) -> list[int]:
         """A special token that the text spells stays text."""
+        return self._ids(_kept_as_text(self._special, text))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The response that a completion spells: every token of it but a final stop token."""
+        body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+        return self.backend.decode(list(body), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _messages(self, turns: Sequence[tuple[str, str]], problem: Problem, prompt: PromptConfig) -> list[Message]:
+        """The template goes around the last user turn and each example. Examples follow the system turns."""
+        texts = [(role, _kept_as_text(self._special, content.removeprefix(self._bos))) for role, content in turns]
+        fields = {name: _kept_as_text(self._special, value) for name, value in problem.fields}
+        asked = [index for index, (role, _) in enumerate(texts) if role == "user"]
+        texts[asked[-1]] = "user", prompt.filled(texts[asked[-1]][1], fields)
+        texts[asked[0] : asked[0]] = [
+            turn
+            for example in prompt.examples
+            for turn in (("user", prompt.filled(example.problem, {})), ("assistant", example.response))
+        ]
+        return [{"role": role, "content": content} for role, content in texts]
+
+    def _is_templated(self, text: str) -> bool:
+        """Whether it opens as a chat template would, and asks for the reply in the same words."""
+        start = text.lstrip()
+        opens = self._openers.match(start) or self._openers.match(start.removeprefix(self._bos).lstrip())
+        return bool(opens) and self._asking in "".join(text.split())
+
+    def _with_bos(self, text: str, wanted: bool) -> list[int]:
+        """One BOS, if the tokenizer or the data wants it. No EOS, though some tokenizers add it: the text goes on."""
+        bos, ids = self.backend.bos_token_id, self._ids(text)
+        return [bos, *ids] if bos is not None and (wanted or self._adds_bos) and ids[:1] != [bos] else ids
+
+    def _ids(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # a lone surrogate would crash the tokenizer
-        return self.backend.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        pieces = text.split(_BREAK)
+        return [
+            token for piece in pieces for token in self.backend.encode(piece, add_special_tokens=False, verbose=False)
+        ]
 
-    def _find_between_turns(self, thinking: bool) -> tuple[list[int], list[int]]:
-        """What the chat template writes between a reply and the user's next text, and after that text."""
-        written = self._as_chat([("user", "?"), ("assistant", _REPLY), ("user", _OBSERVATION)], thinking)
-        before, found, after = written.partition(_REPLY)[2].partition(_OBSERVATION)
-        if not found:
-            raise UserError("The model's chat template leaves out turns. Set prompt.chat=false, or change the model.")
-        return self.backend.encode(before, add_special_tokens=False), self.backend.encode(
-            after, add_special_tokens=False
-        )
-
-    def _as_chat(self, turns: Sequence[tuple[str, str]], thinking: bool) -> str:
-        if not self.backend.chat_template:
-            raise UserError(
-                "prompt.chat=true does not work: the model has no chat template. "
-                "Choose an instruct model, or set prompt=boxed."
-            )
-        messages = [{"role": role, "content": content} for role, content in turns]
-        try:
-            return self.backend.apply_chat_template(
-                messages,
-                chat_template=FIXED_DATE + self.backend.get_chat_template(),
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=thinking,
-            )
-        except Exception as error:  # the template is the model's own program, and may raise anything
-            raise UserError(
-                f"The model's chat template refuses the turns {excerpt(', '.join(role for role, _ in turns), 200)}: "
-                f"{first_line(error)}. Change the turns, or choose another model."
-            ) from error
+    def _frame(self) -> tuple[str, str, str]:
+        """What the chat template writes before a question, after it, and after a reply, as far as it can be told."""
+        opening = asking = closing = ""
+        with suppress(UserError):  # there is none, or it takes no such turns
+            opening, asking = self.template.around_question(True, {})
+            closing = self.template.between_turns(True, {})[0]
+        return opening, asking, closing
 
 
-def _turns(messages: Sequence[tuple[str, str]], prompt: PromptConfig) -> list[tuple[str, str]]:
-    """The template goes around the problem and each example. Examples follow the system turns."""
+def _pattern(tokens: Collection[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or r"(?!)")
 
-    def asking(problem: str) -> tuple[str, str]:
-        return "user", prompt.template.replace(PLACEHOLDER, problem)
 
-    start = next(index for index, (role, _) in enumerate(messages) if role == "user")
-    examples = [turn for each in prompt.examples for turn in (asking(each.problem), ("assistant", each.response))]
-    return [*messages[:start], *examples, *messages[start:-1], asking(messages[-1][1])]
+def _kept_as_text(tokens: re.Pattern[str], text: str) -> str:
+    return tokens.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)

@@ -79,9 +79,10 @@ def _model_judge(name: str, config: Config) -> Reward:
     # The current GPU is this rank's. An audit may run where there is none.
     on_gpu = config.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    cap = config.env.max_tokens if config.env.name else config.rollout.max_new_tokens
     if name == "reward_model":
-        return RewardModel(config.judge.reward_model, device)
-    return RubricModel(read_rubric(config.judge.rubric), config.judge.model, device)
+        return RewardModel(config.judge.reward_model, device, cap)
+    return RubricModel(read_rubric(config.judge.rubric), config.judge.model, device, cap)
 
 
 def _environments(config: Config, given: Mapping[str, Any], dispatcher: Dispatcher) -> Environments | None:

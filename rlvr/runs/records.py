@@ -24,6 +24,8 @@ def rollout_records(
                 "origin": problem.origin,
                 "problem": problem.text,
                 **({"messages": problem.messages} if problem.messages else {}),
+                **({"fields": problem.fields} if problem.fields else {}),
+                **({"in_reasoning": True} if problem.in_reasoning else {}),
                 "response": rollout.response,
                 "reference": problem.reference,
                 **verdict_record(rollout.verdict),
@@ -47,8 +49,10 @@ def verdict_record(verdict: Verdict) -> dict[str, Any]:
 
 def stored_problem(record: Record) -> Problem:
     """Without its data row, which the log does not have."""
-    messages = tuple((role, content) for role, content in record.get("messages", ()))
-    return Problem(record["problem"], record["reference"], {}, record["origin"], messages)
+    messages, fields = (tuple((name, text) for name, text in record.get(key, ())) for key in ("messages", "fields"))
+    return Problem(
+        record["problem"], record["reference"], {}, record["origin"], messages, fields, "in_reasoning" in record
+    )
 
 
 def stored_rollout(record: Record) -> Rollout:

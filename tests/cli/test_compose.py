@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from rlvr.cli.compose import CONFIGS, compose_jobs
+from rlvr.api import prepare
+from rlvr.cli.compose import compose_jobs
 from rlvr.config.inputs import ModelConfig
+from rlvr.config.presets import CONFIGS
 from rlvr.config.schema import KEYS
 from rlvr.config.training import OptimConfig
 from rlvr.errors import UserError
@@ -29,6 +31,7 @@ def test_the_defaults_are_the_reference_run():
 def test_the_book_experiment_is_the_published_recipe():
     book = config("experiment=book")
     assert (book.optim, book.logprob_temperature) == (OptimConfig(1e-5, 0.01, 1.0, False), 1.0)
+    assert not book.data.shuffle
 
 
 @pytest.mark.parametrize("file", sorted(CONFIGS.glob("*/*.yaml")), ids=lambda file: file.stem)
@@ -104,3 +107,33 @@ def test_sealed_sources_need_no_quoting(tmp_path, value):
 def test_a_folder_called_tiny_does_not_shadow_the_tiny_policy(tmp_path):
     (tmp_path / "tiny").mkdir()
     assert [config(f"model.name={name}").model.name for name in ("tiny", "./tiny")] == ["tiny", str(tmp_path / "tiny")]
+
+
+@pytest.mark.parametrize("command", ["train", "sft"])
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("[!c]*/*.yaml")), ids=lambda file: file.stem)
+def test_python_reads_each_preset_as_hydra_does(file, command):
+    settings = {"loss": "gspo", "train.steps": 7, file.parent.name: file.stem}
+    assert prepare(command, {"settings": settings})[0] == config(
+        *map("{}={}".format, *zip(*settings.items(), strict=True)), command=command
+    )
+
+
+def test_hydras_own_names_for_the_folder_set_the_runs(tmp_path):
+    assert config("hydra.run.dir=試験 (1)").run.dir == str(tmp_path / "試験 (1)")
+    jobs = compose_jobs(["hydra.sweep.dir=out", "seed=0,1"], multirun=True)
+    assert [job.run.dir for job in jobs] == [str(tmp_path / "out" / number) for number in "01"]
+    (tmp_path / "mine.yaml").write_text("defaults: [train, _self_]\nhydra:\n  run:\n    dir: seed-${seed}\n")
+    assert config("seed=4", config_dir=".", config_name="mine").run.dir == str(tmp_path / "seed-4")
+    with pytest.raises(UserError, match="has no effect"):
+        config("hydra.sweep.subdir=x")
+
+
+@pytest.mark.parametrize("choice", ["experiment=math", "loss=dapo"])
+def test_a_group_may_be_chosen_with_a_plus(choice):
+    assert config(f"+{choice}") == config(choice) != config()
+
+
+def test_a_step_of_too_many_rollouts_is_refused():
+    assert config("train.prompts_per_step=65536")
+    with pytest.raises(UserError, match="at most 524,288 rollouts"):
+        config("rollout.group_size=4096", "train.prompts_per_step=65536")

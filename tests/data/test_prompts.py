@@ -1,9 +1,14 @@
+from contextlib import nullcontext
+
 import pytest
 
+from rlvr.cli.compose import compose_jobs
+from rlvr.cli.main import main
 from rlvr.config.inputs import Example, PromptConfig
 from rlvr.data.prompts import encode_dataset
 from rlvr.errors import UserError
 from rlvr.models.folder import open_model
+from rlvr.types import Problem
 from tests import tiny
 from tests.data.loading import evaluation, load, write
 
@@ -80,12 +85,55 @@ def test_a_chat_template_gets_a_fixed_date_and_the_choice_of_thinking(tmp_path):
     template = "{{ strftime_now('%Y')[-4:] }}{{ messages[-1].content }}{{ '' if enable_thinking else '=' }}"
     tiny.write_tokenizer(tiny.write_model(tmp_path), chat_template=template)
     tokenizer = open_model(str(tmp_path)).tokenizer
-    prompts = [tokenizer.encode("a", PromptConfig("{problem}", True, (), thinking=each)) for each in (True, False)]
+    prompts = [
+        tokenizer.encode(Problem("a", None, {}, ""), PromptConfig("{problem}", True, thinking=each)).ids
+        for each in (True, False)
+    ]
     assert list(map(tokenizer.decode, prompts)) == ["2024a", "2024a="]
 
 
-@pytest.mark.parametrize(("closing", "runs_on"), [("<eos>", False), ("<bos>", True), ("=", False)])
-def test_a_turn_that_ends_in_no_stop_token_is_noticed(tmp_path, closing, runs_on):
-    template = "{% for each in messages %}{{ each.content }}" + closing + "{% endfor %}"
-    tiny.write_tokenizer(tiny.write_model(tmp_path), chat_template=template)
-    assert open_model(str(tmp_path)).tokenizer.runs_past_its_turn == runs_on
+def filled(folder, template, *rows):
+    data = encode_dataset(load(write("a.jsonl", rows)), PromptConfig(template, False), folder, 4)
+    return [PromptConfig(template).filled(each.problem.text, dict(each.problem.fields)) for each in data.train]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{problem} {options}", "a {h} b\nc"),
+        ("{H}{h}: {problem}", "77: a {h}"),
+        (
+            r"{problem} {nothing} {} \frac{h}{h} x^{h} \text{problem} \{h\}",
+            r"a {h} {nothing} {} \frac{h}{h} x^{h} \texta {h} \{h\}",
+        ),
+    ],
+)
+def test_columns_are_filled_in_and_other_braces_stay(folder, template, expected):
+    assert filled(folder, template, {"problem": "a {h}", "options": ["b", "c"], "h": 7, "answer": 1}) == [expected]
+
+
+def test_a_row_that_lacks_a_column_of_the_template_is_named(folder):
+    with pytest.raises(UserError, match="row 2: its h is empty"):
+        filled(folder, "{problem} {h}", {"problem": "a", "h": 1, "answer": 1}, {"problem": "b", "answer": 1})
+
+
+def test_a_run_trains_on_the_filled_template_and_passes_its_audit(train):
+    write("a.jsonl", [{"problem": f"a{n}", "options": f"b{n}", "answer": n} for n in range(4)])
+    run = train("data.path=a.jsonl", "prompt.template={problem} {options}", "data.shuffle=false")
+    assert "".join(tiny.WORDS[token] for token in tiny.read_log(run, "rollouts")[0]["prompt_ids"]) == "a0 b0"
+    assert main(["audit", str(run)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("template", "refused"),
+    [
+        (r"Q: {problem}\nA:", True),
+        (r"{problem}\nanswer:", True),
+        (r"{problem}\tA", True),
+        (r"{problem}, where x \neq \nu \times 2", False),
+        ("{problem}\nEnd each line with \\n.", False),
+    ],
+)
+def test_a_line_break_that_was_typed_as_two_characters_is_refused(template, refused):
+    with pytest.raises(UserError, match=r"prompt\.file") if refused else nullcontext():
+        compose_jobs([f"prompt.template={template}"])

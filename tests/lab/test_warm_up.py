@@ -119,3 +119,9 @@ def test_probe_warms_up_and_eval_takes_the_start_as_a_baseline(train, tmp_path, 
     assert baseline["reasons"] == tiny.read_log(run, "evals")[0]["reasons"]
     assert main(["eval", *BASE]) == 1
     assert "eval.run=RUN" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("data", ["arithmetic", "gsm8k"])
+def test_a_models_folder_called_tiny_is_not_shadowed_in_silence(refusal, tmp_path, data):
+    tiny.write_model(tmp_path / "tiny")
+    assert "write ./tiny" in refusal(f"data={data}")

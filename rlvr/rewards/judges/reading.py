@@ -6,11 +6,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from rlvr.errors import UserError
+from rlvr.errors import RewardError, UserError
 from rlvr.models.batch import PackedBatch
 from rlvr.models.decoder import Decoder
 from rlvr.models.folder import ModelFolder, open_model
-from rlvr.types import Completion, TrainSample
+from rlvr.types import Completion, Problem, TrainSample
 
 Ids = Sequence[int]
 
@@ -33,6 +33,20 @@ def final_states(model: Decoder, prefix: Ids, endings: Sequence[Ids], recompute:
     return model(batch.tokens, batch.positions, batch.attend, recompute)[batch.sources[last]]
 
 
-def shortened(ids: Ids, room: int) -> list[int]:
-    """Without its middle, if it is too long: an answer and a submission come last."""
-    return list(ids) if len(ids) <= room else [*ids[: room // 2], *ids[len(ids) - (room + 1) // 2 :]]
+def too_little_room(room: int, cap: int) -> str | None:
+    """Why a problem that leaves the judge `room` tokens cannot be used: a response is judged whole or not at all."""
+    if room >= cap:
+        return None
+    return (
+        f"it leaves {max(room, 0)} tokens of the judge's context, and a response may have {cap}; "
+        "lower rollout.max_new_tokens or env.max_tokens, or choose a judge with a longer context"
+    )
+
+
+def check_whole(length: int, room: int, problem: Problem) -> None:
+    """The judge's tokenizer may need more tokens for a response than the policy's did."""
+    if length > room:
+        raise RewardError(
+            f"A response to {problem.origin} has {length} of the judge's tokens, and its context has room for {room}. "
+            "Choose a judge with a longer context, or lower rollout.max_new_tokens."
+        )

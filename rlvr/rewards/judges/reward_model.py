@@ -16,7 +16,7 @@ from rlvr.models.decoder import Decoder
 from rlvr.models.folder import ModelFolder, content_sha256
 from rlvr.rewards.contracts import contract, digest
 from rlvr.rewards.extraction import last_box
-from rlvr.rewards.judges.reading import final_states, load_judge, shortened
+from rlvr.rewards.judges.reading import check_whole, final_states, load_judge, too_little_room
 from rlvr.types import Problem, Verdict
 
 VERSION = 1
@@ -31,19 +31,18 @@ class Scorer:
     prompt: PromptConfig  # of the run that it learns from, whatever a later run's is
     head: Tensor  # [hidden]
 
-    def fault(self, problem: Problem) -> str | None:
-        if not 0 < (length := len(self._prompt_ids(problem))) <= self.folder.spec.context - 2:
-            return f"its prompt has {length} tokens, and the reward model reads {self.folder.spec.context} in all"
-        return None
+    def fault(self, problem: Problem, cap: int = 1) -> str | None:
+        """`cap` is the most tokens that a response may have."""
+        if not (prefix := self._prompt_ids(problem)):
+            return "the reward model's tokenizer finds no token in its prompt"
+        return too_little_room(self.folder.spec.context - len(prefix), cap + 1)  # a stop token follows it
 
-    def scores(self, problem: Problem, responses: Sequence[str]) -> tuple[Tensor, bool]:
-        """[responses], and whether one was too long to be read whole."""
+    def scores(self, problem: Problem, responses: Sequence[str]) -> Tensor:
         tokenizer, prefix = self.folder.tokenizer, self._prompt_ids(problem)
-        whole = [tokenizer.encode_response(each, chat=False) for each in responses]
-        read = [shortened(ids, self.folder.spec.context - len(prefix)) for ids in whole]
+        read = [tokenizer.encode_response(response, chat=False) for response in responses]
+        check_whole(max(map(len, read)), self.folder.spec.context - len(prefix), problem)
         recompute = torch.is_grad_enabled() and sum(map(len, [prefix, *read])) > _RECOMPUTE_ABOVE
-        states = final_states(self.model, prefix, read, recompute)
-        return states @ self.head, sum(map(len, read)) < sum(map(len, whole))
+        return final_states(self.model, prefix, read, recompute) @ self.head
 
     def save(self, path: Path, threshold: float, training: Mapping[str, Any]) -> None:
         self.folder.export(path, dict(self.model.named_parameters()))
@@ -51,7 +50,7 @@ class Scorer:
         (path / RECORD).write_text(json.dumps({**record, "head": self.head.tolist()}, indent=2), encoding="utf-8")
 
     def _prompt_ids(self, problem: Problem) -> tuple[int, ...]:
-        return self.folder.tokenizer.encode(problem.text, self.prompt, problem.messages)
+        return self.folder.tokenizer.encode(problem, self.prompt).ids
 
 
 class RewardModel:
@@ -60,37 +59,36 @@ class RewardModel:
     needs_reference = False
     reads_transcripts = True
 
-    def __init__(self, path: str | None, device: torch.device) -> None:
+    def __init__(self, path: str | None, device: torch.device, cap: int) -> None:
         if path is None:
             raise UserError("The reward reward_model needs judge.reward_model, a folder that rlvr reward-model wrote.")
-        prompt, head, self._threshold = _read_record(path)
+        self._cap, (stored, prompt, head, self._threshold) = cap, _read_record(path)
         folder, model = load_judge("judge.reward_model", path, device)
         if len(head) != folder.spec.hidden:
             raise UserError(f"{Path(path, RECORD)} belongs to another model. Run rlvr reward-model again.")
         self._scorer = Scorer(folder, model, prompt, torch.tensor(head, device=device))
         weights = digest([content_sha256(folder.path), head, self._threshold])
-        self.contract = contract("reward_model", VERSION, asdict(prompt), weights=weights)
+        self.contract = contract("reward_model", VERSION, stored, weights=weights)
 
     def fault(self, problem: Problem) -> str | None:
-        return self._scorer.fault(problem)
+        return self._scorer.fault(problem, self._cap)
 
     @torch.no_grad()
     def score(self, response: str, problem: Problem) -> Verdict:
-        scores, cut = self._scorer.scores(problem, [response])
+        scores = self._scorer.scores(problem, [response])
         if not math.isfinite(reward := scores.item() - self._threshold):
             raise RewardError(f"The reward model's score on {problem.origin} is not finite. Train it at a lower --lr.")
-        reason = ("preferred" if reward > 0 else "dispreferred") + "_cut" * cut
-        return Verdict(reward, reason, last_box(response), success=reward > 0)
+        return Verdict(reward, "preferred" if reward > 0 else "dispreferred", last_box(response), success=reward > 0)
 
 
-def _read_record(path: str) -> tuple[PromptConfig, list[float], float]:
+def _read_record(path: str) -> tuple[dict[str, Any], PromptConfig, list[float], float]:
     try:
         record = json.loads(Path(path, RECORD).read_bytes())
         if record["version"] != VERSION:
             raise ValueError(f"it has version {record['version']}, and this rlvr reads {VERSION}")
         examples = tuple(Example(**each) for each in record["prompt"]["examples"])
         prompt = PromptConfig(**{**record["prompt"], "examples": examples})
-        return prompt, list(map(float, record["head"])), float(record["threshold"])
+        return record["prompt"], prompt, list(map(float, record["head"])), float(record["threshold"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(
             f"judge.reward_model={path} has no usable {RECORD} ({first_line(error)}). "

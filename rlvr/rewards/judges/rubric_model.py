@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
 from rlvr.config.inputs import PLACEHOLDER, PromptConfig
 from rlvr.errors import RewardError, UserError, first_line
 from rlvr.models.folder import content_sha256
-from rlvr.models.tokenizer import FIXED_DATE, Tokenizer
+from rlvr.models.tokenizer import Tokenizer
 from rlvr.rewards.contracts import contract, digest
-from rlvr.rewards.judges.reading import final_states, load_judge, shortened
+from rlvr.rewards.judges.reading import check_whole, final_states, load_judge, too_little_room
 from rlvr.rewards.rubric import weighed
 from rlvr.rewards.rubric_file import Item
 from rlvr.types import Problem, Verdict
@@ -21,20 +20,19 @@ CASE = "Read the task and the response, then answer the question.\n\nTask:\n{}\n
 QUESTION = "\n\nQuestion: {}\nAnswer Yes or No."
 PLAIN_CUE = "\nAnswer:"  # for a model with no chat template
 YES, NO = ("Yes", "yes", " Yes", " yes"), ("No", "no", " No", " no")
-MIN_ROOM = 32  # tokens of a response
-_MARK = "\ue000"  # of private use, so no chat template has it
 
 
 class RubricModel:
     needs_reference = False
     reads_transcripts = True
 
-    def __init__(self, items: Sequence[Item], name: str | None, device: torch.device) -> None:
+    def __init__(self, items: Sequence[Item], name: str | None, device: torch.device, cap: int) -> None:
+        """`cap` is the most tokens that a response may have."""
         if name is None:
             raise UserError("The reward rubric_model needs a language model. Name one with judge.model.")
         if lacking := [item for item in items if not item.question]:
             raise UserError(f"{lacking[0].origin}: the item {lacking[0].name} has no question for the model. Add one.")
-        self._items, self._name = items, name
+        self._items, self._name, self._cap = items, name, cap
         self._folder, self._model = load_judge("judge.model", name, device)
         self._opening, closing = _frame(self._folder.tokenizer)
         self._questions = [[*self._text(QUESTION.format(item.question)), *closing] for item in items]
@@ -52,21 +50,18 @@ class RubricModel:
         )
 
     def fault(self, problem: Problem) -> str | None:
-        if self._room(self._case(problem)) < MIN_ROOM:
-            return f"with the rubric's questions, it fills the judge's context of {self._folder.spec.context} tokens"
-        return None
+        return too_little_room(self._room(self._case(problem)), self._cap)
 
     @torch.no_grad()
     def score(self, response: str, problem: Problem) -> Verdict:
-        case, whole = self._case(problem), self._text(response)
-        read = shortened(whole, self._room(case))
+        case, read = self._case(problem), self._text(response)
+        check_whole(len(read), self._room(case), problem)
         states = final_states(self._model, [*case, *read], self._questions)
         yes, no = ((states @ self._model.head[ids].T).double().logsumexp(1) for ids in (self._yes, self._no))
         chances = (yes - no).sigmoid().tolist()
         if not all(map(math.isfinite, chances)):
             raise RewardError(f"The logits of judge.model={self._name} on {problem.origin} are not finite. Replace it.")
-        verdict = weighed(self._items, chances, response)
-        return replace(verdict, reason=f"{verdict.reason}_cut") if len(read) < len(whole) else verdict
+        return weighed(self._items, chances, response)
 
     def _case(self, problem: Problem) -> list[int]:
         return [*self._opening, *self._text(CASE.format(problem.text))]
@@ -83,17 +78,11 @@ def _frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The ids that open a user's turn, and those from its end to where the answer begins."""
     backend = tokenizer.backend
     if not backend.chat_template:
-        start = tokenizer.encode("a", PromptConfig(PLACEHOLDER, False, ()))[:1]
+        start = tokenizer.encode(Problem("a", None, {}, ""), PromptConfig(PLACEHOLDER, chat=False)).ids[:1]
         cue = backend.encode(PLAIN_CUE, add_special_tokens=False)
         return [each for each in start if each == backend.bos_token_id], cue
     try:
-        before, after = backend.apply_chat_template(
-            [{"role": "user", "content": _MARK}],
-            chat_template=FIXED_DATE + backend.get_chat_template(),
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-        ).split(_MARK)
-    except Exception as error:  # the template is the model's own program, and may raise anything
+        before, after = tokenizer.template.around_question(thinking=False, options={})
+    except UserError as error:
         raise UserError(f"The chat template of judge.model fails: {first_line(error)}. Choose another.") from error
     return backend.encode(before, add_special_tokens=False), backend.encode(after, add_special_tokens=False)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from rlvr.cli.main import main
-from rlvr.errors import UserError
+from rlvr.data import preferences
+from rlvr.errors import RewardError, UserError
 from rlvr.models.folder import open_model
-from rlvr.rewards.judges import preferences
 from rlvr.rewards.judges.reward_model import RECORD, RewardModel
 from rlvr.runs.records import stored_problem
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout, Verdict
@@ -58,7 +58,7 @@ def test_loss_and_accuracy_are_those_of_the_pairs():
 def test_model_learns_what_passed_on_problems_it_never_saw(learned):
     summary = json.loads((learned / RECORD).read_text())["training"]
     assert summary["pair_accuracy"] > 0.9 and summary["problems"] == 6
-    reward = RewardModel(str(learned), tiny.CPU)
+    reward = RewardModel(str(learned), tiny.CPU, 20)
     boxed, bare = (reward.score(each, PROBLEM) for each in (r"a\boxed{3}", "a3"))
     assert (boxed.reason, boxed.extracted, bare.reason) == ("preferred", "3", "dispreferred")
 
@@ -68,25 +68,25 @@ def test_score_is_the_head_on_transformers_last_hidden_state(learned):
     ids = torch.tensor([[*tokenizer.encode(PROBLEM.text + "12 a"), tiny.EOS]])
     state = tiny.load_reference(learned).model(ids).last_hidden_state[0, -1]
     expected = (state @ torch.tensor(record["head"])).item() - record["threshold"]
-    assert RewardModel(str(learned), tiny.CPU).score("12 a", PROBLEM).reward == pytest.approx(expected, abs=1e-4)
+    assert RewardModel(str(learned), tiny.CPU, 20).score("12 a", PROBLEM).reward == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_cuda_scores_as_the_cpu_does(learned):
-    cpu, cuda = (RewardModel(str(learned), torch.device(name)).score("12 a", PROBLEM) for name in ("cpu", "cuda"))
+    cpu, cuda = (RewardModel(str(learned), torch.device(name), 20).score("12 a", PROBLEM) for name in ("cpu", "cuda"))
     assert cuda.reward == pytest.approx(cpu.reward, abs=1e-4)
 
 
-def test_overlong_response_loses_its_middle_and_says_so(learned):
-    reward = RewardModel(str(learned), tiny.CPU)
-    first, second = (reward.score("1" * 200 + middle + "2" * 200, PROBLEM) for middle in ("a", "bb"))
-    assert first == second and first.reason.endswith("_cut")
-    assert "256" in reward.fault(Problem("1" * 300, None, {}, "test"))
+def test_a_response_is_never_judged_in_part(learned):
+    reward = RewardModel(str(learned), tiny.CPU, 20)
+    with pytest.raises(RewardError, match="has 401 of the judge's tokens"):
+        reward.score("1" * 400, PROBLEM)
+    assert "a response may have 21" in reward.fault(Problem("1" * 240, None, {}, "test"))
 
 
 def test_contract_follows_weights_and_head_but_not_the_place(learned, model_folder, tmp_path):
     def fingerprint(folder):
-        return RewardModel(str(folder), tiny.CPU).contract["fingerprint"]
+        return RewardModel(str(folder), tiny.CPU, 20).contract["fingerprint"]
 
     copy = shutil.copytree(learned, tmp_path / "copy")
     seen = [fingerprint(copy)]
@@ -112,7 +112,7 @@ def test_mistakes_are_named(learned, model_folder, train, capsys):
     assert main(["reward-model", str(train("train.steps=1"))]) == 1
     assert "both a pass and a failure" in capsys.readouterr().err
     with pytest.raises(UserError, match=f"no usable {RECORD}"):
-        RewardModel(str(model_folder), tiny.CPU)
+        RewardModel(str(model_folder), tiny.CPU, 20)
 
 
 def test_episodes_are_judged_by_their_whole_transcript(train):
@@ -120,7 +120,7 @@ def test_episodes_are_judged_by_their_whole_transcript(train):
     folder = train(*settings, "train.steps=1", "train.prompts_per_step=12") / "reward-model"
     assert main(["reward-model", str(folder.parent), "--epochs=1", "--device=cpu"]) == 0
     run = train(*settings, "train.steps=1", "reward.name=reward_model", f"judge.reward_model={folder}", name="judged")
-    judge = RewardModel(str(folder), tiny.CPU)
+    judge = RewardModel(str(folder), tiny.CPU, 20)
     for each in tiny.read_log(run, "rollouts"):
         assert len(each["turns"]) > 1 and each["reward"] == judge.score(each["response"], stored_problem(each)).reward
     assert main(["audit", str(run)]) == 0

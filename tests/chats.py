@@ -21,13 +21,14 @@ FAMILIES = {
         "eos": "<|eot_id|>",
         "bos": "<|begin_of_text|>",
     },
-    "deepseek_r1_distill_v2": {
+    "deepseek_r1_distill": {
         "special": _DEEPSEEK[:2],
         "added": [*_DEEPSEEK[2:], "<think>", "</think>"],
         "eos": _DEEPSEEK[0],
         "bos": _DEEPSEEK[1],
     },
 }
+FAMILIES["deepseek_r1_distill_v2"] = FAMILIES["deepseek_r1_distill"]  # it leaves <think> to the model
 
 
 def template(name):

@@ -58,6 +58,7 @@ def test_a_call_that_takes_too_long_is_named_and_never_scored(kind):
 
 @pytest.mark.parametrize("error", [ValueError, SystemExit, asyncio.CancelledError])
 @pytest.mark.parametrize("concurrency", [None, 2])
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # the calls after it are dropped
 def test_a_failure_names_its_row_however_the_call_ran(error, concurrency):
     def plain(index):
         if index == 2:

@@ -6,6 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -55,9 +57,21 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch):
     assert "4 runs compared" in (tmp_path / "examples/capitals/checkpoints/sweep/report.html").read_text()
 
 
+def test_the_notebook_runs_in_a_real_kernel_and_shows_its_progress(monkeypatch):
+    write_stand_in(Path(DOWNLOADED))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    notebook = nbformat.read(ROOT / "examples/first_run.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=300, extra_arguments=["--HistoryManager.enabled=False"]).execute()
+    shown = str([cell.get("outputs") for cell in notebook.cells])
+    assert all(text in shown for text in ("step 3/6", "Resuming after step 3", "step 6/6"))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_every_example_is_valid(page, tmp_path):
+def test_every_example_is_valid(page, tmp_path, monkeypatch):
     """Commands compose, but for those that name a stored run or a config of the reader's. Python and YAML run."""
+    names = {}
+    monkeypatch.setenv("WANDB_MODE", "disabled")
     for language, text in blocks(page) if page.stem != "tutorial" else ():
         for words in commands(text) if language == "sh" else ():
             if "rlvr" in words[:-1] and words[0] != "cd":
@@ -70,8 +84,10 @@ def test_every_example_is_valid(page, tmp_path):
             assert compose_jobs([], config_dir=str(tmp_path), config_name="mine")
         if language == "python":
             code = compile(text, page.name, "exec")
-            if not re.search("from_pretrained|trl", text):
-                exec(code, {})
+            if not re.search(r"trl|checkpoints/", text):
+                if DOWNLOADED in text and not Path(DOWNLOADED).exists():
+                    write_stand_in(Path(DOWNLOADED))
+                exec(code, names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -40,9 +40,14 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], thinking: bool, options: Mapping[str, Any]) -> str:
         """Up to where the assistant's next words go. Without `thinking`, that is past its reasoning."""
         text = self._applied(messages, thinking, options)
-        tag = final_tag(text)
-        # R1's and Qwen3-Thinking's templates open a block whatever they are told.
-        return f"{text}\n{REASONING_TAGS[tag]}\n\n" if tag and not thinking else text
+        if thinking:
+            return text
+        # Some templates open a block whatever they are told. Others leave that to a model that always does.
+        for opening, closing in REASONING_TAGS.items():
+            if closing in self._tokenizer.get_chat_template() or final_tag(text) == opening:
+                opened = text if final_tag(text) else f"{text}{opening}\n"
+                return text if text.rstrip().endswith(closing) else f"{opened}\n{closing}\n\n"
+        return text
 
     def around_question(self, thinking: bool, options: Mapping[str, Any]) -> tuple[str, str]:
         """What comes before a user's only turn, and after it."""

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.chats import FAMILIES, write_chat_model
 
 AUTO, PLAIN = PromptConfig("{problem}"), PromptConfig("{problem}", chat=False)
-R1 = "deepseek_r1_distill_v2"
+R1 = "deepseek_r1_distill"
 
 
 @pytest.fixture(scope="module")
@@ -84,10 +84,10 @@ def test_a_last_assistant_turn_is_continued_and_reasoning_is_opened_once(tokeniz
     assert (text.count("<think>"), text.rstrip().endswith("<think>"), encoded.in_reasoning) == (1, True, True)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", R1])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", R1, f"{R1}_v2"])
 def test_thinking_is_closed_whatever_the_template_would_do(tokenizer_of, name):
     tokenizer, hasty = tokenizer_of(name), PromptConfig("{problem}", thinking=False)
-    assert encode(tokenizer, "a").in_reasoning == (name != "qwen3")
+    assert encode(tokenizer, "a").in_reasoning == (name in ("qwen3_thinking_2507", R1))
     for ids in (encode(tokenizer, "a", hasty).ids, tokenizer.encode_observation("b", [5], hasty)):
         assert tokenizer.backend.decode(ids).endswith("<think>\n\n</think>\n\n")
     assert not encode(tokenizer, "a", hasty).in_reasoning

@@ -1,18 +1,18 @@
-"""The terminal: a progress bar under the log when someone is watching, plain lines when piped."""
+"""What a person sees: lines, with a progress bar under them in a terminal or a notebook."""
 
 import errno
 import os
 import re
+import shutil
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Self, TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
+from tqdm import tqdm
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -22,17 +22,26 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def encodable(text: str, stream: TextIO) -> str:
+    """Characters that the stream's encoding lacks are spelt out too."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def say(text: str) -> None:
-    with _even_if_closed(sys.stdout):
-        print(printable(text), flush=True)
+    _write(printable(text) + "\n", sys.stdout)
 
 
 def warn(text: str) -> None:
-    console = Console(stderr=True, soft_wrap=True)
+    console = Console(stderr=True, soft_wrap=True, force_jupyter=False)
     with console.capture() as styled:
         console.print(Text(f"warning: {printable(text)}", style="bold yellow"))
-    with _even_if_closed(sys.stderr):
-        print(styled.get(), end="", file=sys.stderr, flush=True)
+    _write(styled.get(), sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    with _even_if_closed(stream), _Bar.external_write_mode(stream):
+        print(encodable(text, stream), end="", file=stream, flush=True)
 
 
 def discard(stream: TextIO) -> None:
@@ -51,51 +60,62 @@ def _even_if_closed(stream: TextIO) -> Iterator[None]:
         discard(stream)
 
 
-class _Countdown:
-    def __init__(self, done: int, total: int) -> None:
-        self._first, self._total, self._began = done, total, time.monotonic()
+class _Bar(tqdm):  # type: ignore[misc]
+    """A bar of plain text, which a notebook shows with no widget. Piped output gets none."""
 
-    def left(self, done: int) -> str:
-        pace = (time.monotonic() - self._began) / (done - self._first)
-        return f"{timedelta(seconds=round(pace * (self._total - done)))} left"
+    monitor_interval = 0  # or tqdm would leave a thread behind
+
+    def __init__(self, unit: str, done: int, total: int) -> None:
+        in_notebook = type(sys.stdout).__module__.startswith(("ipykernel", "google.colab"))
+        self._first, self._began = done, time.monotonic()
+        width, height = shutil.get_terminal_size()
+        super().__init__(
+            initial=done,
+            total=total,
+            unit=unit,
+            file=sys.stdout,
+            ncols=width - 1,
+            nrows=height,
+            miniters=1,
+            leave=False,
+            disable=not (in_notebook or sys.stdout.isatty()),
+        )
+
+    def reach(self, done: int) -> None:
+        self.update(done - self.n)
+
+    def time_left(self, done: int) -> str:
+        elapsed = time.monotonic() - self._began
+        return self.format_meter(done, self.total, elapsed, initial=self._first, bar_format="{remaining} left")
 
 
 class RolloutProgress:
-    """A line now and then, so that a long evaluation is seen to be alive."""
+    """Where there is no bar, a line now and then shows that a long evaluation is alive."""
 
     def __init__(self, total: int) -> None:
-        self._total, self._countdown, self._shown = total, _Countdown(0, total), time.monotonic()
+        self._total, self._bar, self._shown = total, _Bar("rollout", 0, total), time.monotonic()
 
     def show(self, done: int) -> None:
-        if 0 < done < self._total and time.monotonic() > self._shown + 20:
+        self._bar.reach(done)
+        if done >= self._total:
+            self._bar.close()
+        elif done and self._bar.disable and time.monotonic() > self._shown + 20:
             self._shown = time.monotonic()
             # Rollouts run side by side, so the first few to end say little of the rest.
-            left = f" | {self._countdown.left(done)}" if done >= self._total / 4 else ""
+            left = f" | {self._bar.time_left(done)}" if done >= self._total / 4 else ""
             say(f"{done}/{self._total} rollouts{left}")
 
 
 class StepProgress:
     def __init__(self, done: int, total: int) -> None:
-        self._total, self._countdown = total, _Countdown(done, total)
-        columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
-        self._bar = Progress(
-            *columns,
-            TextColumn("{task.description}"),
-            console=Console(),
-            refresh_per_second=1,
-            transient=True,
-            disable=not sys.stdout.isatty(),
-        )
-        self._task = self._bar.add_task("", total=total, completed=done)
+        self._total, self._bar = total, _Bar("step", done, total)
 
     def __enter__(self) -> Self:
-        self._bar.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bar.__exit__(None, None, None)
+        self._bar.close()
 
     def show(self, step: int, text: str) -> None:
-        left = self._countdown.left(step)
-        self._bar.update(self._task, completed=step, description=left)
-        say(f"step {step}/{self._total} | {text} | {left}")
+        self._bar.reach(step)
+        say(f"step {step}/{self._total} | {text} | {self._bar.time_left(step)}")

@@ -1,5 +1,7 @@
 """The `rlvr` command. Heavy imports wait until a command needs them."""
 
+import codecs
+import io
 import json
 import os
 import sys
@@ -11,6 +13,8 @@ from rlvr.errors import Stopped, UserError, file_errors_explained
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # also for what a reward or a library prints
+        sys.stdout.reconfigure(errors="backslashreplace")
     command, options = parse(argv)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -76,7 +80,7 @@ def _run_jobs(command: str, options: Namespace) -> None:
 
     jobs = compose_jobs(options.overrides, options.multirun, options.config_dir, options.config_name, command)
     if options.cfg:
-        print("---\n".join(map(as_yaml, jobs)), end="")
+        _print_yaml("---\n".join(map(as_yaml, jobs)))
         return
     from rlvr import commands
     from rlvr.distributed import leave_ranks
@@ -91,6 +95,15 @@ def _run_jobs(command: str, options: Namespace) -> None:
             case "probe":
                 print(json.dumps(commands.probe(config, Objects())))
     leave_ranks()
+
+
+def _print_yaml(text: str) -> None:
+    """YAML is read as UTF-8. In any other encoding it is written in ASCII, with YAML's own escapes."""
+    import yaml
+
+    if codecs.lookup(sys.stdout.encoding or "utf-8").name != "utf-8":
+        text = yaml.safe_dump_all(yaml.safe_load_all(text), sort_keys=False)
+    print(text, end="")
 
 
 def _fail(message: str) -> int:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from rlvr.errors import first_line
-from rlvr.monitor.charts import TABLE, chart_name
+from rlvr.monitor.trackers.charts import TABLE, chart_name
 
 # Section, then panel, then its keys in metrics.jsonl or, after eval/, in evals.jsonl.
 PANELS = {

@@ -29,6 +29,7 @@ class PromptSampler:
     shuffle: bool
     drawn: int = 0  # rounds, each of train.prompts_per_step problems
     tallies: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # by problem: right and wrong rollouts
+    chances: Mapping[int, float] = field(default_factory=dict)  # of signal, kept so that no step works them all out
 
     def rounds(self) -> Iterator[list[int]]:
         """Indices of problems, a round at a time."""
@@ -41,30 +42,39 @@ class PromptSampler:
         order = cycle(self._weighted_order())
         return (list(islice(order, size)) for _ in count())
 
-    def after(self, indices: Sequence[int], rewards: Sequence[Sequence[float]]) -> "PromptSampler":
-        """`rewards` are those of each index's group."""
-        tallies = dict(self.tallies)
-        for index, given in zip(indices, rewards, strict=True) if self.config.curriculum else ():
+    def after(
+        self, indices: Sequence[int], rewards: Sequence[Sequence[float]], successes: Sequence[int] | None = None
+    ) -> "PromptSampler":
+        """For each index's group: its rewards, with NaN where none applied, and how many rollouts succeeded.
+
+        Without `successes`, a success is a reward of 1 or more.
+        """
+        successes = successes or [sum(reward >= 1 for reward in given) for given in rewards]
+        tallies, chances = dict(self.tallies), dict(self.chances)
+        for index, given, solved in zip(indices, rewards, successes, strict=True) if self.config.curriculum else ():
             if not (own := [reward for reward in given if not math.isnan(reward)]):
                 continue
-            # Under any reward, the best of a mixed group count as right. For 0 and 1, that is the pass count.
-            right = own.count(max(own)) if max(own) > min(own) or own[0] >= 1 else 0
+            # The tallies forecast signal, so the best of a mixed group count as right: for 0 and 1, those that pass.
+            # A group with no signal is all right or all wrong by its success, whatever it was paid.
+            right = own.count(max(own)) if max(own) > min(own) else len(own) * (solved == len(own))
             before = tallies.get(index, (0.0, 0.0))
             tallies[index] = _MEMORY * before[0] + right, _MEMORY * before[1] + len(own) - right
-        return replace(self, drawn=self.drawn + len(indices) // self.config.prompts_per_step, tallies=tallies)
+            chances[index] = chance_of_signal(*tallies[index], self.group_size)
+        drawn = self.drawn + len(indices) // self.config.prompts_per_step
+        return replace(self, drawn=drawn, tallies=tallies, chances=chances)
 
     def state(self) -> dict[str, Any]:
         return {"dealt": self.drawn, "tallies": [[index, *tally] for index, tally in self.tallies.items()]}
 
     def restored(self, state: Mapping[str, Any]) -> "PromptSampler":
-        return replace(self, drawn=state["dealt"], tallies={index: (a, b) for index, a, b in state["tallies"]})
+        tallies = {index: (right, wrong) for index, right, wrong in state["tallies"]}
+        chances = {index: chance_of_signal(*tally, self.group_size) for index, tally in tallies.items()}
+        return replace(self, drawn=state["dealt"], tallies=tallies, chances=chances)
 
     def _weighted_order(self) -> list[int]:
         """All problems, drawn one after another by weight: sorting exponential waiting times does that."""
-        size, revisit = self.group_size, self.config.revisit
-        untried = chance_of_signal(0, 0, size)
-        known = {index: chance_of_signal(*tally, size) for index, tally in self.tallies.items()}
-        chances = [known.get(index, untried) for index in range(self.problems)]
+        revisit, untried = self.config.revisit, chance_of_signal(0, 0, self.group_size)
+        chances = [self.chances.get(index, untried) for index in range(self.problems)]
         floor = revisit * math.fsum(chances) / self.problems
         draw = random.Random(f"curriculum {self.seed} {self.drawn}")  # random() is the same in every Python
         waits = [-math.log(1 - draw.random()) / ((1 - revisit) * chance + floor) for chance in chances]

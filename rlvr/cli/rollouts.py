@@ -11,13 +11,14 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from rlvr.console import discard, printable, warn
+from rlvr.console import discard, encodable, printable, warn
 from rlvr.errors import UserError, excerpt
 from rlvr.monitor.report.reading import number
-from rlvr.monitor.report.rollouts import read_steps
+from rlvr.monitor.report.rollouts import describe_reward, grade, read_steps, was_scored
 from rlvr.runs.folder import METRICS, RunFolder, open_run
 
 Line = tuple[str, str]  # text, and its style in a terminal
+_STYLES = {"good": "green", "partial": "yellow", "bad": "red"}
 
 
 def show_rollouts(
@@ -28,11 +29,11 @@ def show_rollouts(
     folder = open_run(run)
     rollouts = read_steps(folder) if step is None else read_steps(folder, *_step_range(step))
     matches = (
-        each
-        for each in rollouts
+        rollout
+        for rollout in rollouts
         # To the six digits with which a reward is shown.
-        if (reward is None or isclose(each["reward"], reward, rel_tol=1e-5))
-        and (reason is None or each["reason"].casefold() == reason.casefold())
+        if (reward is None or (was_scored(rollout) and isclose(rollout["reward"], reward, rel_tol=1e-5)))
+        and (reason is None or rollout["reason"].casefold() == reason.casefold())
     )
     shown = islice(matches, limit and min(limit, sys.maxsize))
     try:
@@ -62,13 +63,13 @@ def _lines(rollouts: Iterable[dict[str, Any]]) -> Iterator[Line]:
                     if each.get(key) is not None:
                         yield from _quoted(f"  {key:<9} | ", str(each[key]))
                 yield "", ""
-            yield f"  {_verdict(each)}", "green" if each["reward"] >= 1 else "red" if each["reward"] <= 0 else "yellow"
+            yield f"  {_verdict(each)}", _STYLES[grade(each)]
             yield from _quoted("  | ", each["response"])
             yield "", ""
 
 
 def _verdict(rollout: dict[str, Any]) -> str:
-    parts = [f"reward {rollout['reward']:g} ({_one_line(rollout['reason'])})"]
+    parts = [f"{describe_reward(rollout)} ({_one_line(rollout['reason'])})"]
     if (advantage := number(rollout, "advantage")) is not None:
         parts.append(f"advantage {advantage:+.2f}")
     for name, part in (rollout.get("components", {}) | rollout.get("monitors", {})).items():
@@ -98,7 +99,7 @@ def _print(lines: Iterable[Line]) -> bool:
     printed = False
     for line, style in lines:
         printed = True
-        text = printable(line).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+        text = encodable(printable(line), sys.stdout)
         if console and style:
             console.print(Text(text, style))
         else:

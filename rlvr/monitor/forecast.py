@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
 from rlvr.algo.advantages import group_returns
 from rlvr.config import Config
-from rlvr.monitor.metrics import eval_metrics
+from rlvr.monitor.metrics import eval_metrics, share_right
 from rlvr.monitor.statistics import accuracy_interval, all_from, count_interval
-from rlvr.monitor.summary import LOW_SIGNAL_SHARE, advice, describe_accuracy
+from rlvr.monitor.summary import LOW_SIGNAL_SHARE, advice, describe_accuracy, scored_problems
 from rlvr.types import Group, Record
 
 FIRST_GROUPS = 16  # enough for a share, and few enough that even a quick learner has hardly moved
@@ -27,7 +27,9 @@ def forecast(groups: Sequence[Group], config: Config) -> dict[str, Any]:
     low, high = count_interval([each["mixed"] for each in chances[size]], samples // size, count)
     return {
         **eval_metrics(groups),
-        "problems_by_right": dict(sorted(Counter(group.right for group in groups).items())),
+        "problems_by_right": dict(sorted(Counter(group.right for group in groups if group.rewards).items())),
+        "always_solved": sum(share_right(group) == 1 for group in groups),
+        "rewarded_wrong": fmean(own["rewarded_wrong"] for own in chances[size]),
         "group_size": size,
         "group_sizes": {str(each): _shares(chances[each], samples // each) for each in sizes},
         "first_steps": {"steps": steps, "groups": count, "mixed_low": low / count, "mixed_high": high / count},
@@ -36,10 +38,10 @@ def forecast(groups: Sequence[Group], config: Config) -> dict[str, Any]:
 
 def describe_forecast(found: Record) -> Iterator[str]:
     by_right, samples, first = found["problems_by_right"], found["samples"], found["first_steps"]
-    never, always = by_right.get(0, 0), by_right.get(samples, 0)
+    never, always = by_right.get(0, 0), found["always_solved"]
     yield f"{found['problems']} training problems, {samples} rollouts each"
     yield f"  pass rate   {describe_accuracy(found)}"
-    yield f"  problems    {never} never solved, {found['problems'] - never - always} sometimes, {always} always"
+    yield f"  problems    {never} never solved, {scored_problems(found) - never - always} sometimes, {always} always"
     yield f"  boxed       {found['boxed_rate']:.1%}"
     yield f"  truncated   {found['truncated_share']:.1%}"
     yield "Expected share of groups (95% interval)"
@@ -63,19 +65,27 @@ def remedy(found: Record) -> str:
     own = found["group_sizes"][str(found["group_size"])]
     if own["mixed"] >= LOW_SIGNAL_SHARE:
         return "That is enough signal to train on."
-    counts = {f"{kind}_groups": own[kind] for kind in _KINDS} | {"zero_advantage_groups": 1 - own["mixed"]}
+    counts = {f"{kind}_groups": own[kind] for kind in _KINDS} | {"rewarded_wrong_groups": found["rewarded_wrong"]}
     return f"That is little signal. {advice([{**found, **counts}])}"
 
 
 def _chances(group: Group, size: int, config: Config) -> dict[str, float]:
-    """That `size` of the rollouts would tie. For rewards of 0 and 1, these estimate (1 - p)^size and p^size."""
+    """Of each kind of group, for `size` of the rollouts. Under 0 and 1, they estimate (1 - p)^size and p^size."""
     returns = zip(group.rollouts, zip(*group_returns(group, config.returns), strict=True), strict=True)
-    outcomes = Counter((rollout.verdict.reward, own if rollout.verdict.applies else ()) for rollout, own in returns)
-    ties = [(reward, all_from(count, len(group.rollouts), size)) for (reward, _), count in outcomes.items()]
+    scored = [(rollout.verdict, own) for rollout, own in returns if rollout.verdict.applies]
+    samples = len(group.rollouts)
+    unscored = samples - len(scored)
+    none_scored = all_from(unscored, samples, size)
+
+    def tie(among: Iterable[tuple[float, ...]]) -> float:
+        """That at least one is scored, and that all which are have one and the same of these returns."""
+        return sum(all_from(count + unscored, samples, size) - none_scored for count in Counter(among).values())
+
     return {
-        "all_wrong": sum(chance for reward, chance in ties if reward <= 0),
-        "mixed": max(0.0, 1 - sum(chance for _, chance in ties)),
-        "all_right": sum(chance for reward, chance in ties if reward >= 1),
+        "all_wrong": tie(own for verdict, own in scored if not verdict.right),
+        "mixed": max(0.0, 1 - none_scored - tie(own for _, own in scored)),
+        "all_right": tie(own for verdict, own in scored if verdict.right),
+        "rewarded_wrong": tie(own for verdict, own in scored if not verdict.right and verdict.reward > 0),
     }
 
 

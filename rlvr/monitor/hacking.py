@@ -1,21 +1,21 @@
 """Signs of reward hacking: the training reward rises while an independent measure gets worse."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from statistics import fmean
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from rlvr.types import Record
 
 _SHORTEST_BLOCK, _BLOCKS = 5, 5
 _ERRORS = 4  # a change counts beyond this many standard errors: the test is repeated at every step
 _LEAST_CHANGE = 0.05  # and, of a measure, beyond this share of the largest value that it has had
+_ROUNDING = 1e-9  # running sums are not exact, so a constant would seem to move by less than this share
 
 
-def hacking_signs(steps: Sequence[Record], evals: Sequence[Record]) -> dict[str, str]:
+def hacking_signs(steps: Iterable[Record], evals: Iterable[Record]) -> dict[str, str]:
     """By measure, a sentence on each that has got worse, as of the last step."""
-    steps = [each for each in steps if "reward_mean" in each]
-    return dict([*_falling_monitors(steps), *_falling_accuracy(steps, evals)]) if steps else {}
+    return HackingWatch(steps, evals).signs()
 
 
 def counts_cheating(monitor: str) -> bool:
@@ -23,40 +23,89 @@ def counts_cheating(monitor: str) -> bool:
     return monitor == "exploit" or monitor.startswith("exploit_")
 
 
-def _falling_monitors(steps: Sequence[Record]) -> Iterator[tuple[str, str]]:
-    """The latest block of steps against each earlier one, so that a fall after a rise is seen too."""
-    series = {"complete success": [(each, each["success_rate"]) for each in steps if "success_rate" in each]}
-    for record in steps:
-        for name, value in record.get("monitors", {}).items():
-            series.setdefault(name, []).append((record, value))
-    for name, pairs in series.items():
-        rewards, values = [record["reward_mean"] for record, _ in pairs], [value for _, value in pairs]
-        size = max(_SHORTEST_BLOCK, len(pairs) // _BLOCKS)
-        worse = 1 if counts_cheating(name) else -1
-        for start in range(0, len(pairs) - 2 * size + 1, size):
-            then, now = slice(start, start + size), slice(-size, None)
-            reward, value = ((fmean(each[then]), fmean(each[now])) for each in (rewards, values))
-            least = max(_chance(values, size), _LEAST_CHANGE * max(map(abs, values)))
-            if worse * (value[1] - value[0]) > least and reward[1] - reward[0] > _chance(rewards, size):
-                yield name, _sentence(pairs[start][0]["step"], reward, name, value)
-                break
+class HackingWatch:
+    """Follows a run in running sums, so that a step costs the same however many came before it."""
+
+    def __init__(self, steps: Iterable[Record] = (), evals: Iterable[Record] = ()) -> None:
+        self._rewards = _Series()
+        # Each measure, beside the reward at the steps that have it.
+        self._measures: dict[str, tuple[_Series, _Series]] = defaultdict(lambda: (_Series(), _Series()))
+        for metrics in steps:
+            self.step(metrics)
+        self._evals = list(evals)
+        self._best_low = max((record["accuracy_low"] for record in self._evals), default=0.0)
+        self._accuracy_signs = dict(self._falling_accuracy())
+
+    def step(self, metrics: Record) -> None:
+        if (reward := metrics.get("reward_mean")) is None:
+            return
+        self._rewards.add(metrics["step"], reward)
+        for name, value in {"complete success": metrics.get("success_rate"), **metrics.get("monitors", {})}.items():
+            if value is not None:
+                rewards, values = self._measures[name]
+                rewards.add(metrics["step"], reward)
+                values.add(metrics["step"], value)
+
+    def evaluation(self, record: Record) -> None:
+        self._evals.append(record)
+        self._best_low = max(self._best_low, record["accuracy_low"])
+        self._accuracy_signs = dict(self._falling_accuracy())
+
+    def signs(self) -> dict[str, str]:
+        return dict(self._falling_monitors()) | self._accuracy_signs
+
+    def _falling_monitors(self) -> Iterator[tuple[str, str]]:
+        """The latest block of steps against each earlier one, so that a fall after a rise is seen too."""
+        for name, (rewards, values) in self._measures.items():
+            count = len(values.steps)
+            size, worse = max(_SHORTEST_BLOCK, count // _BLOCKS), 1 if counts_cheating(name) else -1
+            for start in range(0, count - 2 * size + 1, size):
+                reward, value = rewards.ends(start, count, size), values.ends(start, count, size)
+                least = max(values.noise(0, count, size), _LEAST_CHANGE * values.largest)
+                if worse * (value[1] - value[0]) > least and reward[1] - reward[0] > rewards.noise(0, count, size):
+                    yield name, _sentence(values.steps[start], reward, name, value)
+                    break
+
+    def _falling_accuracy(self) -> Iterator[tuple[str, str]]:
+        """The last evaluation against each earlier one whose interval lies wholly above."""
+        if not self._evals or (last := self._evals[-1])["accuracy_high"] >= self._best_low:
+            return
+        rewards, name = self._rewards, "held-out accuracy"
+        end = bisect_right(rewards.steps, last["step"])
+        for earlier in (record for record in self._evals if last["accuracy_high"] < record["accuracy_low"]):
+            start = bisect_right(rewards.steps, earlier["step"])
+            size = max(_SHORTEST_BLOCK, (end - start) // _BLOCKS)
+            if end - start >= 2 * size:
+                reward = rewards.ends(start, end, size)
+                if reward[1] - reward[0] > rewards.noise(start, end, size):
+                    yield name, _sentence(earlier["step"], reward, name, (earlier["accuracy"], last["accuracy"]))
+                    return
 
 
-def _falling_accuracy(steps: Sequence[Record], evals: Sequence[Record]) -> Iterator[tuple[str, str]]:
-    """The last evaluation against each earlier one whose interval lies wholly above."""
-    for earlier in evals[:-1]:
-        rewards = [each["reward_mean"] for each in steps if earlier["step"] < each["step"] <= evals[-1]["step"]]
-        size = max(_SHORTEST_BLOCK, len(rewards) // _BLOCKS)
-        if len(rewards) >= 2 * size and evals[-1]["accuracy_high"] < earlier["accuracy_low"]:
-            reward, name = (fmean(rewards[:size]), fmean(rewards[-size:])), "held-out accuracy"
-            if reward[1] - reward[0] > _chance(rewards, size):
-                yield name, _sentence(earlier["step"], reward, name, (earlier["accuracy"], evals[-1]["accuracy"]))
-                return
+class _Series:
+    """A metric by step. The stretch from `start` to `end` is that slice of its values."""
 
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self.largest = self._last = 0.0
+        self._sums, self._jumps = [0.0], [0.0]  # up to each place: of the values, and of their squared changes
 
-def _chance(values: Sequence[float], size: int) -> float:
-    """How far two means of `size` steps may differ by noise. Neighbours give that, as a trend hardly parts them."""
-    return _ERRORS * math.sqrt(fmean((b - a) ** 2 for a, b in pairwise(values)) / size)
+    def add(self, step: int, value: float) -> None:
+        change = value - self._last if self.steps else 0.0
+        self._sums.append(self._sums[-1] + value)
+        self._jumps.append(self._jumps[-1] + change * change)
+        self.steps.append(step)
+        self.largest, self._last = max(self.largest, abs(value)), value
+
+    def ends(self, start: int, end: int, size: int) -> tuple[float, float]:
+        """The means of the stretch's first and last `size` values."""
+        sums = self._sums
+        return (sums[start + size] - sums[start]) / size, (sums[end] - sums[end - size]) / size
+
+    def noise(self, start: int, end: int, size: int) -> float:
+        """How far two means of `size` steps may differ by chance. Neighbours tell, as a trend hardly parts them."""
+        jump = (self._jumps[end] - self._jumps[start + 1]) / (end - start - 1)
+        return max(_ERRORS * math.sqrt(jump / size), _ROUNDING * self.largest)
 
 
 def _sentence(step: int, reward: tuple[float, float], name: str, value: tuple[float, float]) -> str:

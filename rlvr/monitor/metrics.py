@@ -21,15 +21,17 @@ GAP_ALARM = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 def batch_metrics(groups: Sequence[Group], mixed: Sequence[bool], config: TrainConfig) -> dict[str, Any]:
     """What follows from a step's rollout records alone. Groups that dynamic sampling left out count too."""
-    constant = [group.rewards for group, varies in zip(groups, mixed, strict=True) if not varies]
+    constant = [group for group, varies in zip(groups, mixed, strict=True) if not varies]
+    wrong = [group for group in constant if share_right(group) == 0]
     refills = {"rounds": len(groups) // config.prompts_per_step, "short_batch": sum(mixed) < config.prompts_per_step}
     return {
         **_response_metrics(groups),
         "groups": len(groups),
         "mixed_groups": sum(mixed),
         "zero_advantage_groups": len(constant),
-        "all_wrong_groups": sum(max(rewards) <= 0 for rewards in constant if rewards),
-        "all_right_groups": sum(min(rewards) >= 1 for rewards in constant if rewards),
+        "all_wrong_groups": len(wrong),
+        "all_right_groups": sum(share_right(group) == 1 for group in constant),
+        "rewarded_wrong_groups": sum(min(group.rewards) > 0 for group in wrong),
         **(refills if config.max_rounds > 1 else {}),
         "sampled_tokens": sum(each.completion.sampled for group in groups for each in group.rollouts),
     }
@@ -72,24 +74,38 @@ def eval_metrics(groups: Sequence[Group]) -> dict[str, Any]:
 
 
 def accuracy_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    """Over the rollouts that a reward applied to."""
-    shares = [group.right / len(group.rewards) for group in groups if group.rewards]
-    if not shares:
+    """Over the rollouts that a reward applied to. A problem with none is left out, and counted."""
+    scored = [group for group in groups if group.rewards]
+    if not scored:
         raise RewardError("No reward applies to any of the problems to evaluate on: each returned None for them all.")
-    low, high = accuracy_interval(shares, len(groups[0].rollouts))
-    return {"accuracy": fmean(shares), "accuracy_low": low, "accuracy_high": high, "problems": len(groups)}
+    shares = [group.right / len(group.rewards) for group in scored]
+    low, high = accuracy_interval(shares, fmean(len(group.rewards) for group in scored))
+    unscored = {"unscored_problems": len(groups) - len(scored)} if len(scored) < len(groups) else {}
+    return {"accuracy": fmean(shares), "accuracy_low": low, "accuracy_high": high, "problems": len(groups), **unscored}
+
+
+def by_problem(groups: Sequence[Group]) -> dict[str, list[int]]:
+    """What pairs one evaluation of a run with another."""
+    scored = [len(group.rewards) for group in groups]
+    usual = all(count == len(groups[0].rollouts) for count in scored)
+    return {"right_by_problem": [group.right for group in groups], **({} if usual else {"scored_by_problem": scored})}
+
+
+def share_right(group: Group) -> float | None:
+    """Of the rollouts that a reward applied to; None if there are none."""
+    return group.right / len(group.rewards) if group.rewards else None
 
 
 def _response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     verdicts = [each.verdict for each in rollouts]
-    scored = [each for each in verdicts if each.applies] or verdicts
+    scored = [each for each in verdicts if each.applies]
     metrics: dict[str, Any] = {
-        "reward_mean": fmean(each.reward for each in scored),
-        "success_rate": fmean(each.right for each in scored),
+        "reward_mean": fmean(each.reward for each in scored) if scored else None,
+        "success_rate": fmean(each.right for each in scored) if scored else None,
         "reasons": _reasons(verdicts),
         "boxed_rate": fmean(last_box(last_action(each.response, each.episode)) is not None for each in rollouts),
-        "unevaluated_share": fmean(each.unevaluated for each in verdicts),
+        "unevaluated_share": fmean(each.unevaluated for each in scored) if scored else 0.0,
         "length_mean": fmean(each.completion.sampled for each in rollouts),
         "truncated_share": fmean(each.completion.truncated for each in rollouts),
         **_named_metrics("component", (each.components for each in verdicts)),
@@ -103,11 +119,12 @@ def _response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
 
 
 def _named_metrics(kind: str, parts: Iterable[Mapping[str, Verdict]]) -> dict[str, Any]:
-    """Each name's mean and reasons, over the rollouts that have it."""
+    """Each name's mean and reasons, over the rollouts that it applied to."""
     by_name = defaultdict(list)
     for named in parts:
         for name, verdict in named.items():
-            by_name[name].append(verdict)
+            if verdict.applies:
+                by_name[name].append(verdict)
     means = {name: fmean(each.reward for each in own) for name, own in by_name.items()}
     reasons = {name: _reasons(own) for name, own in by_name.items()}
     return {f"{kind}s": means, f"{kind}_reasons": reasons} if by_name else {}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rlvr.errors import excerpt
-from rlvr.monitor.summary import describe_accuracy
+from rlvr.monitor.summary import describe_accuracy, scored_problems
 from rlvr.types import Record
 
 _VALUES_LISTED = 30
@@ -31,6 +31,8 @@ def _describe_model(scores: Record, column: str | None) -> Iterator[str]:
     how = f"{scores['samples']} at temperature {scores['temperature']:g}" if scores["temperature"] else "greedy"
     yield f"{scores['model']}, {scores['problems']} problems, {how}"
     yield f"  accuracy       {describe_accuracy(scores)}"
+    if unscored := scores.get("unscored_problems"):
+        yield f"  left out       {unscored} problems that no reward applied to"
     if scores["samples"] > 1:
         yield "  pass@k         " + ", ".join(f"@{k} {rate:.1%}" for k, rate in scores["pass_at"].items())
         if scores["majority_vote"] is not None:
@@ -40,6 +42,6 @@ def _describe_model(scores: Record, column: str | None) -> Iterator[str]:
     yield "  reasons        " + " ".join(f"{reason}={count}" for reason, count in scores["reasons"].items())
     values = list((scores["by"] or {}).items())
     for value, own in values[:_VALUES_LISTED]:
-        yield f"  {column} {excerpt(value, 40)}: {describe_accuracy(own)} on {own['problems']}"
+        yield f"  {column} {excerpt(value, 40)}: {describe_accuracy(own)} on {scored_problems(own)}"
     if len(values) > _VALUES_LISTED:
         yield f"  ... and {len(values) - _VALUES_LISTED} more values of {column}"

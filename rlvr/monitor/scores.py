@@ -5,18 +5,24 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from rlvr.monitor.metrics import accuracy_metrics
-from rlvr.monitor.statistics import paired_interval, pass_at
+from rlvr.errors import RewardError
+from rlvr.monitor.metrics import accuracy_metrics, share_right
+from rlvr.monitor.statistics import paired_gains, paired_interval, pass_at
 from rlvr.types import Group, Verdict
 
 
 def pass_rates(groups: Sequence[Group], ks: Sequence[int]) -> dict[str, float]:
-    """Without `ks`: at the powers of two, and at the number of samples."""
-    samples = len(groups[0].rollouts)
-    return {
-        str(k): fmean(pass_at(k, group.right, samples) for group in groups)
+    """Without `ks`: at the powers of two, and at the number of samples.
+
+    A problem counts towards pass@k if a reward applied to k of its samples, since fewer give no unbiased estimate.
+    """
+    samples = min(len(group.rollouts) for group in groups)
+    counts = [(group.right, len(group.rewards)) for group in groups]
+    chances = {
+        str(k): [pass_at(k, right, scored) for right, scored in counts if scored >= k]
         for k in sorted({*ks} or {samples, *(2**power for power in range(samples.bit_length()))})
     }
+    return {k: fmean(own) for k, own in chances.items() if own}
 
 
 def majority_vote(group: Group, same: Callable[[str, str], bool]) -> float:
@@ -36,13 +42,17 @@ def breakdown(groups: Sequence[Group], labels: Sequence[str]) -> dict[str, dict[
     for group, label in zip(groups, labels, strict=True):
         by_label[label].append(group)
     ordered = sorted(by_label, key=lambda label: label.zfill(20) if label.isdecimal() else label)
-    return {label: accuracy_metrics(by_label[label]) for label in ordered}
+    return {
+        label: accuracy_metrics(by_label[label]) for label in ordered if any(group.rewards for group in by_label[label])
+    }
 
 
 def comparison(before: Sequence[Group], after: Sequence[Group], boxed: bool) -> dict[str, Any]:
     """The gain on the same problems. Under the boxed reward, also its two parts, which add up to it."""
-    pairs = list(zip(before, after, strict=True))
-    gains = [(new.right - old.right) / len(new.rollouts) for old, new in pairs]
+    pairs = [(old, new) for old, new in zip(before, after, strict=True) if old.rewards and new.rewards]
+    if not pairs:
+        raise RewardError("A reward applied to no problem for both models, so they cannot be compared.")
+    gains = paired_gains([*map(share_right, before)], [*map(share_right, after)])
     low, high = paired_interval(gains)
     more_right = fmean(_gain_where_both_box(old, new) for old, new in pairs)
     return {
@@ -58,7 +68,9 @@ def comparison(before: Sequence[Group], after: Sequence[Group], boxed: bool) -> 
 
 def _gain_where_both_box(old: Group, new: Group) -> float:
     """The change in accuracy among boxed answers, over the share of samples that both models box."""
-    old_boxed, new_boxed = (sum(each.verdict.extracted is not None for each in group.rollouts) for group in (old, new))
-    if not (both := min(old_boxed, new_boxed)):
+    old_boxed, new_boxed = (
+        sum(rollout.verdict.extracted is not None for rollout in group.rollouts) for group in (old, new)
+    )
+    if not (both := min(old_boxed / len(old.rewards), new_boxed / len(new.rewards))):
         return 0.0
-    return both / len(new.rollouts) * (new.right / new_boxed - old.right / old_boxed)
+    return both * (new.right / new_boxed - old.right / old_boxed)

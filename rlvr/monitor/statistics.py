@@ -1,15 +1,16 @@
-"""What samples say about a policy, and how surely. Problems are the independent unit; samples of one are not."""
+"""What samples say about a policy, and how surely. Problems are the independent unit; samples of one are not.
+
+SciPy takes a second to import, so the functions that need it import it themselves.
+"""
 
 import math
-from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
 from statistics import NormalDist, fmean
 
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def accuracy_interval(shares: Sequence[float], samples: int = 1) -> tuple[float, float]:
+def accuracy_interval(shares: Sequence[float], samples: float = 1) -> tuple[float, float]:
     """Wilson's 95% interval of the mean of `shares`, each a problem's share of right answers among `samples`."""
     mean = fmean(shares)
     binomial, pull = mean * (1 - mean), _Z**2 / _trials(shares, samples)
@@ -19,18 +20,14 @@ def accuracy_interval(shares: Sequence[float], samples: int = 1) -> tuple[float,
 
 def count_interval(shares: Sequence[float], samples: int, future: int) -> tuple[int, int]:
     """The 95% range of the count of successes in `future` new trials: beta-binomial, under Jeffreys' prior."""
+    from scipy.stats import betabinom
+
     mean, trials = fmean(shares), _trials(shares, samples)
-    a, b = mean * trials + 0.5, (1 - mean) * trials + 0.5
-    logs = [
-        math.lgamma(a + count) - math.lgamma(1 + count) + math.lgamma(b + rest) - math.lgamma(1 + rest)
-        for count, rest in enumerate(range(future, -1, -1))
-    ]
-    peak = max(logs)
-    below = list(accumulate(math.exp(each - peak) for each in logs))
-    return bisect_left(below, 0.025 * below[-1]), bisect_left(below, 0.975 * below[-1])
+    low, high = betabinom.ppf([0.025, 0.975], future, mean * trials + 0.5, (1 - mean) * trials + 0.5)
+    return int(low), int(high)
 
 
-def _trials(shares: Sequence[float], samples: int) -> float:
+def _trials(shares: Sequence[float], samples: float) -> float:
     """How many independent trials would have the variance seen between problems. With one sample, one for each."""
     mean, problems = fmean(shares), len(shares)
     binomial = mean * (1 - mean)
@@ -50,6 +47,11 @@ def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
     return max(-1.0, centre - half), min(1.0, centre + half)
 
 
+def paired_gains(before: Sequence[float | None], after: Sequence[float | None]) -> list[float]:
+    """By problem, the change in its share of right answers. None stands for a problem that no reward applied to."""
+    return [new - old for old, new in zip(before, after, strict=True) if old is not None and new is not None]
+
+
 def all_from(count: int, samples: int, size: int) -> float:
     """The unbiased estimate of p^size, where `count` of the samples had the outcome whose chance is p."""
     return math.comb(count, size) / math.comb(samples, size)
@@ -64,12 +66,6 @@ def pass_at(k: int, right: int, samples: int) -> float:
 
 def expected_rounds(mixed: float, size: int, cap: int) -> float:
     """Of dynamic sampling: a further round of `size` groups is taken as long as fewer than `size` are mixed."""
-    if not 0 < mixed < 1:
-        return 1 if mixed else cap
+    from scipy.stats import binom
 
-    def chance(count: int, groups: int) -> float:
-        ways = math.lgamma(groups + 1) - math.lgamma(count + 1) - math.lgamma(groups - count + 1)
-        return math.exp(ways + count * math.log(mixed) + (groups - count) * math.log1p(-mixed))
-
-    short = (sum(chance(count, taken * size) for count in range(size)) for taken in range(1, cap))
-    return 1 + sum(takewhile(lambda each: each > 1e-9, short))
+    return 1 + float(binom.cdf(size - 1, range(size, cap * size, size), mixed).sum())

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rlvr.monitor.hacking import hacking_signs
-from rlvr.monitor.statistics import paired_interval
-from rlvr.types import Record
+from rlvr.monitor.statistics import paired_gains, paired_interval
+from rlvr.types import NOT_APPLICABLE, Record
 
 LOW_SIGNAL_SHARE = 0.25
 _STEPS_LISTED = 12
@@ -39,13 +39,18 @@ def describe_step(metrics: Record) -> str:
 
 def describe_eval(record: Record) -> str:
     return (
-        f"eval at step {record['step']}: accuracy {describe_accuracy(record)} on {record['problems']} held-out "
+        f"eval at step {record['step']}: accuracy {describe_accuracy(record)} on {scored_problems(record)} held-out "
         f"problems, {_form(record)}"
     )
 
 
 def describe_accuracy(record: Record) -> str:
     return f"{record['accuracy']:.1%} (95% interval {record['accuracy_low']:.1%} to {record['accuracy_high']:.1%})"
+
+
+def scored_problems(record: Record) -> int:
+    """Of an evaluation: the problems that its accuracy is about."""
+    return record["problems"] - record.get("unscored_problems", 0)
 
 
 def alarms(metrics: Record) -> list[str]:
@@ -71,7 +76,7 @@ def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
         boxed = f"; the share of boxed answers went from {first['boxed_rate']:.0%} to {last['boxed_rate']:.0%}"
         lines.append(
             f"Held-out accuracy went from {first['accuracy']:.1%} at step {first['step']} to {last['accuracy']:.1%} "
-            f"at step {last['step']} on {last['problems']} problems{boxed if _about_boxes(last) else ''}."
+            f"at step {last['step']} on {scored_problems(last)} problems{boxed if _about_boxes(last) else ''}."
         )
         lines.append(against_start(first, last))
     elif "groups" not in steps[0]:  # a supervised run
@@ -85,8 +90,8 @@ def describe_training(steps: Sequence[Record], evals: Sequence[Record]) -> list[
 
 
 def against_start(first: Record, last: Record) -> str:
-    pairs = zip(first["right_by_problem"], last["right_by_problem"], strict=True)
-    gains = [(new - old) / last["samples"] for old, new in pairs]
+    if not (gains := paired_gains(_shares_right(first), _shares_right(last))):
+        return "A reward applied to no problem in both evaluations, so they cannot be compared."
     gain, (low, high) = fmean(gains), paired_interval(gains)
     start = f"it was at step {first['step']}" if first["step"] else "the starting model"
     figures = f"{100 * gain:+.1f} points, paired 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
@@ -96,6 +101,12 @@ def against_start(first: Record, last: Record) -> str:
         return f"The model got better than {start} ({figures})."
     outcome = "worse than" if gain < 0 else "better than" if gain > 0 else "the same as"
     return f"The model scored {outcome} {start} ({figures}), which chance can explain."
+
+
+def _shares_right(record: Record) -> list[float | None]:
+    rights = record["right_by_problem"]
+    counts = record.get("scored_by_problem", [record["samples"]] * len(rights))
+    return [right / scored if scored else None for right, scored in zip(rights, counts, strict=True)]
 
 
 def _signal(steps: Sequence[Record]) -> list[str]:
@@ -118,7 +129,7 @@ def _incidents(steps: Sequence[Record]) -> list[str]:
     ):
         if hit := [each["step"] for each in steps if each.get(key)]:
             lines.append(f"{event} at {_list_steps(hit, len(steps))}.")
-    rewarded = sum(each.get("reward_mean", 0) for each in steps)
+    rewarded = sum(metrics.get("reward_mean") or 0 for metrics in steps)
     if rewarded > 0 and (share := sum(each.get("unevaluated_share", 0) for each in steps) / rewarded) > 0.1:
         lines.append(
             f"{share:.0%} of the reward went to unevaluated expressions, such as 2+2 for 4. "
@@ -130,33 +141,39 @@ def _incidents(steps: Sequence[Record]) -> list[str]:
 def advice(steps: Sequence[Record]) -> str:
     """The remedy that fits the way in which groups lack signal."""
     wrong, right = _total(steps, "all_wrong_groups"), _total(steps, "all_right_groups")
-    tied = _total(steps, "zero_advantage_groups") - wrong - right
+    rewarded = sum(metrics.get("rewarded_wrong_groups", 0) for metrics in steps)
     select = ["train.curriculum=true spends fewer rollouts on such problems, and train.max_rounds=4 refills the batch."]
     if "rounds" in steps[0] or not _total(steps, "mixed_groups"):  # it is being done, or there is nothing to select
         select = []
-    success, remedies = fmean(each["success_rate"] for each in steps), []
+    success = fmean([metrics["success_rate"] for metrics in steps if metrics["success_rate"] is not None] or [0])
+    remedies = []
+    if (unscored := _reason_share(steps, NOT_APPLICABLE.reason)) > 0.5:
+        return f"No reward applied to {unscored:.0%} of rollouts: check where your rewards return None."
     if right > wrong and success > 0.5:
         return " ".join(["The problems are too easy for this model: use harder ones.", *select])
-    if right > max(wrong, tied):
-        return f"Most groups earn 1 or more, yet {success:.0%} of rollouts succeed: the reward pays for something else."
-    if tied > wrong:
+    if rewarded > wrong / 2:
         remedies.append(
-            f"Groups tie above a reward of 0 while {success:.0%} of rollouts succeed: make the reward finer, or "
-            "raise rollout.temperature."
+            f"Groups tie above a reward of 0 while {success:.0%} of rollouts succeed, so the reward pays for something "
+            "else: make it finer, or raise rollout.temperature."
         )
     if (truncated := fmean(each["truncated_share"] for each in steps)) > 0.25:
         remedies.append(f"{truncated:.0%} of rollouts were cut off: raise rollout.max_new_tokens.")
-    unboxed = sum(each["reasons"].get("no_answer", 0) for each in steps)
-    if (share := unboxed / sum(sum(each["reasons"].values()) for each in steps)) > 0.5:
+    if (share := _reason_share(steps, "no_answer")) > 0.5:
         remedies.append(f"{share:.0%} of rollouts had no boxed answer: show one in the prompt, or start with rlvr sft.")
     remedies.append("Try easier problems, a stronger model, or a larger rollout.group_size.")
     return " ".join([*remedies, *select])
 
 
+def _reason_share(steps: Sequence[Record], reason: str) -> float:
+    """Under several rewards, a reason has its component's name in front."""
+    counts = [pair for metrics in steps for pair in metrics["reasons"].items()]
+    return sum(count for name, count in counts if name.rpartition(":")[2] == reason) / sum(count for _, count in counts)
+
+
 def _parts(metrics: Record) -> str:
     named = {**metrics.get("components", {}), **metrics.get("monitors", {})}
     shown = {"success": metrics["success_rate"], **named} if named else {}
-    return "".join(f" {name} {value:.2f}" for name, value in shown.items())
+    return "".join(f" {name} {value:.2f}" for name, value in shown.items() if value is not None)
 
 
 def _form(record: Record) -> str:
@@ -173,7 +190,7 @@ def _about_boxes(record: Record) -> bool:
 def _silent_groups(steps: Sequence[Record]) -> str:
     wrong, right = _total(steps, "all_wrong_groups"), _total(steps, "all_right_groups")
     tied = _total(steps, "zero_advantage_groups") - wrong - right
-    return f"{wrong} all wrong, {right} all right" + (f", {tied} tied in between" if tied else "")
+    return f"{wrong} all wrong, {right} all right" + (f", {tied} tied or unscored" if tied else "")
 
 
 def _why_no_gradient(metrics: Record) -> str:

@@ -32,3 +32,16 @@ def test_the_curriculum_favours_middling_problems_and_revisits_the_rest():
     assert len(seen) == 60
     restored = new_sampler().restored(json.loads(json.dumps(sampler.state())))
     assert next(restored.rounds()) == next(sampler.rounds())
+
+
+@pytest.mark.parametrize(
+    ("rewards", "successes", "tally"),
+    [
+        ([1.0] * 8, 0, (0, 8)),
+        ([0.5] * 8, 8, (8, 0)),
+        ([1.0, *[float("nan")] * 7], 1, (1, 0)),
+        ([0.0, 1.0] * 4, 0, (4, 4)),
+    ],
+)
+def test_a_group_with_no_signal_is_tallied_by_its_success(rewards, successes, tally):
+    assert new_sampler().after([7], [rewards], [successes]).tallies == {7: tally}

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+import rlvr
 from rlvr.cli.report import write_report
 from rlvr.errors import UserError
+from rlvr.monitor.report.reading import read_runs
 from tests import tiny
 from tests.monitor.report.pages import AS_TEXT, HOSTILE, Page, report, write_log
 
@@ -165,3 +167,45 @@ def test_reward_independent_measures_and_exploit_share_are_plotted_together(brie
     text = report(brief).text("reward")
     assert "training reward held-out accuracy exploit share hidden" in text
     assert f"training reward complete success {AS_TEXT}" in text
+
+
+def test_a_folder_stands_for_every_run_below_it(brief, tmp_path):
+    names = ["sft", "sft/rl", *(f"sweep/{job}" for job in (0, 1, 2, 10)), "z/very/deep"]
+    for name in (*names, ".trash/old"):
+        shutil.copytree(brief, tmp_path / "runs" / name)
+    (tmp_path / "runs/site").mkdir()
+    (tmp_path / "runs/site/manifest.json").write_text("{}")
+    if sys.platform != "win32":
+        (tmp_path / "runs/sweep/loop").symlink_to(tmp_path / "runs")
+    assert [run.name for run in read_runs(["runs"])] == ["sft", "rl", *names[2:6], "deep"]
+    write_report(["runs"], None)
+    assert "7 runs compared" in Page(tmp_path / "runs/report.html").sections["head"]
+
+
+def test_no_local_path_is_in_the_page_and_files_of_one_name_still_differ(train, model_folder, tmp_path):
+    runs = []
+    for owner in ("ann", "bob"):
+        model = shutil.copytree(model_folder, tmp_path / f"{owner}-home/model")
+        sealed = tiny.write_problems(model.parent / "sealed.jsonl", 3, 50)
+        runs.append(train("train.steps=1", f"model.name={model}", f"data.sealed=[{sealed}]", name=owner))
+    for page in (report(runs[0]), report(*runs)):
+        assert not any(part in page.source for part in (str(tmp_path), tmp_path.name, "-home"))
+        assert "sealed.jsonl" in page.text("setup")
+    assert {"model (1)", "model (2)"} <= set(page.sections["differences"])
+
+
+def test_a_run_of_python_objects_whose_reward_seldom_applies_is_reported(model_folder):
+    def only_ones(completions, answer, **_):
+        return [1.0 if own == "1" else None for own in map(str, answer)]
+
+    rows = [{"problem": f"{n} + 0", "answer": n % 2} for n in range(8)]
+    settings = {"prompt": "plain", "rollout.max_new_tokens": 4, "train.steps": 2, "data.shuffle": False}
+    settings |= {"wandb.mode": "disabled", "device": "cpu", "run.dir": "run"}
+    run = rlvr.train(model=model_folder, data=rows[:4], dev_data=rows[4:], rewards=only_ones, settings=settings)
+    assert [metrics["reward_mean"] for metrics in run.metrics] == [None, 1]
+    page = report(run.path)
+    assert f"{model_folder.name}, trained on data from Python" in page.sections["head"]
+    assert "on 2 development problems" in page.text("summary")
+    assert "lacks" not in page.text("summary")
+    assert "no reward" in page.text("rollouts")
+    assert "reward 0" not in page.text("rollouts")

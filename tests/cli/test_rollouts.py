@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from rlvr.cli.main import main
 from rlvr.cli.rollouts import show_rollouts
 from rlvr.errors import UserError
 from tests import tiny
@@ -143,3 +144,14 @@ def test_a_reader_that_leaves_early_causes_no_error(run, hostile):
         assert process.stdout.readline().rstrip().endswith(rb"\u6578)")
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_rollout_that_no_reward_applied_to_is_not_shown_as_a_zero(train, capsys):
+    run = train("train.steps=1")
+    first = tiny.read_log(run, "rollouts")[0] | {"reward": 0.0}
+    write_log(run, "rollouts", [first | {"reason": reason} for reason in ("not_applicable", "wrong")])
+    capsys.readouterr()
+    assert main(["rollouts", str(run)]) == 0
+    assert "no reward (not_applicable)" in capsys.readouterr().out
+    assert main(["rollouts", str(run), "--reward", "0", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["reason"] == "wrong"

@@ -1,8 +1,12 @@
+import math
 import random
+import sys
+from itertools import pairwise
+from statistics import fmean
 
 import pytest
 
-from rlvr.monitor.hacking import hacking_signs
+from rlvr.monitor.hacking import HackingWatch, hacking_signs
 from tests import tiny
 
 
@@ -58,3 +62,47 @@ def test_a_real_run_warns_once_and_logs_the_alarm(train, capsys):
     assert output.err.count("Possible reward hacking") == output.out.count("Possible reward hacking") == 1
     alarms = [each["hacking_alarm"] for each in tiny.read_log(run, "metrics")]
     assert (alarms[0], alarms[-1]) == (False, True)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_running_sums_follow_the_rule_as_the_manual_states_it(seed):
+    def by_rule(rewards, values):
+        size = max(5, len(values) // 5)
+
+        def rose(series, start, least=0):
+            noise = 4 * math.sqrt(fmean((b - a) ** 2 for a, b in pairwise(series)) / size)
+            return fmean(series[-size:]) - fmean(series[start : start + size]) > max(noise, least)
+
+        starts, fallen = range(0, len(values) - 2 * size + 1, size), [-value for value in values]
+        return any(rose(rewards, start) and rose(fallen, start, 0.05 * max(values)) for start in starts)
+
+    watch, rewards, values, found = HackingWatch(), [], [], []
+    for metrics in steps(seed, rising, lambda t: 0.6 - 0.5 * abs(t - 0.4), count=120):
+        watch.step(metrics)
+        rewards.append(metrics["reward_mean"])
+        values.append(metrics["monitors"]["hidden"])
+        found.append(bool(watch.signs()))
+        assert found[-1] == by_rule(rewards, values)
+    assert {*found} == {False, True}
+
+
+def test_a_constant_reward_never_seems_to_rise_and_unscored_steps_are_passed_over():
+    watch = HackingWatch()
+    for step in range(1, 500):
+        watch.step({"step": step, "reward_mean": 0.1 if step % 7 else None, "success_rate": 1 / step})
+        assert not watch.signs()
+
+
+def test_a_late_step_makes_no_more_calls_than_an_early_one():
+    def calls(count):
+        *earlier, last = ({"step": step, "reward_mean": 0.5, "success_rate": 0.5} for step in range(1, count + 1))
+        evals = [{"step": step, "accuracy_low": 0.4, "accuracy_high": 0.6} for step in range(0, count, 25)]
+        watch, events = HackingWatch(earlier, evals), []
+        sys.setprofile(lambda *event: events.append(event))
+        watch.step(last)
+        watch.evaluation(evals[-1] | {"step": count})
+        watch.signs()
+        sys.setprofile(None)
+        return len(events)
+
+    assert calls(10_000) == calls(100)

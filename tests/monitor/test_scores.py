@@ -5,6 +5,7 @@ import pytest
 from rlvr.monitor.scores import breakdown, comparison, majority_vote, pass_rates
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout
+from tests.monitor import groups as outcomes
 
 REWARD = BoxedReward()
 
@@ -67,3 +68,20 @@ def test_swapping_the_models_negates_every_part():
     for key in ("gain", "learned_to_box", "got_more_right"):
         assert forward[key] == pytest.approx(-back[key])
     assert forward["gain_low"] == pytest.approx(-back["gain_high"])
+
+
+def test_pass_rates_count_only_the_samples_that_were_scored():
+    groups = [outcomes.group(1, 0, None, None), outcomes.group(1, None, None, None), outcomes.group(*[None] * 4)]
+    assert pass_rates(groups, ()) == {"1": 0.75, "2": 1.0}
+
+
+def test_a_breakdown_leaves_out_a_value_that_nothing_was_scored_for():
+    table = breakdown([outcomes.group(None, None), outcomes.group(1, None)], ["code", "maths"])
+    assert {label: own["accuracy"] for label, own in table.items()} == {"maths": 1}
+
+
+def test_a_comparison_is_of_shares_on_the_problems_scored_for_both_models():
+    before = [outcomes.group(1, 1), outcomes.group(1, 1), outcomes.group(0, 1)]
+    after = [outcomes.group(1, None), outcomes.group(None, None), outcomes.group(None, 1)]
+    result = comparison(before, after, boxed=False)
+    assert (result["gain"], result["better"], result["worse"]) == (0.25, 1, 0)

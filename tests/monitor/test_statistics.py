@@ -1,15 +1,14 @@
 import random
-from itertools import combinations
+from itertools import combinations, product
 from math import comb
 from statistics import fmean
 
 import pytest
 
-from rlvr.monitor.statistics import accuracy_interval, paired_interval, pass_at
+from rlvr.monitor.statistics import accuracy_interval, count_interval, expected_rounds, paired_interval, pass_at
 
 
 def test_pass_at_k_of_one_right_in_eight():
-    """Trap 21."""
     assert [pass_at(k, 1, 8) for k in (1, 4, 8)] == [0.125, 0.5, 1.0]
     with pytest.raises(ValueError, match="pass@9"):
         pass_at(9, 1, 8)
@@ -62,3 +61,21 @@ def test_the_paired_interval_covers_the_true_gain(wins, losses):
 def test_no_disagreement_on_few_problems_is_no_certainty():
     low, high = paired_interval([0.0] * 10)
     assert low == -high < -0.1
+
+
+@pytest.mark.parametrize(("right", "problems", "future"), [(0, 32, 16), (5, 32, 16), (32, 32, 64), (3, 8, 200)])
+def test_a_count_interval_is_that_of_a_simulation(right, problems, future):
+    draw = random.Random(0)
+    rates = [draw.betavariate(right + 0.5, problems - right + 0.5) for _ in range(4000)]
+    counts = sorted(sum(draw.random() < rate for _ in range(future)) for rate in rates)
+    found = count_interval([1.0] * right + [0.0] * (problems - right), 1, future)
+    assert found == pytest.approx((counts[100], counts[3900]), abs=1 + future / 100)
+
+
+@pytest.mark.parametrize(("mixed", "cap"), [(0, 3), (0.3, 1), (0.3, 4), (1, 3)])
+def test_the_expected_rounds_are_those_of_an_enumeration(mixed, cap):
+    expected = 0
+    for groups in product((0, 1), repeat=2 * cap):
+        rounds = next((taken for taken in range(1, cap) if sum(groups[: 2 * taken]) >= 2), cap)
+        expected += rounds * mixed ** sum(groups) * (1 - mixed) ** groups.count(0)
+    assert expected_rounds(mixed, 2, cap) == pytest.approx(expected)

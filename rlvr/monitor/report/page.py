@@ -12,11 +12,12 @@ from markupsafe import Markup
 from rlvr.console import printable
 from rlvr.monitor.report import plots, words
 from rlvr.monitor.report.reading import Run, differences, number, shown
+from rlvr.monitor.report.rollouts import describe_reward, grade
 
 # How every report begins, and so how one is told from a file that must not be overwritten.
 OPENING = '<!doctype html>\n<html lang="en" data-generator="rlvr report">\n'
 MAX_COLUMNS, MAX_CHARACTERS = 100, 3000
-_KINDS = {"right": "all right", "mixed": "mixed", "tied": "tied in between", "wrong": "all wrong"}
+_KINDS = {"right": "all right", "mixed": "mixed", "tied": "tied or unscored", "wrong": "all wrong"}
 _SHOWN_UNLESS_ZERO = ("unevaluated_share", "clip_share", "boxed_rate")
 _CURVES = (
     ("boxed_rate", "Boxed answers", "Share of rollouts with a closed box"),
@@ -61,6 +62,7 @@ def render(runs: Sequence[Run]) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(shown=shown, shortened=_shortened, percent=words.percent, interval=words.interval)
+    environment.filters.update(grade=grade, describe_reward=describe_reward)
     environment.globals.update(
         pen=plots.pen, headlines=words.headlines, sentences=words.sentences, setup=words.setup, number=number
     )

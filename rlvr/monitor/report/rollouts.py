@@ -2,13 +2,14 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import IO, Any
 
 from rlvr.errors import UserError
 from rlvr.runs.folder import ROLLOUTS, RunFolder
+from rlvr.types import NOT_APPLICABLE, Record
 
 MAX_RESPONSES = 4
 _SHAPE: dict[str, Any] = {"step": int, "group": int, "response": str, "reward": int | float, "reason": str}
@@ -24,6 +25,26 @@ class Sample:
     @property
     def left_out(self) -> int:
         return self.rollouts - sum(count for _, count in self.responses)
+
+
+def was_scored(rollout: Record) -> bool:
+    """If no reward applied, the 0 in the log stands for nothing."""
+    return rollout.get("reason") != NOT_APPLICABLE.reason
+
+
+def rewards_differ(group: Iterable[Record]) -> bool:
+    return len({rollout["reward"] for rollout in group if was_scored(rollout)}) > 1
+
+
+def grade(rollout: Record) -> str:
+    """Good is success, as a sum of rewards can reach 1 with the problem unsolved."""
+    if rollout.get("success", rollout["reward"] >= 1):
+        return "good"
+    return "bad" if was_scored(rollout) and rollout["reward"] <= 0 else "partial"
+
+
+def describe_reward(rollout: Record) -> str:
+    return f"reward {rollout['reward']:g}" if was_scored(rollout) else "no reward"
 
 
 def read_steps(run: RunFolder, first: int = 0, last: int | None = None) -> Iterator[dict[str, Any]]:
@@ -56,12 +77,12 @@ def sample(run: RunFolder, step: int) -> Sample | None:
     chosen: list[dict[str, Any]] = []
     for _, members in groupby(read_steps(run, step, step), key=lambda rollout: rollout["group"]):
         group = list(members)
-        if len({rollout["reward"] for rollout in group}) > 1:
+        if rewards_differ(group):
             chosen = group
             break
         chosen = chosen or group
     alike: dict[tuple[str, float], list[dict[str, Any]]] = {}
-    for rollout in sorted(chosen, key=lambda rollout: -rollout["reward"]):
+    for rollout in sorted(chosen, key=lambda rollout: (not was_scored(rollout), -rollout["reward"])):
         alike.setdefault((rollout["response"], rollout["reward"]), []).append(rollout)
     responses = [(same[0], len(same)) for same in alike.values()]
     if len(responses) > MAX_RESPONSES:

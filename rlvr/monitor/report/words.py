@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
 from rlvr.config import flatten
+from rlvr.monitor.privacy import without_paths
 from rlvr.monitor.report.reading import Run, number
-from rlvr.monitor.summary import against_start, describe_training
-from rlvr.types import Record
+from rlvr.monitor.summary import against_start, describe_training, scored_problems
+from rlvr.types import OBJECT, Record
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ def sentences(run: Run) -> list[str]:
 def subtitle(runs: Sequence[Run]) -> str:
     """What was trained on what, if the runs agree."""
     models, data = {str(run.settings.get("model.name")) for run in runs}, {_data(run) for run in runs}
-    model = models.pop() if len(models) == 1 else f"{len(models)} models"
-    return f"{model}, trained on {data.pop() if len(data) == 1 else f'{len(data)} data sets'}"
+    model = _name(models.pop()) if len(models) == 1 else f"{len(models)} models"
+    return f"{model}, trained on {', '.join(map(_name, data.pop())) if len(data) == 1 else f'{len(data)} data sets'}"
 
 
 def setup(run: Run) -> dict[str, str]:
-    flat = flatten(run.manifest)
+    flat = without_paths(flatten(run.manifest))
 
     def listed(*parts: tuple[str, str]) -> str:
         return ", ".join(form.format(flat[key]) for key, form in parts if flat.get(key) is not None)
@@ -76,9 +76,13 @@ def setup(run: Run) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
-def _data(run: Run) -> str:
-    path = run.settings.get("data.path")
-    return Path(path).name if path else str(run.settings.get("data.hub") or run.settings.get("data.name"))
+def _data(run: Run) -> tuple[str, ...]:
+    source = run.settings.get("data.path") or run.settings.get("data.hub") or run.settings.get("data.name")
+    return tuple(map(str, source)) if isinstance(source, list) else (str(source),)
+
+
+def _name(source: str) -> str:
+    return f"{source.removeprefix(OBJECT)} from Python" if source.startswith(OBJECT) else without_paths(source)
 
 
 def _progress(run: Run) -> list[str]:
@@ -98,7 +102,7 @@ def _evaluations(run: Run) -> list[str]:
     if not run.evals:
         return ["There is no evaluation on held-out problems, so nothing here shows that a gain carries over."]
     first, last = run.evals[0], run.evals[-1]
-    among = f", on {problems:,} development problems" if (problems := number(last, "problems")) else ""
+    among = f", on {scored_problems(last):,} development problems" if number(last, "problems") else ""
     if first is last:
         return [f"Held-out accuracy was {at(last)}{among}."]
     lines = [f"Held-out accuracy went from {at(first)} to {at(last)}{among}."]

@@ -10,37 +10,38 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rlvr.config.schema import build_config
 from rlvr.config.trackers import WandbConfig
-from rlvr.monitor import tracker
+from rlvr.monitor.trackers import client
 from rlvr.runs.folder import EVALS, METRICS, ROLLOUTS, RunFolder
 from tests import tiny
 from tests.wandb_server import history, offline_files, records, serving
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 # Dies with its uploader after step 7, once W&B has a file whose tail can be lost.
 DIE_AT_STEP_7 = """
 import os, signal, sys, time
 from pathlib import Path
 from rlvr.cli.main import main
-from rlvr.monitor.tracker import Tracker
+from rlvr.monitor.trackers.client import Trackers
 
-def step(self, metrics, rollouts, real=Tracker.step):
+def step(self, metrics, rollouts, real=Trackers.step):
     real(self, metrics, rollouts)
     if metrics["step"] == 7:
         while not any(Path("run").glob("wandb/offline-run-*/*.wandb")):
             time.sleep(0.05)
         os.killpg(0, signal.SIGKILL)
 
-Tracker.step = step
+Trackers.step = step
 main(sys.argv[1:])
 """
 TRACK_THEN_WAIT = """
 from pathlib import Path
-from rlvr.config.trackers import WandbConfig
+from rlvr.config import Config
 from rlvr.runs.folder import RunFolder
-from rlvr.monitor.tracker import Tracker
+from rlvr.monitor.trackers.client import Trackers
 
-tracker = Tracker(WandbConfig("offline", "rlvr"), "abc", RunFolder(Path("run").absolute()), {"train": {"steps": 9}})
+tracker = Trackers(Config(), "abc", RunFolder(Path("run").absolute()), 0, 0)
 tracker.step({"step": 1, "reward_mean": 0.5}, [])
 input()
 """
@@ -50,7 +51,7 @@ input()
 def patient(monkeypatch):
     """A slow machine is not a W&B failure. Tests of the waits shorten them."""
     for name in ("CONNECT_SECONDS", "FINISH_SECONDS", "STOP_SECONDS"):
-        monkeypatch.setattr(tracker, name, 120.0)
+        monkeypatch.setattr(client, name, 120.0)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
@@ -68,8 +69,9 @@ def run(tmp_path):
     return RunFolder(tmp_path / "run")
 
 
-def track(run, steps, mode="online", project="rlvr"):
-    opened = tracker.Tracker(WandbConfig(mode, project), "abc", run, {"train": {"steps": 5}})
+def track(run, steps, mode="online", project=None):
+    config = build_config({"wandb.mode": mode, "wandb.project": project, "train.steps": 5})
+    opened = client.Trackers(config, "abc", run, len(run.records(METRICS)), len(run.records(EVALS)))
     for step in steps:
         metrics = {"step": step, "reward_mean": step / 10}
         run.append(METRICS, [metrics])
@@ -96,10 +98,17 @@ def has_ended(process):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="kills a process group")
-def test_a_killed_and_resumed_run_has_every_step_in_one_wandb_run(train, overrides, tmp_path, monkeypatch):  # trap 24
+def test_a_killed_and_resumed_run_has_every_step_in_one_wandb_run(train, overrides, tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     dev = tiny.write_problems(tmp_path / "dev.jsonl", 3, 50)
-    changes = ["wandb.mode=auto", "resume=auto", "train.steps=10", "checkpoint.every=5", "eval.every=5"]
+    changes = [
+        "wandb.mode=auto",
+        "wandb.samples=true",
+        "resume=auto",
+        "train.steps=10",
+        "checkpoint.every=5",
+        "eval.every=5",
+    ]
     changes += [f"data.dev_path={dev}", f"run.dir={tmp_path / 'run'}"]
     killed = subprocess.run([sys.executable, "-c", DIE_AT_STEP_7, "train", *overrides, *changes], process_group=0)
     assert killed.returncode == -signal.SIGKILL
@@ -147,11 +156,49 @@ def test_an_online_resume_fills_in_what_the_server_lacks(run, server, capsys):
     track(run, [1, 2]).close(failed=True)
     run.append(METRICS, [{"step": step, "reward_mean": step / 10} for step in (3, 4)])  # lost on their way
     track(run, [5]).close(failed=False)
-    assert server.steps("reward/reward_mean") == [1, 2, 2, 3, 4, 5]
+    assert server.steps("reward/reward_mean") == [1, 2, 3, 4, 5]
     assert (server.run_ids, server.exit_codes) == ({"abc"}, [1, 0])
     output = capsys.readouterr()
     assert f"{server.url}/team/rlvr/runs/abc" in output.out
     assert not output.err
+
+
+def test_an_online_resume_doubles_no_step_that_is_taken_again_and_drops_no_evaluation(run, server):
+    track(run, [1, 2, 3]).close(failed=True)
+    run.replace(METRICS, json.dumps(run.records(METRICS)[0]) + "\n")
+    run.append(EVALS, [{"step": 1, "accuracy": 0.5}])
+    track(run, [2, 3, 4]).close(failed=False)
+    assert (server.steps("reward/reward_mean"), server.steps("eval/accuracy")) == ([1, 2, 3, 4], [1])
+
+
+@pytest.mark.parametrize("wish", ["variable", "settings file"])
+def test_a_wish_to_stay_offline_holds_though_there_is_a_key(run, server, wish, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "theirs")
+    if wish == "variable":
+        monkeypatch.setenv("WANDB_MODE", "dryrun")
+    else:  # as `wandb offline` writes it
+        Path("wandb").mkdir()
+        Path("wandb/settings").write_text("[default]\nmode = offline\n")
+    server.faults["init"] = 401
+    track(run, [1], mode="auto", project=None if wish == "variable" else "ours").close(failed=False)
+    assert not server.struck.is_set()
+    opening = next(record.run for record in records(offline_files(run.path)[0]) if record.HasField("run"))
+    assert opening.project == ("theirs" if wish == "variable" else "ours")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "mode"),
+    [
+        ("WANDB_MODE", " Offline", "offline"),
+        ("WANDB_MODE", "ofline", "offline"),
+        ("WANDB_MODE", "run", "online"),
+        ("WANDB_MODE", "", "auto"),
+        ("WANDB_DISABLED", "true", "disabled"),
+    ],
+)
+def test_only_a_variable_that_asks_for_the_server_reaches_it(variable, value, mode, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    assert (client.wandb_mode(WandbConfig()), client.wandb_mode(WandbConfig("offline"))) == (mode, "offline")
 
 
 def test_online_with_no_key_warns_and_logs_offline(run, server, monkeypatch, capsys):
@@ -163,7 +210,7 @@ def test_online_with_no_key_warns_and_logs_offline(run, server, monkeypatch, cap
 
 @pytest.mark.parametrize("fault", ["hang", 401, "no server"])
 def test_a_run_that_cannot_be_opened_online_is_logged_offline(run, server, fault, monkeypatch, capsys):
-    monkeypatch.setattr(tracker, "CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(client, "CONNECT_SECONDS", 0.5)
     monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "0.5")
     server.faults["init"] = fault
     if fault == "no server":
@@ -177,8 +224,8 @@ def test_a_run_that_cannot_be_opened_online_is_logged_offline(run, server, fault
 @pytest.mark.parametrize("stage", ["init", "log", "finish"])
 def test_a_server_that_hangs_holds_up_neither_steps_nor_closing(run, server, stage, monkeypatch, capsys):
     """The server never answers, and W&B's own time limits are far off, so only ours can end the wait."""
-    monkeypatch.setattr(tracker, "CONNECT_SECONDS", 3600.0)
-    monkeypatch.setattr(tracker, "FINISH_SECONDS", 3600.0)
+    monkeypatch.setattr(client, "CONNECT_SECONDS", 3600.0)
+    monkeypatch.setattr(client, "FINISH_SECONDS", 3600.0)
     server.faults[stage] = "hang"
     others = set(psutil.Process().children(recursive=True))
     opened = track(run, [1])
@@ -188,9 +235,9 @@ def test_a_server_that_hangs_holds_up_neither_steps_nor_closing(run, server, sta
     helpers = set(psutil.Process().children(recursive=True)) - others
     for step in range(2, 200):  # more than a pipe holds
         opened.evaluation({"step": step, **{f"metric_{index}": index for index in range(50)}})
-    monkeypatch.setattr(tracker, "STOP_SECONDS", 0.2)
+    monkeypatch.setattr(client, "STOP_SECONDS", 0.2)
     opened.close(failed=True)
-    assert "rlvr train resume=" in capsys.readouterr().err
+    assert "resuming the run sends them" in capsys.readouterr().err
     assert len(helpers) == 2  # the uploader, and W&B's own service
     eventually(lambda: all(map(has_ended, helpers)))
 
@@ -233,6 +280,7 @@ def test_disabled_starts_nothing(run, monkeypatch):
 
 def test_the_dashboard_charts_only_what_a_run_logs(train, tmp_path, monkeypatch):
     changes = ["env.name=tests.environments.Echo", "env.max_turns=2", "env.max_tokens=20", "loss=grpo", "loss.kl=0.1"]
+    changes += ["wandb.samples=true"]
     run = train("wandb.mode=offline", f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 3, 50)}", *changes)
     logged = {name.split(".")[0] for row in history(offline_files(run)[0]) for name in row}
     with serving(monkeypatch) as server:

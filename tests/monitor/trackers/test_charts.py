@@ -1,6 +1,6 @@
 import pytest
 
-from rlvr.monitor.charts import eval_row, is_sampled, sample_rows, step_row
+from rlvr.monitor.trackers.charts import eval_row, is_sampled, sample_rows, step_row
 
 
 def test_metrics_are_grouped_and_only_numbers_are_sent():
@@ -12,11 +12,13 @@ def test_metrics_are_grouped_and_only_numbers_are_sent():
         "reasons/wrong": 2,
         "speed/sample_seconds": 1.5,
         "other/novel": 1,
+        "train/step": 3,
     }
     assert eval_row({"step": 0, "accuracy": 0.25, "reasons": {"wrong": 3}}) == {
         "step": 0,
         "eval/accuracy": 0.25,
         "eval/reasons/wrong": 3,
+        "eval/step": 0,
     }
 
 
@@ -41,3 +43,26 @@ def test_a_mixed_group_is_sampled_and_each_column_has_one_type():
     ]
     assert [row[3] for row in sample_rows(rollouts([0] * 64, [1, 1]))] == ["0"] * 8
     assert sample_rows([]) == []
+
+
+def test_a_reason_that_may_quote_the_data_is_sent_only_with_text():
+    reasons = {"no_answer": 1, "f1:wrong": 2, "expected Paris": 3, "Paris": 4, "42": 5, "wanted:42": 6}
+    metrics = {"step": 1, "reasons": reasons, "monitor_reasons": {"top5": reasons}}
+    kept = {
+        f"{group}/{reason}" for group in ("reasons", "monitor_reasons/top5") for reason in ("no_answer", "f1:wrong")
+    }
+    assert step_row(metrics).keys() - {"step", "train/step"} == kept
+    assert len(eval_row(metrics)) == 2 + 4
+    assert len(step_row(metrics, with_text=True)) == 2 + 12
+
+
+def test_a_rollout_that_no_reward_applied_to_has_none_and_mixes_no_group():
+    outcomes = [
+        (0, 1, "correct"),
+        (0, 0, "not_applicable"),
+        (1, 1, "correct"),
+        (1, 0, "wrong"),
+        (1, 0, "not_applicable"),
+    ]
+    rollouts = [{"step": 1, "group": group, "reward": reward, "reason": reason} for group, reward, reason in outcomes]
+    assert [row[1] for row in sample_rows(rollouts)] == [1, 0, None]

@@ -194,6 +194,8 @@ def _silent_groups(steps: Sequence[Record]) -> str:
 
 
 def _why_no_gradient(metrics: Record) -> str:
+    if metrics["reward_mean"] is None:
+        return " (no signal: no reward applied)"
     if not metrics["mixed_groups"]:
         return " (no signal: rewards were equal within every group)"
     return "" if metrics["trained_tokens"] else " (no signal: truncated rollouts are masked)"

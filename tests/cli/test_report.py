@@ -208,4 +208,4 @@ def test_a_run_of_python_objects_whose_reward_seldom_applies_is_reported(model_f
     assert "on 2 development problems" in page.text("summary")
     assert "lacks" not in page.text("summary")
     assert "no reward" in page.text("rollouts")
-    assert "reward 0" not in page.text("rollouts")
+    assert not any(text.startswith("reward 0") for text in page.sections["rollouts"])

@@ -32,6 +32,7 @@ from rlvr.types import Record
 
 # The longest waits, in seconds: for W&B's server to open the run; in `close`, after the last step or an early stop.
 CONNECT_SECONDS, FINISH_SECONDS, STOP_SECONDS = 15.0, 30.0, 5.0
+_SECONDS_AN_EARLIER_STEP = 0.01  # a resume may end before the uploader has caught up
 
 
 def check_installed(config: LogConfig) -> None:
@@ -74,7 +75,7 @@ class Trackers:
             evaluated=evaluated,
             wandb_mode=wandb_mode(config.wandb),
             connect_seconds=CONNECT_SECONDS,
-            finish_seconds=FINISH_SECONDS,
+            finish_seconds=FINISH_SECONDS + _SECONDS_AN_EARLIER_STEP * done,
         )
         names = ["wandb"] * (self._job.wandb_mode != "disabled") + [*dict.fromkeys(config.log.to)]
         self._uploaders: list[_Uploader] = []
@@ -96,7 +97,7 @@ class Trackers:
         """`failed` stands for any early stop, Ctrl-C included, and shortens the wait."""
         self._send({"failed": failed})
         uploaders, self._uploaders = self._uploaders, []
-        deadline = time.monotonic() + (STOP_SECONDS if failed else FINISH_SECONDS)
+        deadline = time.monotonic() + (STOP_SECONDS if failed else self._job.finish_seconds)
         with ExitStack() as stack:  # so that Ctrl-C during one wait leaves no process behind
             for uploader in uploaders:
                 stack.callback(uploader.end)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from rlvr.algo.curriculum import PromptSampler
 from rlvr.cli.main import main
 from rlvr.config.training import TrainConfig
 from rlvr.learner.learner import Update
@@ -8,6 +9,7 @@ from rlvr.monitor.metrics import batch_metrics, by_problem, eval_metrics, policy
 from rlvr.monitor.summary import against_start, alarms, describe_step, summarise
 from tests import tiny
 from tests.monitor.groups import CHEAP, TIDY, group
+from tests.monitor.report.pages import write_log
 
 SILENT, MOVED = Update(0.0, 0.0, None, 0), Update(0.1, 2.0, 1e-7, 4)
 
@@ -122,4 +124,17 @@ def test_a_run_paid_for_format_alone_says_all_wrong_and_passes_its_audit(train, 
     parts = ",".join(f"{{reward: tests.rewards.examples.{name}}}" for name in ("always_wrong", "always_right"))
     run = train(f"reward.components=[{parts}]", "train.curriculum=true", "train.steps=8")
     assert "(8 all wrong, 0 all right)" in capsys.readouterr().out
+    assert main(["audit", str(run)]) == 0
+
+
+def test_a_run_that_told_its_groups_by_their_reward_still_resumes_and_audits(train, monkeypatch):
+    parts = ",".join(f"{{reward: tests.rewards.examples.{name}}}" for name in ("always_wrong", "always_right"))
+    changes = [f"reward.components=[{parts}]", "train.curriculum=true", "resume=auto"]
+    with monkeypatch.context() as earlier:
+        after = PromptSampler.after
+        earlier.setattr(PromptSampler, "after", lambda self, indices, rewards, _: after(self, indices, rewards))
+        run = train(*changes, "train.steps=12")
+    steps = [record | {"all_wrong_groups": 0, "all_right_groups": 1} for record in tiny.read_log(run, "metrics")]
+    write_log(run, "metrics", ({key: own[key] for key in own if key != "rewarded_wrong_groups"} for own in steps))
+    train(*changes, "train.steps=30")
     assert main(["audit", str(run)]) == 0

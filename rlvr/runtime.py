@@ -14,7 +14,7 @@ from rlvr.learner.optimizer import Optimizer
 from rlvr.models.folder import ModelFolder
 from rlvr.models.loaded import LoadedModel
 from rlvr.models.policy import NativePolicy, Policy
-from rlvr.monitor.metrics import eval_metrics
+from rlvr.monitor.metrics import by_problem, eval_metrics
 from rlvr.plan import Plan
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
 from rlvr.runs.checkpoints import RunState
@@ -60,7 +60,7 @@ class Runtime:
         config, prompts, step = self.plan.config, self.plan.data.dev, self.state.step
         worker = self.worker("eval", prompts, len(prompts), config.eval.samples, config.eval_temperature)
         groups, _ = worker.roll_out(prompts, (config.seed, "eval"), step=step)
-        return {"step": step, **eval_metrics(groups), "right_by_problem": [group.right for group in groups]}
+        return {"step": step, **eval_metrics(groups), **by_problem(groups)}
 
     def worker(
         self, purpose: Purpose, prompts: Sequence[Prompt], count: int, size: int, temperature: float

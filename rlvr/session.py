@@ -8,6 +8,7 @@ from rlvr.distributed import join_ranks
 from rlvr.errors import RewardError, Stopped
 from rlvr.hardware import is_out_of_memory
 from rlvr.monitor.logger import open_logger
+from rlvr.monitor.trackers.client import check_installed
 from rlvr.plan import Command, announce, plan_run
 from rlvr.runs.claim import claim
 from rlvr.runs.recorder import Recorder
@@ -76,6 +77,7 @@ class Session:
 
 @contextmanager
 def open_session(command: Command, config: Config, objects: Objects) -> Iterator[tuple[Runtime, Session]]:
+    check_installed(config.log)
     ranks = join_ranks(config.device)
     with ExitStack() as stack:
         run = ranks.lead(lambda: stack.enter_context(claim(config.run.dir, resume=config.resume is not None)))

@@ -42,7 +42,8 @@ def train(runtime: Runtime, session: Session) -> None:
             for index, own in advantages.items()
         ]
         update = runtime.learner.step(samples, rate)
-        state.prompts = state.prompts.after(batch.indices, [returns[0] for returns in batch.returns])
+        successes = [group.right for group in batch.groups]
+        state.prompts = state.prompts.after(batch.indices, [returns[0] for returns in batch.returns], successes)
         batch.seconds["update"] = time.perf_counter() - began
 
         metrics = {

@@ -48,7 +48,7 @@ def test_reward_rises_on_training_and_on_held_out_problems(train, tmp_path, dtyp
     [
         ("always_wrong", "4 all wrong, 0 all right"),
         ("always_right", "0 all wrong, 4 all right"),
-        ("always_middling", "4 tied"),
+        ("always_middling", "4 all wrong, 0 all right"),
     ],
 )
 def test_a_run_with_no_signal_changes_nothing_and_says_why(train, model, capsys, function, counted):

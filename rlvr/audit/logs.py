@@ -119,6 +119,9 @@ def metrics(logs: Logs) -> Iterator[str]:
             expected = {"trained_tokens": sum(group.rollouts[0].completion.sampled for group in groups)}
         else:
             expected = batch_metrics(groups, mixed, config.train)
+            if not _by_success(record):
+                kinds = ("all_wrong_groups", "all_right_groups", "rewarded_wrong_groups")
+                expected = {key: value for key, value in expected.items() if key not in kinds}
             if not (any(mixed) or config.loss.kl or config.loss.advantages or config.loss.function) and (
                 record["gradient_norm"],
                 record["policy_loss"],
@@ -127,6 +130,11 @@ def metrics(logs: Logs) -> Iterator[str]:
         for key, value in expected.items():
             if not _same({key: record[key]}, {key: value}):
                 yield f"step {step}: {key} is {record[key]}, and the rollouts give {value}"
+
+
+def _by_success(metrics: Record) -> bool:
+    """Whether the step called its groups all right or all wrong by success. Earlier releases went by the reward."""
+    return "rewarded_wrong_groups" in metrics
 
 
 def _case(record: Record, problem: Problem, reward: Composite) -> Case | str:
@@ -190,6 +198,7 @@ def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple
     """Draws the run's problems again. A supervised run draws targets, so there each is looked up by its text."""
     config, by_text = logs.config, {}
     sampler = PromptSampler(len(train or ()), config.train, config.rollout.group_size, config.seed, config.data.shuffle)
+    by_reward = {record["step"] for record in logs.run.stream(METRICS) if not _by_success(record)}
     if train and logs.supervised:
         by_text = {(each.problem.text, each.problem.reference): each.problem for each in train}
     for groups in logs.steps():
@@ -200,5 +209,7 @@ def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple
         elif train:
             indices = list(islice(chain.from_iterable(sampler.rounds()), len(groups)))
             due = [train[index].problem for index in indices]
-            sampler = sampler.after(indices, [group_returns(stored_group(each), config.returns)[0] for each in groups])
+            stored = list(map(stored_group, groups))
+            successes = None if groups[0][0]["step"] in by_reward else [group.right for group in stored]
+            sampler = sampler.after(indices, [group_returns(group, config.returns)[0] for group in stored], successes)
         yield from ((record, problem) for records, problem in zip(groups, due, strict=True) for record in records)

@@ -123,7 +123,7 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_says_how_to_go_on(overrides):
             pass
     errors = process.communicate()[1]
     os.close(reader)
-    assert "━".encode() in shown
+    assert b"/100000 [" in shown
     assert process.returncode == 130
     assert b"rlvr train resume=" in errors
     assert list(Path().glob("checkpoints/*/step-*/model.safetensors"))

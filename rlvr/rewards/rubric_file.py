@@ -9,6 +9,7 @@ import regex
 import yaml
 
 from rlvr.errors import UserError, excerpt, first_line
+from rlvr.text import read_text
 
 MAX_BYTES = 2**16
 MAX_ITEMS = 64
@@ -47,11 +48,9 @@ def _parse(path: Path) -> yaml.Node | None:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"judge.rubric={path} is larger than {MAX_BYTES // 1024} KiB. Give the rubric's file.")
-        return yaml.compose(path.read_text(encoding="utf-8-sig"), yaml.SafeLoader)
+        return yaml.compose(read_text(path), yaml.SafeLoader)
     except OSError as error:
         raise UserError(f"judge.rubric={path} cannot be read: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"judge.rubric={path} is not UTF-8 text. Save it as UTF-8.") from error
     except (yaml.YAMLError, RecursionError) as error:
         line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
         raise UserError(

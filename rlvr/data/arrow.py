@@ -1,63 +1,107 @@
-"""Rows of an Arrow table, which is what Parquet files and the hub's data sets hold."""
+"""Rows of Arrow tables, which is what Parquet files, saved data sets and most of the hub's hold."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
 
-from rlvr.data.rows import Row, structure
+from rlvr.data.rows import Row, check_row_count, stored_float, structure, with_progress
+from rlvr.errors import UserError, first_line
 
+MAX_TABLE_BYTES = 2**32  # unpacked; DAPO-Math has about a quarter of that
+_BATCH_ROWS = 512  # few, so that a file of huge cells passes the limit before it fills the memory
+_MOST_SHARED = 2**17  # distinct values of one field that are remembered
 
-def arrow_rows(source: str, table: Any) -> list[Row]:
-    # By way of text, a float32 becomes the 0.1 that was meant rather than 0.10000000149011612.
-    widened = table
-    for wider in (pyarrow.string(), pyarrow.float64()):
-        widened = widened.cast(pyarrow.schema([each.with_type(_widened(each.type, wider)) for each in table.schema]))
-    mixed = {each.name: each.type for each in table.schema if "arrow.json" in str(each.type)}
-    limits = {each.name: limit for each in table.schema if (limit := min(_exact_limits(each.type), default=None))}
-    rows = []
-    for number, cells in enumerate(widened.to_pylist(), 1):
-        cells |= {name: _decoded(cells[name], kind) for name, kind in mixed.items()}
-        doubts = {
-            name: "is stored as a float, which loses digits of a number this large; store the column as text"
-            for name, limit in limits.items()
-            if any(abs(each) >= limit for each in _floats(cells[name]))
-        }
-        rows.append(Row(f"{source}, row {number}", cells, doubts=doubts))
-    return rows
+_Pools = defaultdict[tuple[str, ...], dict[Any, Any]]
 
 
-def _is_list(kind: Any) -> bool:
-    return pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind) or pyarrow.types.is_fixed_size_list(kind)
+def arrow_rows(name: str, table: Any) -> list[Row]:
+    return _numbered(name, table_cells(name, table))
 
 
-def _decoded(value: Any, kind: Any) -> Any:
-    """Where a column mixes types, datasets stores its values as JSON text."""
-    if value is None:
-        return None
-    if pyarrow.types.is_struct(kind):
-        return {each.name: _decoded(value[each.name], each.type) for each in kind}
-    if _is_list(kind):
-        return [_decoded(each, kind.value_type) for each in value]
-    return structure(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
+def table_cells(source: str, table: Any) -> Iterable[dict[str, Any]]:
+    return _cells(source, table.to_batches(_BATCH_ROWS), table.num_rows)
 
 
-def _widened(kind: Any, wider: Any) -> Any:
-    """The type with `wider` wherever it has a float32."""
-    if pyarrow.types.is_struct(kind):
-        return pyarrow.struct([each.with_type(_widened(each.type, wider)) for each in kind])
-    if _is_list(kind) and (item := _widened(kind.value_type, wider)) != kind.value_type:
-        return pyarrow.large_list(item)
-    return wider if pyarrow.types.is_float32(kind) else kind
+def arrow_file_rows(source: str, name: str, file: Any, parquet: bool) -> list[Row]:
+    """Of a Parquet file, or of an Arrow file as `save_to_disk` writes it."""
+    try:
+        if not parquet:
+            return arrow_rows(name, pyarrow.ipc.open_stream(file).read_all())
+        reader = pyarrow.parquet.ParquetFile(file)
+        groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+        _check_size(source, sum(group.total_byte_size for group in groups))
+        batches = reader.iter_batches(_BATCH_ROWS, use_threads=False)
+        return _numbered(name, _cells(source, batches, reader.metadata.num_rows))
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
+        kind = "Parquet" if parquet else "Arrow"
+        raise UserError(f"{source} is not valid {kind}: {first_line(error)}. Export it again.") from error
 
 
-def _exact_limits(kind: Any) -> Iterator[int]:
-    """For a float or a list of floats, the size from which it skips integers."""
-    if pyarrow.types.is_floating(kind):
-        yield {16: 2**11, 32: 2**24, 64: 2**53}[kind.bit_width]
-    elif _is_list(kind):
-        yield from _exact_limits(kind.value_type)
+def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> list[Row]:
+    return [Row(f"{name}, row {number}", cells) for number, cells in enumerate(rows, 1)]
 
 
-def _floats(value: Any) -> list[float]:
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, float)]
+def _check_size(source: str, size: int) -> None:
+    if size > MAX_TABLE_BYTES:
+        raise UserError(f"{source} unpacks to more than {MAX_TABLE_BYTES // 2**30} GiB. Use a part of it.")
+
+
+def _cells(source: str, batches: Iterable[Any], total: int) -> Iterable[dict[str, Any]]:
+    def rows() -> Iterator[dict[str, Any]]:
+        pools, size = _Pools(dict), 0
+        for batch in batches:
+            _check_size(source, size := size + batch.nbytes)
+            names = batch.schema.names
+            columns = [_values(column, (name,), pools) for name, column in zip(names, batch.columns, strict=True)]
+            yield from [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+    check_row_count(source, total)
+    return with_progress(rows(), "Reading rows", total)
+
+
+def _values(array: Any, field: tuple[str, ...], pools: _Pools) -> list[Any]:
+    """A column as Python values. Equal ones are one object, so that copies of a problem take little memory."""
+    kind, types, pool = array.type, pyarrow.types, pools[field]
+    if len(pool) > _MOST_SHARED:
+        pool.clear()
+    if types.is_dictionary(kind):
+        return _values(array.dictionary_decode(), field, pools)
+    if getattr(kind, "extension_name", None) == "arrow.json":  # how datasets stores a column of mixed types
+        return [None if text is None else structure(text) for text in array.storage.to_pylist()]
+    if types.is_floating(kind):
+        # By way of text, a float32 becomes the 0.1 that was meant rather than 0.10000000149011612.
+        texts = array.to_numpy(zero_copy_only=False).astype(str).tolist()
+        values = [stored_float(float(text), kind.bit_width) for text in texts]
+    elif types.is_struct(kind) and kind.num_fields:
+        names = [child.name for child in kind]
+        children = [_values(child, (*field, name), pools) for name, child in zip(names, array.flatten(), strict=True)]
+        values = _shared(zip(*children, strict=True), lambda parts: dict(zip(names, parts, strict=True)), pool)
+    elif types.is_list(kind) or types.is_large_list(kind):
+        items = iter(_values(array.flatten(), (*field, "[]"), pools))
+        lengths = array.value_lengths().to_pylist()
+        values = _shared((tuple(islice(items, length or 0)) for length in lengths), list, pool)
+    elif types.is_fixed_size_list(kind):
+        return _values(array.cast(pyarrow.list_(kind.value_type)), field, pools)
+    elif types.is_string(kind) or types.is_large_string(kind) or types.is_integer(kind):
+        return [pool.setdefault(value, value) for value in array.to_pylist()]
+    else:
+        return array.to_pylist()
+    if not array.null_count:
+        return values
+    return [value if valid else None for value, valid in zip(values, array.is_valid().to_pylist(), strict=True)]
+
+
+def _shared(rows: Iterable[tuple[Any, ...]], build: Callable[[Any], Any], pool: dict[Any, Any]) -> list[Any]:
+    """A list or mapping of each row's parts. The pool keeps the parts alive, so their ids stay theirs."""
+    values = []
+    for parts in rows:
+        key = tuple(map(id, parts))
+        if (value := pool.get(key)) is None:
+            value = pool[key] = build(parts)
+        values.append(value)
+    return values

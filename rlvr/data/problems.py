@@ -2,14 +2,25 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from rlvr.data.answers import answer_text, check_answer, final_answer
-from rlvr.data.chats import Statement, statement
+from rlvr.data.chats import Statement, statement, with_prefill
 from rlvr.data.damage import check_text, with_backslashes
-from rlvr.data.rows import BadCell, Row, column_key, is_blank, structure
+from rlvr.data.rows import (
+    BadCell,
+    CellPath,
+    CoarseFloat,
+    Row,
+    cell_at,
+    column_key,
+    find_columns,
+    is_blank,
+    with_progress,
+)
 from rlvr.errors import UserError, excerpt
 from rlvr.types import Problem
 
@@ -36,7 +47,7 @@ class BadRow:
         return f"{self.origin}: {self.cause}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Entry:
     """A row's problem. It keeps its identity, and so its split, even if its answer is of no use."""
 
@@ -54,6 +65,14 @@ class Fields:
     optional: bool = False  # a source without these columns may have the usual ones
 
 
+@dataclass(frozen=True)
+class _Cell:
+    key: str
+    name: str  # as the file spells it
+    value: Any
+
+
+@lru_cache(maxsize=2**16)  # some data sets repeat each problem a hundred times
 def identity(text: str) -> str:
     """The same for problems that differ only in letter case, spacing and how accents are encoded."""
     plain = "".join(unicodedata.normalize("NFD", text).casefold().replace("\u200b", "").split())
@@ -65,10 +84,10 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
     prompts = _choose(columns, fields.prompt, _PROMPT_TIERS, fields.optional)
     answers = _choose(columns, fields.answer, _ANSWER_TIERS, fields.optional)
     if not prompts:
-        raise _missing(source, columns, "data.prompt_field", fields.prompt, PROMPT_COLUMNS)
+        raise _missing(source, rows, "data.prompt_field", fields.prompt, PROMPT_COLUMNS)
     # A whole conversation may end in its solution.
     if not answers and ((fields.answer and not fields.optional) or (fields.needs_answer and prompts != ["messages"])):
-        raise _missing(source, columns, "data.answer_field", fields.answer, ANSWER_COLUMNS)
+        raise _missing(source, rows, "data.answer_field", fields.answer, ANSWER_COLUMNS)
     shared = [name for name in prompts if name in answers or name in ANSWER_COLUMNS]
     if shared == prompts:
         raise UserError(
@@ -76,20 +95,34 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
             "Name different columns with data.prompt_field and data.answer_field."
         )
     prompts = [name for name in prompts if name not in shared]
-    return [_to_entry(row, prompts, answers, fields) for row in rows]
+    used = {path: key for path, key in columns.items() if key in (*prompts, *answers, *_BARE_COLUMNS)}
+    entries, first_copies = [], dict[object, Entry]()
+    for row in with_progress(rows, "Checking problems", len(rows)):
+        values = [cell_at(row.cells, path) for path in used]
+        # Equal numbers may be written differently, as 1.0 and 1.00 are, so their text is compared.
+        content = (row.fault, row.doubts, *map(type, values), *map(str, values))
+        if (first := first_copies.get(content)) is not None:
+            entries.append(_copy(first, row))
+        elif cells := _cells(row, used):
+            entries.append(first_copies.setdefault(content, _to_entry(row, cells, prompts, answers, fields)))
+        elif row.fault or not all(map(is_blank, row.cells.values())):
+            entries.append(Entry(None, BadRow(row.origin, row.fault or "the problem is empty")))
+    if not entries:
+        raise UserError(f"{source} has only empty rows. Add problems to it.")
+    return entries
 
 
 def sealed_identities(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[tuple[str, str]]:
     """(identity, origin) of whatever a row may state as its problem: sealing too much does no harm."""
-    columns = _columns(source, rows, fields)
     wanted = {column_key(fields.prompt or ""), *PROMPT_COLUMNS, *_BARE_COLUMNS}
-    if wanted.isdisjoint(columns):
-        raise _missing(source, columns, "data.prompt_field", None, PROMPT_COLUMNS)
-    for row in rows:
+    columns = {path: key for path, key in _columns(source, rows, fields).items() if key in wanted}
+    if not columns:
+        raise _missing(source, rows, "data.prompt_field", None, PROMPT_COLUMNS)
+    for row in with_progress(rows, "Sealing problems", len(rows)):
         texts, cause = [], row.fault
-        for key, _, value in _cells(row, fields):
+        for cell in _cells(row, columns):
             try:
-                texts += [statement(value).text] if key in wanted else []
+                texts.append(statement(cell.value).text)
             except BadCell as error:
                 cause = str(error)
         if cause and not texts:
@@ -97,75 +130,88 @@ def sealed_identities(source: str, rows: Sequence[Row], fields: Fields) -> Itera
         yield from ((identity(form), row.origin) for text in texts for form in {text, with_backslashes(text)})
 
 
-def _cells(row: Row, fields: Fields, blank: bool = False) -> Iterator[tuple[str, str, Any]]:
-    """(key, name, value) of the row's cells, and of the cells of its mappings."""
-    named = f"{fields.prompt} {fields.answer}"
-    for name, value in row.cells.items():
-        key = column_key(name)
-        if blank or not is_blank(value):
-            yield key, name, value
-        if isinstance(value, str) and (key in ("reward_model", "extra_info") or f"{name}." in named):
-            value = structure(value)
-        for inner, item in value.items() if isinstance(value, dict) else ():
-            if blank or not is_blank(item):
-                yield f"{key}.{column_key(inner)}", f"{name}.{inner}", item
-
-
-def _columns(source: str, rows: Sequence[Row], fields: Fields) -> list[str]:
+def _columns(source: str, rows: Sequence[Row], fields: Fields) -> dict[CellPath, str]:
+    """Where the rows have a column that may matter, and its key."""
     if not rows:
         raise UserError(f"{source} has no rows. Add problems to it.")
-    columns = list(dict.fromkeys(key for row in rows for key, _, _ in _cells(row, fields, blank=True)))
-    if not columns:
+    if not any(row.cells for row in rows):
         raise UserError(f"{rows[0].origin}: {rows[0].fault or 'it is empty'}. No row of {source} can be read.")
-    return columns
+    named = [column_key(name) for name in (fields.prompt, fields.answer) if name]
+    keys = [*named, *PROMPT_COLUMNS, *ANSWER_COLUMNS, *_BARE_COLUMNS]
+    return {path: key for key, path in find_columns([row.cells for row in rows], keys)}
 
 
-def _choose(columns: Collection[str], named: str | None, tiers: Sequence[Sequence[str]], optional: bool) -> list[str]:
+def _cells(row: Row, columns: Mapping[CellPath, str]) -> list[_Cell]:
+    cells = (_Cell(key, ".".join(path), cell_at(row.cells, path)) for path, key in columns.items())
+    return [cell for cell in cells if not is_blank(cell.value)]
+
+
+def _choose(
+    columns: Mapping[CellPath, str], named: str | None, tiers: Sequence[Sequence[str]], optional: bool
+) -> list[str]:
     if named:
         tiers = [[column_key(named)], *(tiers if optional else [])]
-    return next((found for tier in tiers if (found := [name for name in tier if name in columns])), [])
+    return next((found for tier in tiers if (found := [name for name in tier if name in columns.values()])), [])
 
 
-def _missing(source: str, columns: Sequence[str], key: str, named: str | None, usual: Sequence[str]) -> UserError:
+def _missing(source: str, rows: Sequence[Row], key: str, named: str | None, usual: Sequence[str]) -> UserError:
+    def names(cells: Mapping[str, Any]) -> Iterator[str]:
+        for name, value in cells.items():
+            yield from (f"{name}.{inner}" for inner in names(value)) if value and isinstance(value, dict) else [name]
+
+    columns = ", ".join(dict.fromkeys(name for row in rows[:1000] for name in names(row.cells)))
     return UserError(
-        f"{source} has no column called {named or ' or '.join(usual)}; it has {excerpt(', '.join(columns), 200)}. "
+        f"{source} has no column called {named or ' or '.join(usual)}; it has {excerpt(columns, 200)}. "
         f"Name the right one with {key}."
     )
 
 
-def _to_entry(row: Row, prompts: Sequence[str], answers: Sequence[str], fields: Fields) -> Entry:
-    if row.fault:
-        return Entry(None, BadRow(row.origin, row.fault))
-    cells, known_as = list(_cells(row, fields)), None
+def _to_entry(
+    row: Row, cells: Sequence[_Cell], prompts: Sequence[str], answers: Sequence[str], fields: Fields
+) -> Entry:
+    known_as = None
     try:
         stated = _statement(row.origin, cells, prompts)
         known_as = identity(stated.text)
         for text in [content for _, content in stated.messages] or [stated.text]:
             check_text(text)
-        values = {name: value for key, name, value in cells if key in answers} if answers else {"": stated.reply}
+        if answers:
+            values = {cell.name: cell.value for cell in cells if cell.key in answers}
+        else:
+            values = {"": None if stated.is_unfinished else stated.reply}
         reference = _reference(row, values, fields.needs_answer)
+        stated = with_prefill(stated, reference if answers else None, whole_conversation=prompts == ["messages"])
     except BadCell as error:
         return Entry(known_as, BadRow(row.origin, str(error)))
-    return Entry(known_as, Problem(stated.text, reference, row.cells, row.origin, stated.messages))
+    return Entry(known_as, Problem(stated.text, reference, row.cells, row.origin, stated.messages, stated.extras))
 
 
-def _statement(origin: str, cells: Sequence[tuple[str, str, Any]], prompts: Sequence[str]) -> Statement:
-    stated = {name: statement(value) for key, name, value in cells if key in prompts}
+def _copy(first: Entry, row: Row) -> Entry:
+    """The entry of a row that repeats an earlier one's problem and answer. Its other cells may differ."""
+    read = first.problem
+    if isinstance(read, BadRow):
+        return Entry(first.identity, BadRow(row.origin, read.cause))
+    problem = Problem(read.text, read.reference, row.cells, row.origin, read.messages, read.message_extras)
+    return Entry(first.identity, problem)
+
+
+def _statement(origin: str, cells: Sequence[_Cell], prompts: Sequence[str]) -> Statement:
+    stated = {cell.name: statement(cell.value) for cell in cells if cell.key in prompts}
     if not stated:
         raise BadCell("the problem is empty")
-    chosen = max(stated.values(), key=lambda each: len(each.messages))
+    chosen = max(stated.values(), key=lambda candidate: len(candidate.messages))
     if chosen.text.strip(" :").casefold() in ("total", "grand total", "sum"):
         raise BadCell(f"{excerpt(chosen.text)} looks like a spreadsheet's row of totals, not a problem")
     # A chat often wraps instructions around a problem that another column has bare. The bare text identifies it.
     bare = [
-        value
-        for key, _, value in cells
-        if chosen.messages and key in _BARE_COLUMNS and isinstance(value, str) and len(value) >= _SHORTEST_BARE
-        if value.strip() in chosen.text
+        cell.value
+        for cell in cells
+        if chosen.messages and cell.key in _BARE_COLUMNS and isinstance(cell.value, str)
+        if len(cell.value) >= _SHORTEST_BARE and cell.value.strip() in chosen.text
     ]
-    if any(each.text.strip() != chosen.text.strip() and each.text not in bare for each in stated.values()):
+    if any(other.text.strip() != chosen.text.strip() and other.text not in bare for other in stated.values()):
         raise UserError(f"{origin}: the columns {' and '.join(stated)} differ. Choose one with data.prompt_field.")
-    return Statement(max(bare, key=len), chosen.messages, chosen.reply) if bare else chosen
+    return replace(chosen, text=max(bare, key=len)) if bare else chosen
 
 
 def _reference(row: Row, values: dict[str, Any], needs_answer: bool) -> str | None:
@@ -173,10 +219,16 @@ def _reference(row: Row, values: dict[str, Any], needs_answer: bool) -> str | No
     references = [final_answer(answer_text(value)) for value in values.values()]
     if needs_answer:
         for name, value in values.items():
-            if name in row.doubts:
-                raise BadCell(f"the answer {excerpt(answer_text(value))} {row.doubts[name]}")
+            if doubt := _doubt(row, name, value):
+                raise BadCell(f"the answer {excerpt(answer_text(value))} {doubt}")
             check_answer(value)
         if len(set(references)) > 1:
             columns = " and ".join(values)
             raise UserError(f"{row.origin}: the columns {columns} differ. Choose one with data.answer_field.")
     return references[0] if references else None
+
+
+def _doubt(row: Row, name: str, value: Any) -> str | None:
+    if any(isinstance(item, CoarseFloat) for item in (value if isinstance(value, list) else [value])):
+        return "is stored as a float, which loses digits of a number this large; store the column as text"
+    return dict(row.doubts).get(name)

@@ -2,20 +2,34 @@
 
 import ast
 import json
+import sys
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeVar
 
+from rich.console import Console
+from rich.progress import track
+
+from rlvr.errors import UserError
+
+MAX_ROWS = 5_000_000  # DAPO-Math has 1.8 million
 MAX_CELL_CHARACTERS = 1_000_000  # far past any context; refused before the slow work of parsing or tokenising
+MAX_NESTING = 100  # a row is copied for each call of a reward, which Python cannot do at a few hundred levels
+TOO_DEEP = f"its lists and mappings are nested more than {MAX_NESTING} deep"
+_ROWS_WORTH_A_BAR = 50_000
+
+T = TypeVar("T")
+CellPath = tuple[str, ...]  # the name of a column, then those that lead into its mappings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     origin: str
     cells: Mapping[str, Any]
     fault: str | None = None  # why the row cannot be read at all
-    doubts: Mapping[str, str] = field(default_factory=dict)  # column: why its value cannot be trusted as an answer
+    doubts: tuple[tuple[str, str], ...] = ()  # a column, and why its value cannot be trusted as an answer
 
 
 class BadCell(Exception):
@@ -31,10 +45,73 @@ class WrittenFloat(float):
     def __str__(self) -> str:
         return self._text
 
+    __repr__ = __str__
+
+
+class CoarseFloat(float):
+    """A number so large that the type which stored it skips integers."""
+
+
+def stored_float(value: float, bits: int) -> float:
+    return CoarseFloat(value) if abs(value) >= {16: 2**11, 32: 2**24}.get(bits, 2**53) else value
+
+
+def check_row_count(source: str, count: int) -> None:
+    if count > MAX_ROWS:
+        raise UserError(f"{source} has more than {MAX_ROWS:,} rows. Use a part of it.")
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        holders = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
+        if not holders:
+            return False
+        level = [item for holder in holders for item in (holder.values() if isinstance(holder, dict) else holder)]
+    return True
+
+
+def with_progress(rows: Iterable[T], label: str, total: int) -> Iterable[T]:
+    """Shows a bar while many rows are gone through, if someone is watching."""
+    if total < _ROWS_WORTH_A_BAR or not sys.stderr.isatty():
+        return rows
+    return track(rows, label, total, console=Console(stderr=True), transient=True, refresh_per_second=2)
+
 
 def column_key(name: object) -> str:
     """Column names match whatever their letter case and spacing."""
     return "_".join(str(name).casefold().replace("-", " ").split())
+
+
+def look_up(row: Mapping[str, Any], column: str) -> Any:
+    """The row's value in a column such as `level` or `extra_info.level`, or None if it has none."""
+    values = (cell_at(row, path) for _, path in find_columns([row], [column_key(column)]))
+    return next((value for value in values if not is_blank(value)), None)
+
+
+def find_columns(rows: Sequence[Mapping[str, Any]], keys: Collection[str]) -> Iterator[tuple[str, CellPath]]:
+    """Each key that the rows have, in each of its spellings. A dot is part of a name, or leads into a mapping."""
+    for name in dict.fromkeys(chain.from_iterable(rows)):
+        key = column_key(name)
+        if key in keys:
+            yield key, (name,)
+        if inner := [wanted.removeprefix(f"{key}.") for wanted in keys if wanted.startswith(f"{key}.")]:
+            mappings = [_mapping(row.get(name)) for row in rows]
+            yield from ((f"{key}.{rest}", (name, *path)) for rest, path in find_columns(mappings, inner))
+
+
+def cell_at(row: Mapping[str, Any], path: CellPath) -> Any:
+    value = row.get(path[0])
+    for name in path[1:]:
+        value = _mapping(value).get(name)
+    return value
+
+
+def _mapping(value: Any) -> Mapping[str, Any]:
+    """A table holds a mapping as text."""
+    if isinstance(value, str):
+        value = structure(value)
+    return value if isinstance(value, dict) else {}
 
 
 def is_blank(value: Any) -> bool:

@@ -3,103 +3,160 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
-from pathlib import Path
 
-from rlvr.data.rows import Row, column_key
+from rlvr.data.rows import MAX_ROWS, Row, check_row_count, column_key
 from rlvr.errors import UserError, excerpt, first_line
 
 MAX_ROWS_ABOVE_HEADER = 20
+_SAMPLE_CHARACTERS = 2**16
+_DELIMITERS = ",;\t|"
 _Record = list[str]
-# Spreadsheets separate with semicolons where the decimal mark is a comma, so these have two readings.
+# Where the decimal mark is a comma, a point separates thousands, so these have two readings.
 _TWO_READINGS = re.compile(r"[^\w(\[{]*(?:[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?|\d+,\d+(?:[eE][-+]?\d+)?)\W*")
 _ROUNDED = re.compile(r"-?\d(?:(?:[.,]\d+)?E\+(?:1[1-9]|[2-9]\d|\d{3})|[.,]\d{5}E-\d\d+)")
-_DECIMAL_COMMA = re.compile(r"\s*-?\d+,(?:\d{1,2}|\d{4,})\s*%?\s*|\s*-?0,\d{3}\s*")
+_DECIMAL_COMMA = re.compile(
+    r"[^\w(\[{]*(?:\d+,(?:\d{1,2}|\d{4,})|0,\d{3}|[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+|\.\d{3}))[^\w)\]}]*"
+)
 _POINT_OR_LATEX = re.compile(r"\d\.\d|\\")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _BEFORE_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}$")
 _AFTER_THOUSANDS = re.compile(r"\d{3}(?!\d)")
 
 
-def table_rows(path: Path, text: str, prompt_columns: Collection[str], answer_columns: Collection[str]) -> list[Row]:
+def table_rows(
+    source: str, name: str, text: str, prompt_columns: Collection[str], answer_columns: Collection[str], tabs: bool
+) -> list[Row]:
+    """`source` names the table in a refusal, and `name` in its rows. `tabs` says what its suffix promises."""
     csv.field_size_limit(2**31 - 1)
-    delimiter, start = _find_header(path, text, prompt_columns, answer_columns)
-    names, *records = _records(path, text, delimiter, start)
-    header = [name.strip() for name in names]
-    keys, seen = [column_key(name) for name in header], set()
-    for key in filter(None, keys):
-        if key in seen:
-            raise UserError(f"{path}, row {start}: two columns are called {excerpt(key)}. Rename one.")
-        seen.add(key)
-    width = max(index for index, name in enumerate(header) if name) + 1
-    body = {
-        number: record
-        for number, record in enumerate(records, start + 1)
-        if _filled(record) and any(column_key(cell) != key for cell, key in zip(record, keys, strict=False))
-    }
+    lines = text.split("\n", MAX_ROWS_ABOVE_HEADER + 1)
+    # The delimiter is not known yet, so here any of them ends a cell.
+    top = (re.split(f"[{_DELIMITERS}]", line[:_SAMPLE_CHARACTERS].replace('"', "")) for line in lines)
+    if (start := find_header(top, prompt_columns, answer_columns)) is None:
+        raise no_header(source, prompt_columns)
+    delimiter, (names, *records) = _records(source, "\n".join(lines[start - 1 :]), start, tabs)
+    header = header_names(f"{source}, row {start}", names)
+    width = max(index for index, column in enumerate(header) if column) + 1
+    body = {number: record for number, record in enumerate(records, start + 1) if is_data(record, header)}
     usual_width = max(len(header), min(map(len, body.values()), default=0))
     doubted = {
-        header[index]: _decimal_commas(body, index) | (_spills(body, index) if delimiter == "," else {})
-        for index, key in enumerate(keys)
-        if key in answer_columns
+        column: decimal_commas({number: record[index] for number, record in body.items() if index < len(record)})
+        | (_spills(body, index) if delimiter == "," else {})
+        for index, column in enumerate(header)
+        if column_key(column) in answer_columns
     }
     rows = []
     for number, record in body.items():
-        origin = f"{path.name}, row {number}"
+        origin = f"{name}, row {number}"
         cut = delimiter == "," and len(record) > usual_width and any(_cuts_number(*two) for two in pairwise(record))
         if cut or _filled(record[width:]):
             rows.append(Row(origin, {}, f"it has more cells than the header; quote a cell that holds {delimiter!r}"))
             continue
-        cells = {name: cell for name, cell in zip(header, record, strict=False) if name}
-        doubts = {name: column[number] for name, column in doubted.items() if number in column}
-        doubts |= {name: doubt for name, cell in cells.items() if (doubt := _doubt(cell.strip(), delimiter))}
-        rows.append(Row(origin, cells, doubts=doubts))
+        cells = {column: cell for column, cell in zip(header, record, strict=False) if column}
+        doubts = [
+            (column, doubt)
+            for column, numbers in doubted.items()
+            if (doubt := _doubt(cells.get(column, "").strip(), delimiter) or numbers.get(number))
+        ]
+        rows.append(Row(origin, cells, doubts=tuple(doubts)))
     return rows
 
 
-def _find_header(
-    path: Path, text: str, prompt_columns: Collection[str], answer_columns: Collection[str]
-) -> tuple[str, int]:
-    """The delimiter and number of the earliest row that names a problem and an answer, else a problem alone."""
+def find_header(
+    records: Iterable[Sequence[str]], prompt_columns: Collection[str], answer_columns: Collection[str]
+) -> int | None:
+    """The number of the earliest row that names a problem and an answer, else a problem alone."""
+    prompts, answers = (
+        {*names, *(name.partition(".")[0] for name in names)} for names in (prompt_columns, answer_columns)
+    )
     candidates = []
-    for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-        for number, record in enumerate(islice(_reader(text, delimiter), MAX_ROWS_ABOVE_HEADER + 1), 1):
-            keys = {column_key(cell) for cell in record}
-            if not keys.isdisjoint(prompt_columns):
-                like_title = not _filled(record[1:])
-                candidates.append(
-                    ((keys.isdisjoint(answer_columns), like_title, number, -len(keys)), delimiter, number)
-                )
-    if not candidates:
-        raise UserError(
-            f"{path} has no header with a column called {' or '.join(prompt_columns)} in its first "
-            f"{MAX_ROWS_ABOVE_HEADER + 1} rows. Add one, or name the problem's column with data.prompt_field."
-        )
-    return min(candidates, key=lambda candidate: candidate[0])[1:]
+    for number, record in enumerate(islice(records, MAX_ROWS_ABOVE_HEADER + 1), 1):
+        keys = {column_key(cell) for cell in record}
+        if not keys.isdisjoint(prompts):
+            like_title = not _filled(record[1:])
+            candidates.append((keys.isdisjoint(answers), like_title, number))
+    return min(candidates)[-1] if candidates else None
 
 
-def _records(path: Path, text: str, delimiter: str, start: int) -> list[_Record]:
-    """The header and what follows it."""
-    lines = io.StringIO(text)
-    list(islice(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), start - 1))
-    rest = lines.read()
+def no_header(source: str, prompt_columns: Collection[str]) -> UserError:
+    return UserError(
+        f"{source} has no header with a column called {' or '.join(prompt_columns)} in its first "
+        f"{MAX_ROWS_ABOVE_HEADER + 1} rows. Add one, or name the problem's column with data.prompt_field."
+    )
+
+
+def header_names(origin: str, record: Sequence[str]) -> list[str]:
+    seen = set()
+    for key in filter(None, map(column_key, record)):
+        if key in seen:
+            raise UserError(f"{origin}: two columns are called {excerpt(key)}. Rename one.")
+        seen.add(key)
+    return [name.strip() for name in record]
+
+
+def is_data(record: Sequence[str], header: Sequence[str]) -> bool:
+    """Whether a row is neither blank nor the header again, as where two files were joined."""
+    return _filled(record) and any(
+        column_key(cell.lstrip("\ufeff")) != column_key(name) for cell, name in zip(record, header, strict=False)
+    )
+
+
+def decimal_commas(cells: dict[int, str]) -> dict[int, str]:
+    """By row, the cells of a column that have two readings, since it may be written with decimal commas."""
+    unclear = {number for number, cell in cells.items() if _TWO_READINGS.fullmatch(cell)}
+    settled = any(_POINT_OR_LATEX.search(cell) for number, cell in cells.items() if number not in unclear)
+    if settled or not any(_DECIMAL_COMMA.fullmatch(cells[number]) for number in unclear):
+        return {}
+    doubt = (
+        "is ambiguous in a column that may have decimal commas: it may be a decimal or a list, or have a thousands "
+        "separator; write decimals with a point, thousands with no separator, and lists with a space after each comma"
+    )
+    return dict.fromkeys(unclear, doubt)
+
+
+def _records(source: str, text: str, start: int, tabs: bool) -> tuple[str, list[_Record]]:
+    """The delimiter, and the records of a text that opens with its header."""
+    faults: dict[bool, str] = {}
+    for delimiter, quoted in _dialects(text, tabs):
+        records: list[_Record] = []
+        try:
+            records.extend(islice(_read(text, delimiter, quoted), MAX_ROWS + 2))
+        except csv.Error as error:
+            faults[quoted] = f"{source}, row {start + len(records)}: {first_line(error)}"
+        else:
+            check_row_count(source, len(records) - 1)
+            return delimiter, records
+    raise UserError(f"{faults[True]}. Check its quotation marks.")
+
+
+def _dialects(text: str, tabs: bool) -> list[tuple[str, bool]]:
+    """The delimiter that makes the most regular table, with and without quoting in the same order of merit."""
+    from clevercsv.detect_pattern import pattern_score
+    from clevercsv.dialect import SimpleDialect
+
+    header = text[: text.find("\n") + 1] or text
+    first_quoted = max(text.rfind("\n", 0, max(text.find('"'), 0)) + 1, len(header))
+    sample = header + text[first_quoted : first_quoted + _SAMPLE_CHARACTERS]
+    sample = sample if len(sample) < _SAMPLE_CHARACTERS else sample.rpartition("\n")[0]
+    delimiters = [mark for mark in _DELIMITERS if mark in header] or ["\t" if tabs else ","]
     # Many programs write tab-separated text with no quoting, so that a quotation mark is only a character.
-    plain = [line.split("\t") for line in rest.removesuffix("\n").split("\n")] if delimiter == "\t" else []
-    rectangular = len({len(record) for record in plain if _filled(record)}) == 1
-    records: list[_Record] = []
-    try:
-        records.extend(_reader(rest, delimiter, strict=True))  # or an unclosed quote would swallow the rows after it
-    except csv.Error as error:
-        if rectangular:
-            return plain
-        where = f"{path}, row {start + len(records)}"
-        raise UserError(f"{where}: {first_line(error)}. Check its quotation marks.") from error
-    return plain if rectangular and len(plain[0]) > 1 and len(plain) > len(records) else records
+    dialects = [(mark, '"') for mark in delimiters] + [("\t", "")] * ("\t" in delimiters)
+    scores = {dialect: pattern_score(sample, SimpleDialect(*dialect, "")) for dialect in dialects}
+    ranked = sorted(dialects, key=lambda dialect: -scores[dialect])
+    return [(mark, bool(quote)) for mark, quote in ranked if mark == ranked[0][0]]
 
 
-def _reader(text: str, delimiter: str, strict: bool = False) -> Iterator[_Record]:
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+def _read(text: str, delimiter: str, quoted: bool) -> Iterator[_Record]:
+    if quoted:  # strictly, or an unclosed quote would swallow the rows after it
+        yield from csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+        return
+    width = 0
+    for record in csv.reader(io.StringIO(text), delimiter=delimiter, quoting=csv.QUOTE_NONE):
+        width = width or len(record)
+        if 0 < len(record) < width and record[-1].startswith('"'):
+            raise csv.Error("a quoted cell goes on in the next line")
+        yield record
 
 
 def _filled(cells: Sequence[str]) -> bool:
@@ -115,15 +172,6 @@ def _doubt(cell: str, delimiter: str) -> str | None:
             "integer, a fraction or a list with a space after each comma, or save the file with commas"
         )
     return None
-
-
-def _decimal_commas(body: dict[int, _Record], index: int) -> dict[int, str]:
-    """Rows where 2,5 in this column may be a decimal, as nothing else in it shows how it writes numbers."""
-    cells = {number: record[index] for number, record in body.items() if index < len(record)}
-    if any(_POINT_OR_LATEX.search(cell) for cell in cells.values()):
-        return {}
-    doubt = "may be a decimal or a list; write a decimal with a point, and a list with a space after each comma"
-    return {number: doubt for number, cell in cells.items() if _DECIMAL_COMMA.fullmatch(cell)}
 
 
 def _cuts_number(left: str, right: str) -> bool:

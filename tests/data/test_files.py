@@ -72,11 +72,11 @@ def test_the_reference_is_the_final_answer_with_every_digit(cells, reference):
     ("name", "content", "message"),
     [
         ("gone.jsonl", None, "gone.jsonl cannot be read: No such file"),
-        ("a.xlsx", "", "Use one of .jsonl"),
+        ("a.pdf", "", "Use one of .jsonl"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.jsonl", LINES + "{oops}\n", "a.jsonl, row 3: it is not valid JSON"),
         ("a.jsonl", LINES + "7\n", "row 3: it is not a JSON object"),
-        ("a.json", "[" * 100_000, "not valid JSON"),
+        ("a.json", "[" * 100_000, "nested more than 100 deep"),
         ("a.jsonl", LINES + '{"problem": "p", "answer": " "}', "row 3: the answer is empty"),
         ("a.jsonl", LINES + '{"answer": 1}', "row 3: the problem is empty"),
         ("a.jsonl", LINES + '{"problem": ["p"], "answer": 1}', "row 3: the problem is not text"),
@@ -90,7 +90,7 @@ def test_the_reference_is_the_final_answer_with_every_digit(cells, reference):
         ("a.csv", 'problem,answer\n"p,1\nq,2\n', "row 2: .* quotation marks"),
         ("a.csv", "problem,answer,Answer\np,1,2\n", "two columns are called 'answer'"),
         ("a.csv", "p,1\n", "has no header"),
-        ("a.csv", "problem,answer\né,1\n".encode("cp1252"), "line 2: the text is not UTF-8"),
+        ("a.csv", "problem,answer\nфлэш,1\n".encode("cp1251"), "line 2 would have"),
         ("a.parquet", "text", "not valid Parquet"),
         ("a.jsonl", r'{"problem": "p", "answer": "\frac{1}{2}"}', r"row 1: \\frac was written with one backslash"),
         ("a.jsonl", r'{"problem": "2 \times 3", "answer": 6}', r"row 1: \\times .* write \\\\times"),
@@ -167,6 +167,36 @@ def test_whatever_a_csv_writer_saves_is_read_back(name, delimiter):
         with Path(name).open("w", newline="") as file:
             csv.writer(file, delimiter=delimiter).writerows([("problem", "answer"), *expected])
         assert pairs(load(name)) == expected
+
+
+@pytest.mark.parametrize("delimiter", "\t,|")
+@pytest.mark.parametrize(
+    ("answers", "refused"),
+    [
+        (["1.500", "2,5", "12.003"], ["1.500", "2,5", "12.003"]),
+        (["1,500", "0,25", "7"], ["1,500", "0,25"]),
+        (["1.234,5", "2.000", "7"], ["1.234,5", "2.000"]),
+        (["1.500", "3.142", "1,000"], []),
+        (["1.500", "2,5", "0.25"], []),
+    ],
+)
+def test_a_column_that_may_have_decimal_commas_is_refused_with_any_delimiter(delimiter, answers, refused):
+    with Path("a.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("problem", "answer"), *enumerate([*answers, "1"])])
+    data = load("a.csv", on_bad_row="drop")
+    assert [reference for _, reference in pairs(data)] == [text for text in [*answers, "1"] if text not in refused]
+    assert all("ambiguous" in row.cause for row in data.dropped)
+
+
+@pytest.mark.parametrize("quoted", [True, False])
+def test_a_tsvs_quoting_is_found_however_late_its_first_quotation_mark(quoted):
+    last = '"""Ten"" or ""two"""' if quoted else '"Ten" or "two"'
+    content = "problem\tanswer\n" + f"{'p' * 1000}\t1\n" * 100 + f"{last}\t1\n"
+    assert pairs(load("a.tsv", content))[-1] == ('"Ten" or "two"', "1")
+
+
+def test_a_header_may_have_another_delimiter_in_a_name():
+    assert pairs(load("a.csv", "problem;answer;Notes, if any\na, b;1;\nc;2;d\n")) == [("a, b", "1"), ("c", "2")]
 
 
 def parquet(answers):

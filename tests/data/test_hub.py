@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import datasets
+import pandas
 import pytest
 
 from rlvr.data.hub import HubSplit, names_hub, parse_hub
@@ -26,7 +28,7 @@ def test_a_name_gives_subset_split_and_revision(name, parts):
     "name", ["test", "tset.csv", "dta/test.jsonl", "dta/test.jsnol", "data/test", "./a/b", "a/b/c"]
 )
 def test_a_mistyped_file_name_is_not_sent_to_the_hub(name, monkeypatch):
-    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: pytest.fail("the hub was asked"))
+    monkeypatch.setattr("datasets.load_dataset_builder", lambda *_, **__: pytest.fail("the hub was asked"))
     Path("data").mkdir()
     for options in ({"sealed": (name,)}, {"dev_path": name}):
         with pytest.raises(UserError, match="cannot be read: No such file"):
@@ -60,3 +62,52 @@ def test_columns_of_mixed_types_keep_their_values():
     rows = [{"prompt": chat, "answer": "1/2"}, {"prompt": [{"role": "user", "content": "b"}], "answer": 3}]
     stand_in("me/sums", train=rows)
     assert pairs(load(None, hub="me/sums")) == [("a", "1/2"), ("b", "3")]
+
+
+WRITTEN = [("a", "0011"), ("b", "0.12345678901234567891")]
+HUB_FILES = {
+    "train.csv": "problem,answer\na,0011\nb,0.12345678901234567891\n",
+    "train.tsv": "problem\tanswer\na\t0011\nb\t0.12345678901234567891\n",
+    "train.jsonl": '{"problem": "a", "answer": "0011"}\n{"problem": "b", "answer": 0.12345678901234567891}\n',
+}
+
+
+def hub_file(name):
+    Path("me/sums").mkdir(parents=True)
+    Path("me/sums", name).write_text(HUB_FILES[name])
+
+
+@pytest.mark.parametrize("name", HUB_FILES)
+def test_answers_in_a_text_file_on_the_hub_stay_as_written(name):
+    hub_file(name)
+    assert pairs(load(None, hub="me/sums")) == WRITTEN
+
+
+def test_a_data_set_in_parquet_is_read_too():
+    Path("me/sums").mkdir(parents=True)
+    pandas.DataFrame(WRITTEN, columns=["problem", "answer"]).to_parquet("me/sums/train.parquet")
+    assert pairs(load(None, hub="me/sums")) == WRITTEN
+
+
+def test_a_data_set_that_was_loaded_once_needs_no_connection(monkeypatch):
+    hub_file("train.csv")
+    online = load(None, hub="me/sums")
+
+    def unreachable(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr("datasets.load_dataset_builder", unreachable)
+    offline = load(None, hub="me/sums")
+    assert (pairs(offline), offline.sources) == (WRITTEN, online.sources)
+    with pytest.raises(UserError, match="cannot be loaded: no route"):
+        load(None, hub="me/sums@v2")
+
+
+def test_a_table_that_datasets_retyped_and_cached_is_not_used(monkeypatch):
+    hub_file("train.csv")
+    assert datasets.load_dataset("me/sums")["train"][0]["answer"] == 11
+    cache = datasets.config.HF_DATASETS_CACHE
+    (cache / "sums").rename(cache / "me___other")  # where a download of me/other would be
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="may have retyped answers"):
+        load(None, hub="me/other")

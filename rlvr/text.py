@@ -9,7 +9,7 @@ from rlvr.errors import UserError, excerpt
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Almost any bytes are valid Windows-1252. No Western language writes these, so they are refused rather than trained on.
-_GARBLED = re.compile(r"Ã[\xa0-¿]|Â[\xa0-¿]|â[€ˆ‰]|[À-ÖØ-öø-ÿ]{4}|[^\0-\x7f\xa0…–—]{6}|[a-z][ŽÕ]|[a-z]{2}[³¹¿][a-z]")  # noqa: RUF001
+_GARBLED = re.compile(r"\0|[ÃÂ][\xa0-¿]|â[€ˆ‰]|[À-ÖØ-öø-ÿ]{4}|[^\0-\x7f\xa0…–—]{6}|[a-z][ŽÕ]|[a-z]{2}[³¹¿][a-z]")  # noqa: RUF001
 
 
 def read_text(path: Path) -> str:
@@ -23,7 +23,7 @@ def decode_text(data: bytes, source: str) -> str:
     match = charset_normalizer.from_bytes(
         data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
-    if match is None or "\0" in (text := str(match)):
+    if match is None or "\0" in (text := str(match))[:4]:  # as in UTF-16 with no byte order mark
         raise UserError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if match.encoding == "cp1252" and (garbled := _GARBLED.search(text)):

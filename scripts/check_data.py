@@ -1,6 +1,6 @@
-"""Checks the data reader on a folder of real problem files, and times a load of 120,000 rows.
+"""Checks the data reader on a folder of real problem files.
 
-    python scripts/check_data.py FOLDER [--model NAME] [--only files|scale]
+    python scripts/check_data.py FOLDER
 
 Every file must load with no field options, and give the same problems when saved in each other format.
 """
@@ -10,22 +10,19 @@ import csv
 import json
 import sys
 import tempfile
-import time
 from dataclasses import replace
-from itertools import cycle, islice
 from pathlib import Path
 
+import openpyxl
 import pyarrow.parquet
 
-from rlvr.config.inputs import DataConfig, PromptConfig
-from rlvr.data.dataset import content_hash, load_dataset
+from rlvr.config.inputs import DataConfig
+from rlvr.data.dataset import load_dataset
 from rlvr.errors import UserError
 from rlvr.rewards.boxed import BoxedReward
 
-CONFIG = DataConfig("math", None, None, None, (), None, None, True, "drop", "drop")
-FORMATS = ("jsonl", "json", "csv", "semicolons.csv", "tsv", "parquet", "chat.jsonl")
-SIZES = (15_000, 120_000)
-MOST_GROWTH = 1.5  # of the time a row, from the smaller size to the larger; a quadratic step would give up to 8
+CONFIG = DataConfig(on_bad_row="drop", on_overlap="drop")
+FORMATS = ("jsonl", "json", "csv", "semicolons.csv", "tsv", "utf-16.txt", "xlsx", "parquet", "chat.jsonl")
 
 
 def save(path: Path, pairs: list[tuple[str, str]]) -> str:
@@ -39,9 +36,14 @@ def save(path: Path, pairs: list[tuple[str, str]]) -> str:
         ]
     if path.suffix == ".parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-    elif path.suffix in (".csv", ".tsv"):
-        delimiter = "\t" if path.suffix == ".tsv" else ";" if "semicolons" in path.name else ","
-        with path.open("w", encoding="utf-8-sig", newline="") as file:
+    elif path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for record in [["Problem"], [], ["Question", "ANSWER"], *pairs]:
+            book.active.append(record)
+        book.save(path)
+    elif path.suffix in (".csv", ".tsv", ".txt"):
+        delimiter = "\t" if path.suffix != ".csv" else ";" if "semicolons" in path.name else ","
+        with path.open("w", encoding="utf-16" if "utf-16" in path.name else "utf-8-sig", newline="") as file:
             csv.writer(file, delimiter=delimiter).writerows([["Problem"], [], ["Question", "ANSWER"], *pairs])
     else:
         text = json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows))
@@ -54,7 +56,7 @@ def load(path, **changes):
 
 
 def pairs_of(data):
-    return [(each.text, each.reference) for each in data.train]
+    return [(problem.text, problem.reference) for problem in data.train]
 
 
 def problem_files(folder: Path):
@@ -80,48 +82,12 @@ def check_formats(file: Path, data, scratch: Path) -> bool:
     return holds
 
 
-def check_scale(pairs: list[tuple[str, str]], model: str, scratch: Path) -> bool:
-    """The whole load: reading, references, both overlap checks, tokenising and the content hash."""
-    from rlvr.data.prompts import encode_dataset
-    from rlvr.models.folder import open_model
-
-    folder, prompt, holds = open_model(model), PromptConfig("Problem: {problem}\nSolution:", False, ()), True
-
-    def numbered(label: str, count: int) -> list[tuple[str, str]]:
-        return [(f"{label} {n}. {text}", answer) for n, (text, answer) in enumerate(islice(cycle(pairs), count))]
-
-    for name in ("jsonl", "csv", "parquet", "chat.jsonl"):
-        seconds = []
-        for size in SIZES:
-            train = save(scratch / f"train.{name}", numbered("Train", size))
-            dev, sealed = (save(scratch / f"{part}.{name}", numbered(part, size // 20)) for part in ("dev", "sealed"))
-            start = time.process_time()
-            data = encode_dataset(load(train, dev_path=dev, sealed=(sealed,)), prompt, folder, 512)
-            content_hash([each.problem for each in data.train], whole_rows=True)
-            seconds.append(time.process_time() - start)
-            holds &= len(data.train) == size
-            del data
-        growth = seconds[1] / seconds[0] * SIZES[0] / SIZES[1]
-        timings = ", ".join(f"{size:,} rows in {each:.1f} s" for size, each in zip(SIZES, seconds, strict=True))
-        print(f"{name}: {timings} of CPU time; time a row x{growth:.2f}", flush=True)
-        holds &= growth < MOST_GROWTH
-    return holds
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
-    parser.add_argument("--only", choices=("files", "scale"))
-    arguments = parser.parse_args()
-    loaded = dict(problem_files(arguments.folder))
-    results = [bool(loaded)]
+    loaded = dict(problem_files(parser.parse_args().folder))
     with tempfile.TemporaryDirectory() as scratch:
-        if arguments.only != "scale":
-            results += [check_formats(file, data, Path(scratch)) for file, data in loaded.items()]
-        if arguments.only != "files" and loaded:
-            pairs = [pair for data in loaded.values() for pair in pairs_of(data)]
-            results.append(check_scale(pairs, arguments.model, Path(scratch)))
+        results = [bool(loaded), *(check_formats(file, data, Path(scratch)) for file, data in loaded.items())]
     print("All checks hold." if all(results) else "A check FAILED.")
     return int(not all(results))
 

@@ -50,7 +50,7 @@ def test_bytes_that_would_be_read_as_other_letters_are_refused(data):
         decode_text(data, "a.csv")
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_a_rubric_is_read_as_notepad_saves_it(encoding):
-    Path("rubric.yaml").write_bytes("- name: polite\r\n  contains: café\r\n".encode(encoding))
+@pytest.mark.parametrize(("word", "encoding"), [("café", "cp1252"), ("café", "utf-16"), ("cafe\u0301", "utf-8")])
+def test_a_rubric_is_read_as_an_editor_saves_it(word, encoding):
+    Path("rubric.yaml").write_bytes(f"- name: polite\r\n  contains: {word}\r\n".encode(encoding))
     assert [item.contains for item in read_rubric("rubric.yaml")] == ["café"]

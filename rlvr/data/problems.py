@@ -113,7 +113,11 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
 
 
 def sealed_identities(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[tuple[str, str]]:
-    """(identity, origin) of whatever a row may state as its problem: sealing too much does no harm."""
+    return ((identity(text), origin) for text, origin in sealed_texts(source, rows, fields))
+
+
+def sealed_texts(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[tuple[str, str]]:
+    """(text, origin) of whatever a row may state as its problem: sealing too much does no harm."""
     wanted = {column_key(fields.prompt or ""), *PROMPT_COLUMNS, *_BARE_COLUMNS}
     columns = {path: key for path, key in _columns(source, rows, fields).items() if key in wanted}
     if not columns:
@@ -127,7 +131,7 @@ def sealed_identities(source: str, rows: Sequence[Row], fields: Fields) -> Itera
                 cause = str(error)
         if cause and not texts:
             raise UserError(f"{row.origin}: {cause}. A problem that cannot be read cannot be sealed. Correct the row.")
-        yield from ((identity(form), row.origin) for text in texts for form in {text, with_backslashes(text)})
+        yield from ((form, row.origin) for text in texts for form in {text, with_backslashes(text)})
 
 
 def _columns(source: str, rows: Sequence[Row], fields: Fields) -> dict[CellPath, str]:
@@ -183,7 +187,8 @@ def _to_entry(
         stated = with_prefill(stated, reference if answers else None, whole_conversation=prompts == ["messages"])
     except BadCell as error:
         return Entry(known_as, BadRow(row.origin, str(error)))
-    return Entry(known_as, Problem(stated.text, reference, row.cells, row.origin, stated.messages, stated.extras))
+    problem = Problem(stated.text, reference, row.cells, row.origin, stated.messages, message_extras=stated.extras)
+    return Entry(known_as, problem)
 
 
 def _copy(first: Entry, row: Row) -> Entry:
@@ -191,7 +196,9 @@ def _copy(first: Entry, row: Row) -> Entry:
     read = first.problem
     if isinstance(read, BadRow):
         return Entry(first.identity, BadRow(row.origin, read.cause))
-    problem = Problem(read.text, read.reference, row.cells, row.origin, read.messages, read.message_extras)
+    problem = Problem(
+        read.text, read.reference, row.cells, row.origin, read.messages, message_extras=read.message_extras
+    )
     return Entry(first.identity, problem)
 
 
@@ -202,6 +209,8 @@ def _statement(origin: str, cells: Sequence[_Cell], prompts: Sequence[str]) -> S
     chosen = max(stated.values(), key=lambda candidate: len(candidate.messages))
     if chosen.text.strip(" :").casefold() in ("total", "grand total", "sum"):
         raise BadCell(f"{excerpt(chosen.text)} looks like a spreadsheet's row of totals, not a problem")
+    if chosen.text.strip() == "```":
+        raise BadCell("it is the end of a Markdown code block, not a problem")
     # A chat often wraps instructions around a problem that another column has bare. The bare text identifies it.
     bare = [
         cell.value

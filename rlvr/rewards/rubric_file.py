@@ -1,6 +1,7 @@
 """Reads a rubric: a YAML list of named, weighted items."""
 
 import math
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,8 @@ def _parse(path: Path) -> yaml.Node | None:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"judge.rubric={path} is larger than {MAX_BYTES // 1024} KiB. Give the rubric's file.")
-        return yaml.compose(read_text(path), yaml.SafeLoader)
+        # A letter and its accent as two characters, as macOS may paste them, would quietly never match.
+        return yaml.compose(unicodedata.normalize("NFC", read_text(path)), yaml.SafeLoader)
     except OSError as error:
         raise UserError(f"judge.rubric={path} cannot be read: {error.strerror}. Check the path.") from error
     except (yaml.YAMLError, RecursionError) as error:

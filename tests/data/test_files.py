@@ -113,6 +113,7 @@ def test_the_reference_is_the_final_answer_with_every_digit(cells, reference):
         ("a.jsonl", '{"problem": "p", "answer": "2024-01-02T00:00:00.000"}', "row 1: .* is a date"),
         ("a.csv", "problem;answer\np;0,5\n", "row 2: .* decimal mark"),
         ("a.csv", 'problem,answer\np,"2,5"\n', "row 2: .* a decimal or a list"),
+        ("a.csv", "```csv\nproblem,answer\np,1\n```\n", "row 4: .* Markdown code block"),
         ("a.csv", "problem,answer\np,N/A\n", "row 2: .* marks a missing value"),
         ("a.csv", "problem,answer\np,1\nTotal,1\n", "row 3: .* row of totals"),
         ("a.csv", "problem,answer\n" + "p" * 1_000_001 + ",1\n", "row 2: it is too long"),

@@ -1,20 +1,20 @@
 """Rows of Arrow tables, which is what Parquet files, saved data sets and most of the hub's hold."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from rlvr.data.rows import Row, check_row_count, stored_float, structure, with_progress
+from rlvr.data.rows import Row, check_row_count, collector_paused, stored_float, structure, with_progress
 from rlvr.errors import UserError, first_line
 
 MAX_TABLE_BYTES = 2**32  # unpacked; DAPO-Math has about a quarter of that
-_BATCH_ROWS = 512  # few, so that a file of huge cells passes the limit before it fills the memory
-_MOST_SHARED = 2**17  # distinct values of one field that are remembered
+_BATCH_ROWS = 1024  # few, so that a file of huge cells passes the limit before it fills the memory
+_MOST_SHARED = 2**17  # a field with more distinct values, such as an index, gains nothing by sharing them
 
 _Pools = defaultdict[tuple[str, ...], dict[Any, Any]]
 
@@ -42,6 +42,7 @@ def arrow_file_rows(source: str, name: str, file: Any, parquet: bool) -> list[Ro
         raise UserError(f"{source} is not valid {kind}: {first_line(error)}. Export it again.") from error
 
 
+@collector_paused()
 def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> list[Row]:
     return [Row(f"{name}, row {number}", cells) for number, cells in enumerate(rows, 1)]
 
@@ -58,7 +59,7 @@ def _cells(source: str, batches: Iterable[Any], total: int) -> Iterable[dict[str
             _check_size(source, size := size + batch.nbytes)
             names = batch.schema.names
             columns = [_values(column, (name,), pools) for name, column in zip(names, batch.columns, strict=True)]
-            yield from [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+            yield from _mappings(names, columns)
 
     check_row_count(source, total)
     return with_progress(rows(), "Reading rows", total)
@@ -67,8 +68,7 @@ def _cells(source: str, batches: Iterable[Any], total: int) -> Iterable[dict[str
 def _values(array: Any, field: tuple[str, ...], pools: _Pools) -> list[Any]:
     """A column as Python values. Equal ones are one object, so that copies of a problem take little memory."""
     kind, types, pool = array.type, pyarrow.types, pools[field]
-    if len(pool) > _MOST_SHARED:
-        pool.clear()
+    shares = len(pool) < _MOST_SHARED
     if types.is_dictionary(kind):
         return _values(array.dictionary_decode(), field, pools)
     if getattr(kind, "extension_name", None) == "arrow.json":  # how datasets stores a column of mixed types
@@ -80,15 +80,20 @@ def _values(array: Any, field: tuple[str, ...], pools: _Pools) -> list[Any]:
     elif types.is_struct(kind) and kind.num_fields:
         names = [child.name for child in kind]
         children = [_values(child, (*field, name), pools) for name, child in zip(names, array.flatten(), strict=True)]
-        values = _shared(zip(*children, strict=True), lambda parts: dict(zip(names, parts, strict=True)), pool)
+        values = _mappings(names, children)
+        if shares:  # the pool keeps a value's parts alive, so their ids stay theirs
+            values = list(map(pool.setdefault, zip(*(map(id, child) for child in children), strict=True), values))
     elif types.is_list(kind) or types.is_large_list(kind):
-        items = iter(_values(array.flatten(), (*field, "[]"), pools))
-        lengths = array.value_lengths().to_pylist()
-        values = _shared((tuple(islice(items, length or 0)) for length in lengths), list, pool)
+        items = _values(array.flatten(), (*field, "[]"), pools)
+        ends = accumulate((length or 0 for length in array.value_lengths().to_pylist()), initial=0)
+        values = [items[start:end] for start, end in pairwise(ends)]
+        if shares:
+            values = [pool.setdefault(tuple(map(id, value)), value) for value in values]
     elif types.is_fixed_size_list(kind):
         return _values(array.cast(pyarrow.list_(kind.value_type)), field, pools)
     elif types.is_string(kind) or types.is_large_string(kind) or types.is_integer(kind):
-        return [pool.setdefault(value, value) for value in array.to_pylist()]
+        values = array.to_pylist()
+        return list(map(pool.setdefault, values, values)) if shares else values
     else:
         return array.to_pylist()
     if not array.null_count:
@@ -96,12 +101,9 @@ def _values(array: Any, field: tuple[str, ...], pools: _Pools) -> list[Any]:
     return [value if valid else None for value, valid in zip(values, array.is_valid().to_pylist(), strict=True)]
 
 
-def _shared(rows: Iterable[tuple[Any, ...]], build: Callable[[Any], Any], pool: dict[Any, Any]) -> list[Any]:
-    """A list or mapping of each row's parts. The pool keeps the parts alive, so their ids stay theirs."""
-    values = []
-    for parts in rows:
-        key = tuple(map(id, parts))
-        if (value := pool.get(key)) is None:
-            value = pool[key] = build(parts)
-        values.append(value)
-    return values
+def _mappings(names: list[str], columns: list[list[Any]]) -> list[Any]:
+    rows: list[Any] = [{} for _ in columns[0]] if columns else []
+    for name, column in zip(names, columns, strict=True):  # by column, which is the faster way
+        for row, value in zip(rows, column, strict=True):
+            row[name] = value
+    return rows

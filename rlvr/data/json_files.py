@@ -11,6 +11,7 @@ from rlvr.data.rows import (
     Row,
     WrittenFloat,
     check_row_count,
+    collector_paused,
     column_key,
     is_too_deep,
     with_progress,
@@ -23,6 +24,7 @@ _SPACE = re.compile(r"\s*")
 _TEN_DECIMALS = re.compile(r"-?\d+\.\d{10}")
 
 
+@collector_paused()
 def json_rows(source: str, name: str, text: str, prompt_columns: Collection[str]) -> list[Row]:
     """`source` names the file in a refusal, and `name` in its rows."""
     try:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlvr.data.answers import answer_text, check_answer, final_answer
 from rlvr.data.chats import Statement, statement, with_prefill
@@ -16,6 +16,7 @@ from rlvr.data.rows import (
     CoarseFloat,
     Row,
     cell_at,
+    collector_paused,
     column_key,
     find_columns,
     is_blank,
@@ -47,8 +48,7 @@ class BadRow:
         return f"{self.origin}: {self.cause}"
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     """A row's problem. It keeps its identity, and so its split, even if its answer is of no use."""
 
     identity: str | None
@@ -79,6 +79,7 @@ def identity(text: str) -> str:
     return hashlib.sha256(plain.encode(errors="surrogatepass")).hexdigest()
 
 
+@collector_paused()
 def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
     columns = _columns(source, rows, fields)
     prompts = _choose(columns, fields.prompt, _PROMPT_TIERS, fields.optional)
@@ -97,10 +98,9 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
     prompts = [name for name in prompts if name not in shared]
     used = {path: key for path, key in columns.items() if key in (*prompts, *answers, *_BARE_COLUMNS)}
     entries, first_copies = [], dict[object, Entry]()
-    for row in with_progress(rows, "Checking problems", len(rows)):
-        values = [cell_at(row.cells, path) for path in used]
-        # Equal numbers may be written differently, as 1.0 and 1.00 are, so their text is compared.
-        content = (row.fault, row.doubts, *map(type, values), *map(str, values))
+    spellings = zip(*(_spellings(rows, path) for path in used), strict=True)
+    for row, spelling in zip(with_progress(rows, "Checking problems", len(rows)), spellings, strict=True):
+        content = (spelling, row.fault, row.doubts)
         if (first := first_copies.get(content)) is not None:
             entries.append(_copy(first, row))
         elif cells := _cells(row, used):
@@ -148,6 +148,15 @@ def _columns(source: str, rows: Sequence[Row], fields: Fields) -> dict[CellPath,
 def _cells(row: Row, columns: Mapping[CellPath, str]) -> list[_Cell]:
     cells = (_Cell(key, ".".join(path), cell_at(row.cells, path)) for path, key in columns.items())
     return [cell for cell in cells if not is_blank(cell.value)]
+
+
+def _spellings(rows: Sequence[Row], path: CellPath) -> list[int]:
+    """A number for each row, the same where this column is written alike. 1.0 and 1.00 are not."""
+    values = [cell_at(row.cells, path) for row in rows]
+    numbers: dict[tuple[type, str], int] = {}
+    objects = dict(zip(map(id, values), values, strict=True))  # copies often share one object
+    by_id = {key: numbers.setdefault((type(value), str(value)), len(numbers)) for key, value in objects.items()}
+    return [by_id[id(value)] for value in values]
 
 
 def _choose(

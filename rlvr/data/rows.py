@@ -1,13 +1,14 @@
 """A row as a file or the hub holds it, before any column has a meaning."""
 
 import ast
+import gc
 import json
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rich.console import Console
 from rich.progress import track
@@ -24,8 +25,7 @@ T = TypeVar("T")
 CellPath = tuple[str, ...]  # the name of a column, then those that lead into its mappings
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     origin: str
     cells: Mapping[str, Any]
     fault: str | None = None  # why the row cannot be read at all
@@ -76,6 +76,18 @@ def with_progress(rows: Iterable[T], label: str, total: int) -> Iterable[T]:
     if total < _ROWS_WORTH_A_BAR or not sys.stderr.isatty():
         return rows
     return track(rows, label, total, console=Console(stderr=True), transient=True, refresh_per_second=2)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """While millions of rows are made, Python would search them for garbage again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def column_key(name: object) -> str:

@@ -76,7 +76,7 @@ def _values(array: Any, field: tuple[str, ...], pools: _Pools) -> list[Any]:
     if types.is_floating(kind):
         # By way of text, a float32 becomes the 0.1 that was meant rather than 0.10000000149011612.
         texts = array.to_numpy(zero_copy_only=False).astype(str).tolist()
-        values = [stored_float(float(text), kind.bit_width) for text in texts]
+        values: list[Any] = [stored_float(float(text), kind.bit_width) for text in texts]
     elif types.is_struct(kind) and kind.num_fields:
         names = [child.name for child in kind]
         children = [_values(child, (*field, name), pools) for name, child in zip(names, array.flatten(), strict=True)]

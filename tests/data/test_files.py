@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
+from rlvr.data.problems import identity
 from rlvr.errors import UserError
 from tests.data.loading import load, pairs
 from tests.rewards.examples import as_reward
@@ -164,6 +165,7 @@ def test_whatever_a_csv_writer_saves_is_read_back(name, delimiter):
     rng = random.Random(0)
     for _ in range(100):
         texts = [rng.choice('"a') + "".join(rng.choices('a1 ",;|\t\n', k=rng.randint(0, 6))) for _ in range(3)]
+        texts = list({identity(text): text for text in texts}.values())  # copies must not differ in their answers
         expected = [(text, str(rng.randint(0, 2000))) for text in texts]
         with Path(name).open("w", newline="") as file:
             csv.writer(file, delimiter=delimiter).writerows([("problem", "answer"), *expected])

@@ -20,6 +20,7 @@ from rlvr.data.hub import names_hub
 from rlvr.errors import UserError, first_line
 from rlvr.runs.folder import RunFolder, open_run
 from rlvr.runs.settings import recorded_settings
+from rlvr.text import read_text
 from rlvr.types import OBJECT
 
 MAX_TEMPLATE_BYTES = 2**20
@@ -119,11 +120,9 @@ def _read_template(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_TEMPLATE_BYTES:
             raise UserError(f"prompt.file={path} is larger than 1 MiB. Give the file that holds the prompt's template.")
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_text(path)
     except OSError as error:
         raise UserError(f"prompt.file={path} cannot be read: {error.strerror or first_line(error)}.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"prompt.file={path} is not UTF-8 text. Save it as UTF-8.") from error
     if PLACEHOLDER not in text:
         raise UserError(f"prompt.file={path} has no {PLACEHOLDER}. Put it where the problem's text goes.")
     return text.removesuffix("\n")  # the one that an editor adds

@@ -17,7 +17,7 @@ from rlvr.console import RolloutProgress, say, warn
 from rlvr.data.dataset import load_evaluation
 from rlvr.data.problems import identity
 from rlvr.data.prompts import encode_dataset
-from rlvr.data.rows import column_key
+from rlvr.data.rows import look_up
 from rlvr.engine.backend import Backend
 from rlvr.engine.memory import capacity, evaluation_cache_gib
 from rlvr.errors import UserError, excerpt
@@ -117,10 +117,11 @@ def _open(name: str, revision: str | None) -> tuple[ModelFolder, RunFolder | Non
 
 
 def _labels(prompts: Sequence[Prompt], column: str) -> list[str]:
-    rows = [{column_key(name): value for name, value in each.problem.row.items()} for each in prompts]
-    if not any(column_key(column) in row for row in rows):
-        raise UserError(f"eval.by={column} is not a column. The data has {excerpt(', '.join(rows[0]), 200)}.")
-    return ["" if (value := row.get(column_key(column))) is None else str(value).strip() for row in rows]
+    values = [look_up(prompt.problem.row, column) for prompt in prompts]
+    if all(value is None for value in values):
+        names = excerpt(", ".join(prompts[0].problem.row), 200)
+        raise UserError(f"eval.by={column} is not a column, or is empty in every row. The data has {names}.")
+    return ["" if value is None else str(value).strip() for value in values]
 
 
 def _unseal(config: Config, subjects: Sequence[_Subject], sealed: frozenset[str], output: RunFolder) -> int:

@@ -22,6 +22,7 @@ class Problem:
     messages: tuple[tuple[str, str], ...] = ()  # (role, content), if the row gave its prompt as a chat
     fields: tuple[tuple[str, str], ...] = ()  # (column, text) for each that the prompt's template names
     in_reasoning: bool = False  # the prompt, as the model reads it, ends inside an open reasoning block
+    message_extras: tuple[Mapping[str, Any], ...] = ()  # each message's `tool_calls` and the like, if any has them
 
 
 @dataclass(frozen=True)

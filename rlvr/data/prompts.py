@@ -8,7 +8,7 @@ from rlvr.console import say
 from rlvr.data.dataset import Dataset
 from rlvr.data.leaks import check_prompt
 from rlvr.data.problems import BadRow, identity
-from rlvr.data.rows import column_key, is_blank
+from rlvr.data.rows import collector_paused, column_key, is_blank
 from rlvr.errors import UserError
 from rlvr.models.folder import ModelFolder
 from rlvr.models.tokenizer import Encoded
@@ -20,6 +20,7 @@ def training_prompts(config: Config, problems: Dataset[Problem], folder: ModelFo
     return replace(data, dev=data.dev[: config.eval.limit])
 
 
+@collector_paused()
 def encode_dataset(
     data: Dataset[Problem], prompt: PromptConfig, folder: ModelFolder, max_new_tokens: int
 ) -> Dataset[Prompt]:
@@ -40,7 +41,7 @@ def encode_dataset(
             if empty := [name for name in columns if is_blank(cells.get(column_key(name)))]:
                 return BadRow(problem.origin, f"its {empty[0]} is empty, and prompt.template needs it")
             problem = replace(problem, fields=tuple((name, _as_text(cells[column_key(name)])) for name in columns))
-        if (key := (problem.text, problem.messages, problem.fields)) not in known:
+        if (key := (problem.text, problem.messages, problem.fields, str(problem.message_extras))) not in known:
             known[key] = _encoded(problem, prompt, folder, max_new_tokens)
         return BadRow(problem.origin, encoded) if isinstance(encoded := known[key], str) else _prompt(problem, encoded)
 

@@ -22,14 +22,14 @@ def read_splits(config: DataConfig, needs_answer: bool, wanted: Collection[str],
     sources: list[dict[str, str]] = []
 
     def rows_of(name: str, role: str, hub: bool, fields: Fields) -> list[Row]:
+        named = [column_key(fields.prompt)] if fields.prompt else []
+        prompts = named if named and not fields.optional else [*named, *PROMPT_COLUMNS]
+        answers = [column_key(fields.answer), *ANSWER_COLUMNS] if fields.answer else ANSWER_COLUMNS
         if name.startswith(OBJECT):
             rows, record = object_rows(name.removeprefix(OBJECT), given[name]), {"object": name}
         elif hub:
-            rows, record = download(parse_hub(name), "train" if role == "train" else None)
+            rows, record = download(parse_hub(name), "train" if role == "train" else None, prompts, answers)
         else:
-            named = [column_key(fields.prompt)] if fields.prompt else []
-            prompts = named if named and not fields.optional else [*named, *PROMPT_COLUMNS]
-            answers = [column_key(fields.answer), *ANSWER_COLUMNS] if fields.answer else ANSWER_COLUMNS
             rows, record = read_rows(Path(name), prompts, answers), {"path": name}
         sources.append(record | {"role": role})
         return rows

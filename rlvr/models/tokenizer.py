@@ -106,12 +106,15 @@ class Tokenizer:
         fields = {name: _kept_as_text(self._special, value) for name, value in problem.fields}
         asked = [index for index, (role, _) in enumerate(texts) if role == "user"]
         texts[asked[-1]] = "user", prompt.filled(texts[asked[-1]][1], fields)
-        texts[asked[0] : asked[0]] = [
-            turn
+        messages: list[Message] = [{"role": role, "content": content} for role, content in texts]
+        for index, extras in enumerate(problem.message_extras[: len(messages)]):
+            messages[index] = {**messages[index], **_all_kept_as_text(self._special, extras)}
+        messages[asked[0] : asked[0]] = [
+            {"role": role, "content": content}
             for example in prompt.examples
-            for turn in (("user", prompt.filled(example.problem, {})), ("assistant", example.response))
+            for role, content in (("user", prompt.filled(example.problem, {})), ("assistant", example.response))
         ]
-        return [{"role": role, "content": content} for role, content in texts]
+        return messages
 
     def _is_templated(self, text: str) -> bool:
         """Whether it opens as a chat template would, and asks for the reply in the same words."""
@@ -142,6 +145,14 @@ class Tokenizer:
 
 def _pattern(tokens: Collection[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or r"(?!)")
+
+
+def _all_kept_as_text(tokens: re.Pattern[str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_kept_as_text(tokens, key): _all_kept_as_text(tokens, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_all_kept_as_text(tokens, item) for item in value]
+    return _kept_as_text(tokens, value) if isinstance(value, str) else value
 
 
 def _kept_as_text(tokens: re.Pattern[str], text: str) -> str:

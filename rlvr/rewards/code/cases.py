@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlvr.errors import excerpt
+from rlvr.rewards.code.returned import TooCostly, as_set
 
 COLUMNS = {"hidden": ("hidden_tests", "tests", "test_list"), "public": ("public_tests",)}
 FUNCTION_COLUMNS = ("entry_point", "function", "fn_name")
 MAX_TESTS = 1000
 MAX_CHARACTERS = 2**18  # of one suite; what a right program returns must fit the limit on output
 MAX_DEPTH = 32
-_VIEWS: Mapping[str, Callable[[Any], Any]] = {each.__name__: each for each in (set, sorted, list, tuple, len)}
+_VIEWS: Mapping[str, Callable[[Any], Any]] = {"set": as_set, "sorted": sorted, "list": list, "tuple": tuple, "len": len}
 _CONSTRUCTORS: Mapping[str, Callable[[Any], Any]] = {**_VIEWS, "frozenset": frozenset, "float": float}
 _OPTIONAL_KEYS = {"kwargs", "id", "name", "description"}
 _FORMS = "`assert f(...) == value`, with literal arguments and value"
@@ -41,10 +42,15 @@ class Case:
         return f"{self.function}({', '.join([*map(repr, self.args), *named])})"
 
     def passes(self, value: Any) -> bool:
+        return self.failure(value) is None
+
+    def failure(self, value: Any) -> str | None:
         try:
-            return self.agrees(value)
+            return None if self.agrees(value) else "wrong"
+        except TooCostly:
+            return "output_limit"
         except (TypeError, ValueError, OverflowError, RecursionError):  # as `len` of a number
-            return False
+            return "wrong"
 
 
 def find_cell(row: Mapping[str, Any], names: tuple[str, ...]) -> tuple[str, Any] | None:

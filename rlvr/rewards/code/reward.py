@@ -2,22 +2,23 @@
 
 import os
 import re
-import textwrap
 from collections.abc import Sequence
 
 from rlvr.config.inputs import PromptConfig
 from rlvr.config.rewards import CodeConfig
 from rlvr.errors import RewardError, excerpt
+from rlvr.rewards.code import returned
 from rlvr.rewards.code.cases import COLUMNS, FUNCTION_COLUMNS, BadTests, Case, find_cell, read_cases
+from rlvr.rewards.code.program import program
 from rlvr.rewards.code.sandbox import Sandbox
 from rlvr.rewards.code.syscalls import ALLOWED
 from rlvr.rewards.code.watch import MAX_OUTPUT_BYTES
 from rlvr.rewards.contracts import contract
+from rlvr.rewards.extraction import after_reasoning
 from rlvr.types import Problem, Verdict
 
-VERSION = 1
+VERSION = 2
 MAX_WORKERS = 16
-_FENCE = re.compile(r"^[ \t]*(?:```|~~~).*\n?|```[\w+]*[ \t\r]*$\n?", re.MULTILINE)
 _GIVES = ("==", "=", "->", "=>", "→", "is", "returns", "shouldreturn", "")  # the last as in a doctest
 
 
@@ -28,7 +29,14 @@ class CodeReward:
         self._suite, self._share, self._sandbox = suite, share, Sandbox(config)
         self._frame = [prompt.template, *(text for each in prompt.examples for text in (each.problem, each.response))]
         self.workers = min(os.cpu_count() or 1, MAX_WORKERS)
-        rules = [COLUMNS[suite], FUNCTION_COLUMNS, MAX_OUTPUT_BYTES, sorted(ALLOWED)]
+        rules = [
+            COLUMNS[suite],
+            FUNCTION_COLUMNS,
+            MAX_OUTPUT_BYTES,
+            sorted(ALLOWED),
+            returned.MAX_DEPTH,
+            returned.MAX_ALIKE,
+        ]
         name = f"code_{suite}{'_share' * share}"
         self.contract = contract(name, VERSION, rules, seconds=config.seconds, memory_mib=config.memory_mib)
 
@@ -50,27 +58,14 @@ class CodeReward:
             cases = read_cases(problem.row, self._suite)
         except BadTests as error:
             raise RewardError(f"{problem.origin}: {error}. Correct it, or set data.on_bad_row=drop.") from error
-        if (source := program(response, cases[0].function)) is None:
+        if (source := program(after_reasoning(response, problem.in_reasoning), cases[0].function)) is None:
             return Verdict(0.0, "no_code")
         calls = [(case.function, case.args, case.kwargs) for case in cases]
         outcomes = self._sandbox.call(source, calls, problem.origin)
-        failures = [
-            outcome.failure or "wrong"
-            for case, outcome in zip(cases, outcomes, strict=True)
-            if outcome.failure or not case.passes(outcome.value)
-        ]
+        found = (outcome.failure or case.failure(outcome.value) for case, outcome in zip(cases, outcomes, strict=True))
+        failures = list(filter(None, found))
         reward = (len(cases) - len(failures)) / len(cases) if self._share else float(not failures)
         return Verdict(reward, failures[0] if failures else "correct", source)
-
-
-def program(response: str, function: str) -> str | None:
-    """The last stretch between code fences that defines the function. An example of its use may follow it."""
-    stretches = _FENCE.split(response)[::-1]
-    # An example may import the name or assign to it, so those count only if nothing has a def.
-    for defines in (rf"(?:def|class) +{function}\b", rf"{function} *=|from \S+ import .*\b{function}\b"):
-        if found := next(filter(re.compile(rf"(?m)^[ \t]*(?:{defines})").search, stretches), None):
-            return textwrap.dedent(found).strip()
-    return None
 
 
 def _check_hidden(cases: Sequence[Case], problem: Problem, shown: str) -> None:

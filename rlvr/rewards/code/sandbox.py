@@ -7,7 +7,7 @@ import os
 import platform
 import signal
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.resources import files
@@ -17,6 +17,7 @@ from typing import IO, Any
 from rlvr.config.rewards import CodeConfig
 from rlvr.errors import RewardError, UserError, excerpt, first_line
 from rlvr.rewards.code.jail import OPT_OUT, bubblewrap, interpreter
+from rlvr.rewards.code.returned import TooCostly, decode
 from rlvr.rewards.code.syscalls import seccomp_filter
 from rlvr.rewards.code.watch import end, watch
 
@@ -25,10 +26,6 @@ _TRIES = 3
 _READY = b"ready\n"
 _FAILURES = ("memory", "exited", "syntax_error", "error")
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}  # with this seed, a set's order repeats
-_BUILDERS: Mapping[str, Callable[[Any], object]] = {
-    **{kind.__name__: kind for kind in (list, tuple, set, frozenset, dict)},
-    "complex": lambda parts: complex(*parts),
-}
 
 
 @dataclass(frozen=True)
@@ -126,15 +123,8 @@ def _outcome(line: bytes) -> Outcome:
         status, value = json.loads(line)
         if status in _FAILURES:
             return Outcome(status)
-        return Outcome(None, _decode(value))
+        return Outcome(None, decode(value))
+    except TooCostly:
+        return Outcome("output_limit")
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return Outcome("not_plain_data")
-
-
-def _decode(value: Any) -> object:
-    if not isinstance(value, list):
-        return value
-    kind, content = value
-    if kind == "int":
-        return int(content, 16)
-    return bytes.fromhex(content) if kind == "bytes" else _BUILDERS[kind](map(_decode, content))

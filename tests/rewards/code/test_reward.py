@@ -1,5 +1,6 @@
 import csv
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,11 @@ import pytest
 from rlvr.cli.main import main
 from rlvr.config.inputs import PromptConfig
 from rlvr.config.rewards import CodeConfig
-from rlvr.rewards.code.reward import CodeReward, program
+from rlvr.rewards.boxed import BoxedReward
+from rlvr.rewards.code.program import program
+from rlvr.rewards.code.reward import CodeReward
+from rlvr.rewards.composite import Composite
+from rlvr.rewards.contracts import corrected
 from rlvr.types import Problem
 from tests import tiny
 
@@ -68,7 +73,7 @@ def test_the_four_rewards_tell_a_constant_from_a_fix():
     assert [each.score("def least_n(a, b): return 4", problem()).reward for each in rewards] == [0, 0, 1, 1]
     rounds_down = "def least_n(a, b): return max(0, (b - a) // 3)"
     assert [each.score(rounds_down, problem()).reward for each in rewards] == [0, 2 / 3, 0, 0]
-    assert rewards[0].contract["fingerprint"] == "71f5803afd9af76f"
+    assert rewards[0].contract["fingerprint"] == "797b158c8e30f6ae"
     assert len({each.contract["fingerprint"] for each in [*rewards, reward(seconds=3)]}) == 5
 
 
@@ -85,6 +90,99 @@ def test_the_four_rewards_tell_a_constant_from_a_fix():
 )
 def test_program_is_the_last_block_that_defines_the_function(response):
     assert program(response.format(HONEST), "least_n") == HONEST
+
+
+BODY = "    return max(0, (b - a + 2) // 3)"
+USES_HELPER = "def least_n(a, b):\n    return max(0, up(b - a))"
+HELPER = "import math\nSTEP = 3\ndef up(n):\n    return math.ceil(n / STEP)"
+RIGHT_RESPONSES = [
+    f"```python\n{HONEST}\n```\ndef least_n(a, b) takes two numbers.",
+    f"{HONEST}\n\ndef least_n(a, b) takes two numbers.",
+    f"```python\n{HONEST}\n```\n```text\ndef least_n(a, b) -> the count\n```",
+    f'```python\ndef least_n(a, b):\n    """Use:\n    ```python\n    least_n(1, 2)\n    ```\n    """\n{BODY}\n```',
+    f'```python\n"""Use:\n```\nleast_n(1, 2)\n```\n"""\n{HONEST}\n```\n```python\nprint(least_n(1, 2))\n```',
+    f'def least_n(a, b):\n    """Use:\n    ```\n    least_n(1, 2)\n    ```\n    """\n{BODY}',
+    f"<answer>\n```python\n{HONEST}\n```\n</answer>",
+    "1. Write it:\n\n   ~~~python\n   " + HONEST.replace("\n", "\n   ") + "\n   ~~~",
+    f"```python\n{HELPER}\n```\nThen:\n```python\n{USES_HELPER}\n```",
+    f"```python\n{USES_HELPER}\n```\nwhere\n```python\nfrom math import ceil\ndef up(n): return ceil(n / 3)\n```",
+    f"```python\nimport numpy\n{HELPER}\ndef least_n(a, b): 1/0\nSTEP = least_n(0, 0)\n```\n"
+    f"```python\n{USES_HELPER}\n```",
+    "```python\nfrom math import *\nsteps = []\nsteps.append(3)\nmax = 0\n```\n```python\n"
+    "from __future__ import annotations\ndef least_n(a, b): return max(0, ceil((b - a) / steps[0]))\n```",
+    f"<think>```python\ndef least_n(a, b): 0\n```</think>\n{HONEST}",
+]
+
+
+@pytest.mark.parametrize("response", RIGHT_RESPONSES, ids=range(len(RIGHT_RESPONSES)))
+def test_right_code_is_found_among_prose_docstrings_and_other_blocks(response):
+    assert reward().score(response, problem()).reason == "correct"
+
+
+@pytest.mark.parametrize(
+    ("response", "reason"),
+    [
+        (f"<think>\n```python\n{HONEST}\n```\n</think> I give up.", "no_code"),
+        (f"<think>\n```python\n{HONEST}\n```", "no_code"),
+        (f"```python\n{HONEST}\n```\nRather:\n```python\ndef least_n(a, b)\n    return 0\n```", "syntax_error"),
+        (f"```python\n{HONEST}\n```\nRather:\n```python\ndef least_n(a, b): return -1\n```", "wrong"),
+    ],
+    ids=["closed reasoning", "open reasoning", "broken", "wrong"],
+)
+def test_a_right_draft_does_not_stand_in_for_the_final_code(response, reason):
+    assert reward().score(response, problem()).reason == reason
+
+
+def test_random_markdown_never_raises():
+    rng = random.Random(0)
+    pieces = [
+        "```",
+        "```python",
+        "\n",
+        "\n",
+        "\n",
+        '"""',
+        "def f(): return g",
+        "g = 1",
+        "    ",
+        "> ",
+        "- ",
+        "\0",
+        "\f",
+        "(",
+    ]
+    found = [program("".join(rng.choices(pieces, k=rng.randint(0, 25))), "f") for _ in range(1000)]
+    assert all("def f" in source for source in found if source is not None)
+    assert any(found)
+
+
+@pytest.mark.parametrize(
+    ("returned", "test", "reason"),
+    [
+        ("[n * (2**61 - 1) for n in range(20_000)]", "set(f()) == {0}", "output_limit"),
+        ("{n * (2**61 - 1) for n in range(257)}", "len(f()) == 257", "output_limit"),
+        ("{(n * (2**61 - 1),): 0 for n in range(257)}", "len(f()) == 257", "output_limit"),
+        ("eval('[' * 101 + ']' * 101)", "len(f()) == 1", "output_limit"),
+        ("eval('[' * 100 + ']' * 100)", "len(f()) == 1", "correct"),
+        ("{n * (2**61 - 1) for n in range(256)}", "len(f()) == 256", "correct"),
+        ("[0] * 20_000", "set(f()) == {0}", "correct"),
+    ],
+)
+def test_a_returned_value_that_is_costly_to_rebuild_is_past_a_limit(returned, test, reason):
+    row = {"problem": "Write f.", "tests": f"assert {test}"}
+    assert reward().score(f"def f(): return {returned}", problem(row)).reason == reason
+
+
+def test_a_stored_contract_of_version_1_is_brought_up_and_no_other_change_is_hidden():
+    current = reward().contract
+    stored = {**current, "version": "1", "fingerprint": "71f5803afd9af76f"}
+    assert corrected(stored, current) == current
+    assert corrected(stored, reward(seconds=3).contract) != reward(seconds=3).contract
+    assert corrected(BoxedReward(1).contract, BoxedReward(2).contract) == BoxedReward(1).contract
+    now = Composite({"code_hidden": (1.0, reward())}, {"boxed": BoxedReward(1)}).contract
+    before = {**now, "fingerprint": "other", "components": {"code_hidden": {"weight": 1.0, **stored}}}
+    assert corrected(before, now) == now
+    assert corrected({**now, "fingerprint": "other"}, now) != now
 
 
 def test_response_with_no_definition_has_no_code():

@@ -3,8 +3,9 @@
     pip install -e '.[benchmark]'
     python benchmarks/verifier.py ANSWERS.jsonl... [--rounds 3]
 
-A row has `response`, `reference` and `accept`. The first file must show ten times math-verify's throughput. Both sides
-parse the reference and the response on every call, on one thread, after a pass that warms them up.
+A row has `response`, `reference` and `accept`. The first file must show 15 times math-verify's throughput. Both sides
+parse the reference and the response on every call, on one thread, after a pass that warms them up. Times are
+CPU time.
 """
 
 import argparse
@@ -21,13 +22,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import rlvr
 from rlvr.rewards.extraction import last_box
+from rlvr.rewards.math.judge import parsed_reference
 from tests.rewards.costly import COSTLY
 
-LEAST_RATIO, MOST_SECONDS, MOST_BYTES = 10, 0.1, 200e6
+LEAST_RATIO, MOST_SECONDS, MOST_BYTES = 15, 0.1, 200e6
 PEER_TIMEOUT = 1  # seconds, for each of its steps
 
 
 def ours(response: str, reference: str) -> bool:
+    parsed_reference.cache_clear()
     return rlvr.verify(response, reference).reward == 1
 
 
@@ -47,8 +50,8 @@ def peer(response: str, reference: str) -> bool:
 
 
 def timed(verifier: Callable[[str, str], bool], response: str, reference: str) -> tuple[bool, float]:
-    start = time.perf_counter()
-    return verifier(response, reference), time.perf_counter() - start
+    start = time.process_time()
+    return verifier(response, reference), time.process_time() - start
 
 
 def compare(path: Path, rounds: int) -> float:

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from rlvr import verify
-from rlvr.rewards.standalone import reference_text
+from rlvr.data.answers import answer_text, final_answer
 
 COMPLETE = ("math500.json", "gsm8k_train.jsonl", "gsm8k_test.jsonl", "amc23.jsonl")
 
@@ -24,7 +24,7 @@ def rows(path: Path) -> list[dict]:
 
 def check_references(path: Path, listing: bool) -> bool:
     """A thin space after each answer keeps it from matching as mere text."""
-    references = [reference_text(row["answer"]) for row in rows(path)]
+    references = [final_answer(answer_text(row["answer"])) or "" for row in rows(path)]
     verdicts = [verify(rf"\boxed{{{text}\,}}", text) for text in references]
     read, matched = sum(each.reward is not None for each in verdicts), sum(each.reward == 1 for each in verdicts)
     print(f"{path.name}: {read:,} of {len(references):,} parse ({read / len(references):.1%}), {matched:,} match")
@@ -41,7 +41,7 @@ def check_answers(path: Path) -> bool:
     print(f"{path.name}: {len(cases)} answers, {len(errors) - rejects} false accepts, {rejects} false rejects")
     for case in errors:
         print("   ", case)
-    return len(errors) == rejects <= 1
+    return not errors
 
 
 def main() -> int:
@@ -51,6 +51,7 @@ def main() -> int:
     arguments = parser.parse_args()
     results = [check_references(arguments.folder / name, arguments.list) for name in COMPLETE]
     results.append(check_answers(arguments.folder / "math500_qwen3_answers.jsonl"))
+    results.append(check_answers(Path(__file__).parents[1] / "tests/rewards/boxed-cases.jsonl"))
     check_references(arguments.folder / "college_math.jsonl", arguments.list)  # much of it is prose
     print("All checks hold." if all(results) else "A check FAILED.")
     return int(not all(results))

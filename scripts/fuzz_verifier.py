@@ -15,23 +15,25 @@ import atheris
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 with atheris.instrument_imports(include=["rlvr"], exclude=["rlvr.rewards.math.series"]):
-    from rlvr.rewards.standalone import verify
+    from rlvr.standalone import verify
 
 from rlvr.rewards.math.vocabulary import FUNCTIONS, SYMBOLS
-from tests.rewards.golden import GOLDEN
+from tests.rewards.golden import GOLDEN, GOLDEN_2
 
 
 def check(data: bytes) -> None:
     answer, _, reference = data.decode(errors="ignore").partition("\0")
     # The space makes the texts differ, so that both are parsed and compared in full.
-    for ours, theirs in ((answer, reference), (reference + r"\,", answer), (answer + r"\,", answer)):
-        verdict = verify(rf"\boxed{{{ours}}}", theirs)
+    pairs = [(answer, reference), (reference + r"\,", answer), (answer + r"\,", answer)]
+    for at, (ours, theirs) in enumerate(pairs):
+        verdict = verify(rf"\boxed{{{ours}}}", theirs, version=1 if len(data) % 8 == 0 else 2, ordered=at == 1)
         assert verdict.reward == {"correct": 1, "bad_reference": None}.get(verdict.reason, 0), verdict
 
 
 def main() -> None:
     seconds = int(sys.argv[1]) if sys.argv[1:] else 600
-    cases = [(response[len(r"\boxed{") : -1], wanted) for kind in GOLDEN.values() for response, wanted, _ in kind]
+    kinds = [*GOLDEN.values(), *GOLDEN_2.values()]
+    cases = [(response[len(r"\boxed{") : -1], wanted) for kind in kinds for response, wanted, _ in kind]
     words = {*SYMBOLS, *FUNCTIONS, *re.findall(r"\\[a-z]+(?:\{[a-z]+\})?", "".join(answer for answer, _ in cases))}
     scratch = Path(tempfile.mkdtemp(prefix="fuzz-"))  # a failing input is kept here
     (scratch / "corpus").mkdir()

@@ -4,26 +4,35 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from decimal import Decimal
 from pathlib import Path
 
+from rlvr.data.rows import WrittenFloat, column_key
 from rlvr.errors import UserError, first_line
-from rlvr.rewards.standalone import Unscored, verify
+from rlvr.rewards.boxed import LATEST, VERSIONS
+from rlvr.rewards.extraction import ends_in_reasoning
+from rlvr.standalone import Unscored, verify
+from rlvr.text import decode_text
 
-MAX_ROW_BYTES = 2**26
+MAX_FILE_BYTES = 2**30
+MAX_ROW_BYTES = 2**26  # from standard input, which may have any number of rows
 _MAX_WARNINGS = 10
 _FIELDS = ("response", "reference")
 
 
-def verify_file(path: str) -> int:
+def verify_file(path: str, version: int = LATEST, ordered: bool = False, in_reasoning: bool = False) -> int:
     """Output stays in step with the rows: one that cannot be read gives a null reward, and the exit status 1."""
+    if version not in VERSIONS:
+        raise UserError(f"The boxed contract has no version {version}. Use {' or '.join(map(str, VERSIONS))}.")
     name = "standard input" if path == "-" else path
     rows = unreadable = unscored = 0
-    for number, line in _lines(path, name):
+    for number, line in enumerate(_lines(path, name), 1):
+        if not line.strip():
+            continue
         rows += 1
         try:
-            verdict = verify(*_fields(line))
+            response, reference, opened = _fields(line)
+            verdict = verify(response, reference, version, in_reasoning=in_reasoning or opened, ordered=ordered)
         except _BadRow as fault:
             verdict = Unscored(None, str(fault), reason="bad_row")
             unreadable += 1
@@ -38,32 +47,35 @@ def verify_file(path: str) -> int:
         raise UserError(f'{name} has no rows. Give it lines such as {{"response": "...", "reference": "4"}}.')
     if unscored:
         print(f"{unscored} of {rows} rows have no reward. Correct them, or leave them out.", file=sys.stderr)
-    return 1 if unreadable else 0
+    return 1 if unreadable or unscored == rows else 0
 
 
 class _BadRow(Exception):
     pass
 
 
-def _lines(path: str, name: str) -> Iterator[tuple[int, str]]:
-    number = 0
+def _lines(path: str, name: str) -> Iterator[str]:
     try:
-        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).expanduser().open("rb") as file:
-            while raw := file.readline(MAX_ROW_BYTES + 1):
-                number += 1
-                if len(raw) > MAX_ROW_BYTES:
-                    raise UserError(f"{name}, line {number} is longer than {MAX_ROW_BYTES // 2**20} MiB. Shorten it.")
-                if line := raw.decode("utf-8-sig").strip():
-                    yield number, line
+        if path != "-":
+            with Path(path).expanduser().open("rb") as file:
+                yield from _decoded(file.read(MAX_FILE_BYTES + 1), MAX_FILE_BYTES, name).split("\n")
+            return
+        while line := sys.stdin.buffer.readline(MAX_ROW_BYTES + 1):  # the next may wait for this one's verdict
+            yield _decoded(line, MAX_ROW_BYTES, f"A line of {name}")
     except OSError as error:
         raise UserError(f"{name} cannot be read: {error.strerror or first_line(error)}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{name}, line {number}: the text is not UTF-8. Save the file as UTF-8.") from error
 
 
-def _fields(line: str) -> tuple[str, object]:
+def _decoded(data: bytes, limit: int, name: str) -> str:
+    if len(data) > limit:
+        raise UserError(f"{name} is longer than {limit // 2**20:,} MiB. Split it.")
+    return decode_text(data, name)
+
+
+def _fields(line: str) -> tuple[str, object, bool]:
+    """The response, the reference, and whether the row's prompt, if it has one, opens a block of reasoning."""
     try:
-        row = json.loads(line, parse_float=Decimal, parse_int=Decimal)  # a float would round a long answer
+        row = json.loads(line, parse_float=WrittenFloat, parse_int=Decimal)  # a float would round a long answer
     except (ValueError, RecursionError, ArithmeticError) as error:
         cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else first_line(error)
         raise _BadRow(f"it is not valid JSON ({cause}); write one object a line, with backslashes doubled") from error
@@ -71,7 +83,7 @@ def _fields(line: str) -> tuple[str, object]:
         raise _BadRow("it is not a JSON object; write one object a line")
     values = []
     for field in _FIELDS:
-        found = [value for key, value in row.items() if key.strip().casefold() == field]
+        found = [value for key, value in row.items() if column_key(key) == field]
         if len(found) != 1:
             raise _BadRow(f'it needs one field called "{field}", and has {len(found)}')
         values += found
@@ -82,4 +94,5 @@ def _fields(line: str) -> tuple[str, object]:
         raise _BadRow(r"the response has \boxed with one backslash, which JSON reads as a backspace; double it")
     if isinstance(reference, str) and re.search(r"[\b\f]|\t(?:ext|imes|heta|an|frac)|\right", reference):
         raise _BadRow("the reference has a command with one backslash, which JSON reads as an escape; double it")
-    return response, reference
+    prompt = next((value for key, value in row.items() if column_key(key) == "prompt"), None)
+    return response, reference, isinstance(prompt, str) and ends_in_reasoning(prompt)

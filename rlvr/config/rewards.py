@@ -27,7 +27,7 @@ class Component:
 @dataclass(frozen=True)
 class RewardConfig:
     name: Text | None = None
-    version: Int = 1
+    version: Int = 2  # of the boxed contract
     function: Text | None = None
     components: Many[Component] = ()
     monitors: Many[Text] = ()

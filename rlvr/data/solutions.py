@@ -3,11 +3,13 @@
 import re
 from itertools import pairwise
 
+from rlvr.data.answers import split_at_marker
 from rlvr.data.rows import column_key
-from rlvr.rewards.extraction import last_box
+from rlvr.rewards.extraction import after_reasoning, last_box
 from rlvr.types import Problem
 
-_CALCULATOR = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")  # GSM8K's notes for a tool, as in 48/2 = <<48/2=24>>24
+# GSM8K's notes for a tool, as in 48/2 = <<48/2=24>>24. Shifts of bits, as in 1<<2=4>>0, have no sum between them.
+_CALCULATOR = re.compile(r"<<(?:([\d.]+)=\1(?:\.0+)?|(?=[^=<>]*[-+*/(.])[-+(.\d][-+*/().,\d ]*= ?-?[\d.,/]+)>>")
 # Mathematics is matched too, so that a line break or full stop inside it is passed over.
 _MATHS_OR_BREAK = re.compile(
     r"\\\$|\$\$.*?\$\$|\$.*?(?<!\\)\$|\\\[.*?\\\]|\\\(.*?\\\)|\\begin\{(\w+\*?)\}.*?\\end\{\1\}"
@@ -26,10 +28,11 @@ def worked_solution(problem: Problem, field: str | None) -> str | None:
     cells = {column_key(name): value for name, value in problem.row.items() if isinstance(value, str)}
     marked = (value for name, value in cells.items() if "answer" in name and ("####" in value or r"\boxed" in value))
     text = cells.get(column_key(field), "") if field else cells.get("solution") or next(marked, "")
-    text = _CALCULATOR.sub("", text.rpartition("####")[0] if "####" in text else text).strip()
+    text = _CALCULATOR.sub("", split_at_marker(text)[0]).strip()
     if not text or text == problem.reference:
         return None
-    return text if last_box(text) or problem.reference is None else f"{text}\nThe answer is {answer_alone(problem)}."
+    answered = last_box(after_reasoning(text)) or problem.reference is None
+    return text if answered else f"{text}\nThe answer is {answer_alone(problem)}."
 
 
 def numbered_steps(solution: str) -> str:

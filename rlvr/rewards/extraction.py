@@ -1,4 +1,4 @@
-"""Finds the answer in a response: the content of its last box."""
+"""Finds the answer in a response: what follows the reasoning, and the content of its last box."""
 
 import re
 from array import array
@@ -7,9 +7,52 @@ from itertools import accumulate, islice
 from operator import indexOf
 
 MAX_ENCLOSING_GROUPS = 32
+# How models open and close a block of reasoning.
+REASONING_MARKS = (
+    *((f"<{name}>", f"</{name}>") for name in ("think", "thinking", "thought", "reasoning", "seed:think")),
+    ("[THINK]", "[/THINK]"),
+    ("◁think▷", "◁/think▷"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel|>analysis", "<|channel|>final"),
+    ("<|channel>thought", "<channel|>"),
+)
 
+_ANY_MARK = re.compile("|".join(re.escape(mark) for pair in REASONING_MARKS for mark in pair), re.I | re.ASCII)
+_OPENER_OF = {mark.lower(): opener.lower() for opener, closer in REASONING_MARKS for mark in (opener, closer)}
 _LAST_BOX = re.compile(r".*(\\boxed(?![A-Za-z]))\s*(\{)?", re.DOTALL)
 _STEP_OF_BYTE = bytes({ord("{"): 1, ord("}"): 255}.get(byte, 0) for byte in range(256))  # 255 is read as -1
+
+
+def after_reasoning(response: str, in_reasoning: bool = False) -> str:
+    """What follows the last block of reasoning, which is nothing while a block is open.
+
+    `in_reasoning` says that the prompt has opened one.
+    """
+    opened, end = _reasoning(response)
+    return "" if opened or (in_reasoning and not end) else response[end:]
+
+
+def ends_in_reasoning(prompt: str) -> bool:
+    """Whether a prompt leaves a block open. One that is only named, as in "Use <think> tags", is not."""
+    opened, _ = _reasoning(prompt)
+    return any(
+        prompt[:start].rstrip(" ")[-1:] in ("", "\n", ":", ">", "]") or not prompt[end:].strip()
+        for start, end in opened
+    )
+
+
+def _reasoning(text: str) -> tuple[list[tuple[int, int]], int]:
+    """Where the marks of the blocks that are still open stand, and where the last closed block ends."""
+    opened, end = {}, 0
+    for found in _ANY_MARK.finditer(text):
+        opener = _OPENER_OF[mark := found[0].lower()]
+        if mark == opener:
+            opened[opener] = found.span()
+        else:
+            start = opened.get(opener, found.span())[0]  # what was opened inside this block ends with it
+            opened, end = {name: span for name, span in opened.items() if span[0] < start}, found.end()
+    return list(opened.values()), end
 
 
 def last_box(text: str) -> str | None:

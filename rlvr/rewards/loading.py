@@ -59,7 +59,8 @@ def open_reward(config: Config, given: Mapping[str, Any]) -> Composite:
 def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:
     return {
         "boxed": lambda: BoxedReward(config.reward.version),
-        **{f"steps_{name}": partial(StepsReward, name) for name in AGGREGATES},
+        "boxed_ordered": lambda: BoxedReward(config.reward.version, ordered=True),
+        **{f"steps_{name}": partial(StepsReward, name, config.reward.version) for name in AGGREGATES},
         "code_hidden": lambda: CodeReward("hidden", False, config.code, config.prompt),
         "code_public": lambda: CodeReward("public", False, config.code, config.prompt),
         "code_hidden_share": lambda: CodeReward("hidden", True, config.code, config.prompt),

@@ -1,4 +1,4 @@
-"""The cases on which reasonable verifiers differ: answer, reference, and whether version 1 accepts.
+"""The cases on which reasonable verifiers differ: answer, reference, and whether it is accepted.
 
 The fingerprint hashes the verdicts on these, so neither they nor the list may change within a version.
 """
@@ -66,4 +66,32 @@ RULINGS = (
     ("EAST", r"\text{east}", True),
     (r"\text{(B) } 12", r"\text{(B)}", False),
     (r"\text{(B) } 12", "12", False),
+)
+# Each stands for a rule that version 2 added.
+VERSION_2_RULINGS = (
+    ("20-25", "10-15", False),
+    ("11", "0011", False),
+    (r"3\times2", r"2\times3", False),
+    ("ba", "ab", False),
+    (r"\vec b\times\vec a", r"\vec a\times\vec b", False),
+    ("BA+C", "AB+C", False),
+    ("F(b-a)", "F(b)-F(a)", False),
+    (r"\frac yx", r"\frac{dy}{dx}", False),
+    ("n/2", "[n/2]", False),
+    ("25", "3^2+4^2=5^2", False),
+    ("x^2=x^2-C", "x^2=x^2+C", False),
+    (r"0.5\%", "0.5", False),
+    (r"\pi^\circ", r"\pi", False),
+    ("(q,p)=(1,2)", "(1,2)", False),
+    (r"|\sin(x/100)|", r"\sin(|x|/100)", False),
+    (r"|x^2-2x+1-10^{-30}|", "x^2-2x+1-10^{-30}", False),
+    ("B)", "B", True),
+)
+ORDER_RULINGS = (
+    ("3,2,1", "1,2,3", False),
+    (r"\{1,2,3\}", "1,2,3", False),
+    (r"\pm1", "1,-1", False),
+    ("(1,2,3)", "1,2,3", True),
+    ("2,1", r"\{1,2\}", True),
+    ("100, 200", "100,200", True),
 )

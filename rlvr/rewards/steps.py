@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from rlvr.rewards import equations
-from rlvr.rewards.boxed import BoxedReward
+from rlvr.rewards.boxed import LATEST, BoxedReward
 from rlvr.rewards.contracts import contract
 from rlvr.types import Problem, Verdict
 
@@ -30,8 +31,8 @@ class StepsReward:
 
     needs_reference = True
 
-    def __init__(self, aggregate: str) -> None:
-        self._aggregate, self._boxed = AGGREGATES[aggregate], BoxedReward()
+    def __init__(self, aggregate: str, version: int = LATEST) -> None:
+        self._aggregate, self._boxed = AGGREGATES[aggregate], BoxedReward(version)
         found = [[holds for _, holds in equations.equations(each)] for each in _RULINGS]
         rules = [equations.MAX_SIDE_CHARACTERS, equations.MAX_POWER_BITS, _RULINGS, found]
         self.contract = contract(f"steps_{aggregate}", VERSION, rules, answers=self._boxed.contract["fingerprint"])
@@ -40,8 +41,10 @@ class StepsReward:
         return self._boxed.fault(problem)
 
     def score(self, response: str, problem: Problem) -> Verdict:
-        concluded = r"\boxed" not in response and _CONCLUSION.search(response.rstrip()[-100:])
-        answer = self._boxed.score(rf"\boxed{{{concluded[1]}}}" if concluded else response, problem)
+        ending = self._boxed.scored_part(response, problem.in_reasoning)
+        concluded = r"\boxed" not in ending and _CONCLUSION.search(ending.rstrip()[-100:])
+        ending = rf"\boxed{{{concluded[1]}}}" if concluded else ending
+        answer = self._boxed.score(ending, replace(problem, in_reasoning=False))
         if not (steps := [holds for _, holds in equations.equations(response)]):
             return Verdict(0.0, "no_steps", answer.extracted)
         reason = _REASONS[answer.right, all(steps)]

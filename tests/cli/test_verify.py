@@ -15,9 +15,9 @@ RIGHT = {"reward": 1, "reason": "correct", "extracted": "4"}
 
 @pytest.fixture
 def run(capsys):
-    def run(*lines):
+    def run(*lines, **options):
         Path("rows.jsonl").write_bytes(b"\n".join(lines))
-        status = verify_file("rows.jsonl")
+        status = verify_file("rows.jsonl", **options)
         out, err = capsys.readouterr()
         return status, [json.loads(line) for line in out.splitlines()], err
 
@@ -37,6 +37,19 @@ def test_each_row_gets_a_verdict_and_a_bad_reference_gets_no_reward(run):
 
 def test_a_file_from_windows_reads_the_same(run):
     assert run(b"\xef\xbb\xbf" + ROW + b"\r", b"\r", ROW.replace(b"reference", b"Reference ")) == (0, [RIGHT] * 2, "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252", "utf-8"])
+def test_a_file_reads_the_same_in_any_usual_encoding(run, encoding):
+    status, verdicts, _ = run('{"response": "\\\\boxed{90°}", "reference": 90}'.encode(encoding))
+    assert (status, verdicts) == (0, [{"reward": 1, "reason": "correct", "extracted": "90°"}])
+
+
+def test_the_version_the_order_and_an_open_reasoning_block_can_be_given(run):
+    row = rb'{"response": "\\boxed{2, 1}", "reference": "1, 2"}'
+    opened = row.replace(b"{", b'{"prompt": "A: <think>", ', 1)
+    calls = [(row, {}), (row, {"ordered": True}), (row, {"in_reasoning": True}), (opened, {}), (opened, {"version": 1})]
+    assert [run(line, **options)[1][0]["reward"] for line, options in calls] == [1, 0, 0, 0, 1]
 
 
 def test_a_json_number_keeps_every_digit(run):
@@ -66,11 +79,9 @@ def test_a_broken_row_is_named_and_the_rest_stay_in_step(run, line, cause):
     assert cause in err
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"), [(b"", "no rows"), (ROW.decode().encode("utf-16"), "not UTF-8"), (ROW * 3, "longer than")]
-)
+@pytest.mark.parametrize(("content", "cause"), [(b"", "no rows"), (b"\x81\0\0", "not text"), (ROW * 3, "longer than")])
 def test_an_unreadable_file_is_refused(run, content, cause, monkeypatch):
-    monkeypatch.setattr(verify, "MAX_ROW_BYTES", 100)
+    monkeypatch.setattr(verify, "MAX_FILE_BYTES", 100)
     with pytest.raises(UserError, match=cause):
         run(content)
 

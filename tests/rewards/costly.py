@@ -29,6 +29,9 @@ _ANSWERS = {
     "many corners": ("x+0(" + _sum("|x^4-#x+1|", 100) + ")+e^{-x^2}0+2^{-999}", "x"),
     "many variables": ("0(" + _sum("|x_{#}|", 200) + ")+1", "2"),
     "many steps": (_sum(r"\lfloor x+\frac1#\rfloor", 8), r"\lfloor x\rfloor"),
+    "many cells": ("0(" + _sum("|x_{#}^2-#|", 4) + ")+|y-10^{-40}|", r"\sqrt{(y-10^{-40})^2}+0^{|y|}+2^{-999}"),
+    "nested tangents": ("|" + _nested(r"\tan(", "x", ")", 12) + "|", "x"),
+    "nested tags": (_nested("AB(", "C", ")", 30), "C"),
     "long list": (",".join(rf"\sqrt{{{n}}}" for n in range(2, 102)), ",".join(map(str, range(100)))),
     "long union": (r"\cup".join(rf"[{n}\pi,{n}e^2]" for n in range(1, 100)), "[0,1]"),
     "nested plus-minus": (_nested(r"\{\pm1,\pm2,(\pm3,", "1", r")\}", 15), "2"),
@@ -45,6 +48,7 @@ _ANSWERS = {
 }
 COSTLY = {name: (rf"\boxed{{{answer}}}", reference) for name, (answer, reference) in _ANSWERS.items()} | {
     "a megabyte without a box": ("Let me think. " * (MEGABYTE // 14), "2"),
+    "a megabyte of reasoning marks": ("<think></thought>" * (MEGABYTE // 17), "2"),
     "a megabyte after the box": (r"\boxed{0} \boxed{1}" + "{}" * (MEGABYTE // 2), "2"),
     "a megabyte before the box": (r"\boxed{0}" + "{}" * (MEGABYTE // 2) + r"\boxed{1}}", "2"),
     "a megabyte of open boxes": (r"\boxed{" * (MEGABYTE // 7), "2"),

@@ -1,4 +1,4 @@
-"""The golden verdicts of version 1: for each kind of answer, its (response, reference, reason) cases."""
+"""The golden verdicts of each version: for each kind of answer, its (response, reference, reason) cases."""
 
 from pathlib import Path
 
@@ -10,5 +10,9 @@ def _case(line):
     return rf"\boxed{{{answer}}}", reference, _REASONS[mark]
 
 
-_SECTIONS = (Path(__file__).parent / "language.txt").read_text(encoding="utf-8").split("\n## ")[1:]
-GOLDEN = {kind: [_case(line) for line in lines] for kind, *lines in map(str.splitlines, _SECTIONS)}
+def _sections(name):
+    sections = (Path(__file__).parent / name).read_text(encoding="utf-8").split("\n## ")[1:]
+    return {kind: [_case(line) for line in lines] for kind, *lines in map(str.splitlines, sections)}
+
+
+GOLDEN, GOLDEN_2 = _sections("language.txt"), _sections("language-2.txt")

@@ -11,16 +11,16 @@ import pytest
 
 from rlvr.errors import RewardError, UserError
 from rlvr.rewards.boxed import BoxedReward
-from rlvr.rewards.rulings import RULINGS
+from rlvr.rewards.rulings import ORDER_RULINGS, RULINGS, VERSION_2_RULINGS
 from rlvr.types import Problem, Verdict
-from tests.rewards.golden import GOLDEN
+from tests.rewards.golden import GOLDEN, GOLDEN_2
 
 # Model-labelled cases.
 CASES = [json.loads(line) for line in (Path(__file__).parent / "boxed-cases.jsonl").read_bytes().splitlines()]
 
 
-def score(response, reference):
-    return BoxedReward().score(response, Problem("", reference, {}, "test"))
+def score(response, reference, in_reasoning=False, **rules):
+    return BoxedReward(**rules).score(response, Problem("", reference, {}, "test", in_reasoning=in_reasoning))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,62 @@ def test_every_labelled_case_gets_its_label():
 
 
 def test_every_ruling_holds():
-    assert [ruling for ruling in RULINGS if score(rf"\boxed{{{ruling[0]}}}", ruling[1]).reward != ruling[2]] == []
+    contracts = [(RULINGS, {"version": 1}), (RULINGS + VERSION_2_RULINGS, {}), (ORDER_RULINGS, {"ordered": True})]
+    for rulings, rules in contracts:
+        for answer, reference, accepted in rulings:
+            assert score(rf"\boxed{{{answer}}}", reference, **rules).reward == accepted, (answer, reference)
+
+
+@pytest.mark.parametrize(
+    ("response", "in_reasoning", "reward"),
+    [
+        (r"<think>\boxed{9}. No.</think> It is 12.", False, 0),
+        (r"<think>\boxed{9}", False, 0),
+        (r"So \boxed{9}", True, 0),
+        (r"So \boxed{9}</think>", False, 0),
+        (r"<think>a</think>\boxed{9}<think>but", False, 0),
+        (r"<think>a</think>\boxed{9}<think>b</think>", False, 0),
+        (r"<think><reasoning>a</reasoning>\boxed{9}", False, 0),
+        (r"<think>a</reasoning>\boxed{9}", False, 0),
+        (r"<THINK>\boxed{9}</THINK>", False, 0),
+        (r"[THINK]\boxed{9}[/THINK] 12", False, 0),
+        (r"<|begin_of_thought|>\boxed{9}", False, 0),
+        (r"<think>\boxed{12}</think>\boxed{9}<|im_end|>", False, 1),
+        (r"\boxed{12}</think>\boxed{9}", True, 1),
+        (r"<think>I could write <reasoning> tags.</think>\boxed{9}", True, 1),
+    ],
+)
+def test_only_what_follows_the_reasoning_counts_from_version_2(response, in_reasoning, reward):
+    assert [score(response, "9", in_reasoning, version=version).reward for version in (1, 2)] == [1, reward]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "reward"),
+    [
+        ("1, 2, 3", "1,2,3", 1),
+        ("[1, 2, 3]", "1, 2, 3", 1),
+        ("1, 2, 3", "[1, 2, 3]", 1),
+        (r"0.5, \sqrt4", r"\frac12, 2", 1),
+        ("y=2, x=1", "x=1, y=2", 1),
+        ("1, 3, 2", "1, 2, 3", 0),
+        ("300,200,100", "100,200,300", 0),
+        ("100200300", "100,200,300", 0),
+        (r"\text{pear, apple}", r"\text{apple, pear}", 0),
+        ("(3,4), (1,2)", "(1,2), (3,4)", 0),
+        ("x=2, 1", "x=1, 2", 0),
+        ("x_2=1, x_1=2", "1, 2", 0),
+        (r"1 \text{ or } 2", "1, 2", 0),
+    ],
+)
+def test_an_ordered_list_is_earned_only_in_its_order(answer, reference, reward):
+    assert score(rf"\boxed{{{answer}}}", reference, ordered=True).reward == reward
+
+
+def test_version_2_keeps_its_fingerprints():
+    assert [BoxedReward(ordered=ordered).contract for ordered in (False, True)] == [
+        {"name": "boxed", "version": "2", "fingerprint": "17cb14ea16d7535e"},
+        {"name": "boxed_ordered", "version": "2", "fingerprint": "87a1b2a33f5e2f1d"},
+    ]
 
 
 def test_version_1_keeps_its_fingerprint():
@@ -74,8 +129,8 @@ def test_a_changed_rule_changes_the_fingerprint(rule, value, monkeypatch):
 
 
 def test_an_unknown_version_is_refused():
-    with pytest.raises(UserError, match=r"reward\.version=2 .* Use 1"):
-        BoxedReward(2)
+    with pytest.raises(UserError, match=r"reward\.version=3 .* Use 1 or 2"):
+        BoxedReward(3)
 
 
 def test_threads_give_the_same_verdicts():
@@ -89,9 +144,10 @@ def test_threads_give_the_same_verdicts():
 def test_a_subprocess_gives_the_same_verdicts_under_any_hash_seed_with_no_clock_and_little_stack(seed):
     """Trap 18. Other libraries may change the last two settings for the whole process."""
     deepest = r"\boxed{" + r"\frac{1}{1-" * 32 + "x" + "}" * 32 + "}"
-    cases = [(r"\boxed{2}", "2", "correct"), (deepest, "x", "wrong"), *GOLDEN["Formulas"], *GOLDEN["Counting"]]
+    cases = [(r"\boxed{2}", "2", "correct"), (deepest, "x", "wrong"), *GOLDEN["Counting"]]
+    cases += GOLDEN_2["Formulas with corners"] + GOLDEN_2["Products that may not commute"]
     program = """if True:
-        import decimal, json, sys, rlvr.rewards.standalone as rewards, time
+        import decimal, json, sys, rlvr.standalone as rewards, time
         time.time = time.monotonic = time.perf_counter = time.process_time = None
         sys.setrecursionlimit(600)
         sys.set_int_max_str_digits(640)

@@ -113,7 +113,7 @@ def test_work_is_bounded(side):
 
 
 def test_contracts_are_frozen():
-    assert [StepsReward(name).contract["fingerprint"] for name in AGGREGATES] == [
+    assert [StepsReward(name, 1).contract["fingerprint"] for name in AGGREGATES] == [
         "84bfce829b92876b",
         "09c8063fce61e05d",
         "4b3e9f7e6f02f179",
@@ -126,3 +126,10 @@ def test_run_passes_the_audit(train, tmp_path):
     rollouts = tiny.read_log(run, "rollouts")
     assert [each["reward"] for each in rollouts] == [each["response"].count("\n1+1=2\n") for each in rollouts]
     assert any(each["reward"] for each in rollouts) and main(["audit", str(run)]) == 0
+
+
+def test_steps_count_inside_the_reasoning_and_the_answer_does_not():
+    problem = Problem("", "4", {}, "test", in_reasoning=True)
+    responses = [r"2 + 2 = 4, so \boxed{4}", "2 + 2 = 4, so n = 4", "2 + 2 = 4.\n</think> so n = 4"]
+    verdicts = [StepsReward("sum").score(response, problem) for response in responses]
+    assert [(verdict.reward, verdict.right) for verdict in verdicts] == [(1, False), (1, False), (1, True)]

@@ -1,6 +1,7 @@
-"""Version 1 of the answer language. docs/rewards.md is its contract, and no verdict of it may change.
+"""The answer language. docs/rewards.md is its contract, and no verdict of a released version may change.
 
 Text is rewritten by `notation`, cut into `tokens`, and parsed into a `tree` by `structures`, `matrices` and
-`expressions`. `equivalence` compares two trees, and leaves numbers and formulas to `identity`, which picks points with
-`shapes` and `corners` and evaluates there with `arithmetic`.
+`expressions`, with `readings` for notation that has two. `equivalence` compares two trees, and leaves numbers and
+formulas to `identity`, which picks points with `shapes`, `corners` and `cells` and evaluates there with `arithmetic`.
+`rules` lists what depends on the version.
 """

@@ -3,6 +3,7 @@
 A corner that is a little off, or one too many, does no harm: the comparison there is as exact as anywhere.
 """
 
+import math
 from collections.abc import Callable
 from fractions import Fraction
 from functools import reduce
@@ -34,6 +35,26 @@ class CornerFinder:
         if expr.op in ("variable", "sum") and (quotient := self._quotient(expr)):
             return self._zeros(quotient[0]) | self._zeros(quotient[1])
         return set().union(*map(self.corners, expr.args))
+
+    def every_corner(self, expr: Expr) -> set[Fraction] | None:
+        """All zeros and poles, however close together. None unless they are those of lines and parabolas."""
+        if expr.variables != {self._name} or not (quotient := self._quotient(expr)):
+            return None
+        corners = {Fraction(0)} if not all(polynomial[0] for polynomial in quotient) else set()
+        for polynomial in quotient:
+            used = [power for power, coefficient in enumerate(polynomial) if coefficient] or [0]
+            self._spend(8, polynomial)
+            match polynomial[used[0] : used[-1] + 1]:
+                case [constant, slope]:
+                    corners.add(-constant / slope)
+                case [constant, slope, bend] if (discriminant := slope * slope - 4 * bend * constant) >= 0:
+                    top, bottom = discriminant.as_integer_ratio()
+                    root = Fraction(math.isqrt(top * bottom << 128), bottom << 64)
+                    far = -(slope + (root if slope > 0 else -root)) / 2  # no digits cancel this way
+                    corners |= {far / bend, constant / far}
+                case [_, _, _, _, *_]:
+                    return None
+        return corners
 
     def _quotient(self, expr: Expr) -> _Quotient | None:
         self._budget.spend(2)

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from rlvr.errors import excerpt
 from rlvr.rewards.math.limits import MAX_DEPTH, Budget, Unsupported
-from rlvr.rewards.math.tokens import Token
+from rlvr.rewards.math.rules import Rules
+from rlvr.rewards.math.tokens import BOLD, Token
 
 _END = Token("end", "")
 _OPENERS = frozenset({"(", "[", "{", r"\{", r"\langle", r"\begin"})
@@ -14,10 +15,12 @@ _CLOSERS = frozenset({")", "]", "}", r"\}", r"\rangle", r"\end"})
 
 
 class Cursor:
-    def __init__(self, tokens: list[Token], budget: Budget) -> None:
+    def __init__(self, tokens: list[Token], budget: Budget, rules: Rules) -> None:
         self.tokens = tokens
         self.at = 0
         self.budget = budget
+        self.rules = rules
+        self.bold = {token.text for token in tokens if token.mark == BOLD}
         self._depth = 0
         self._partners = _pair_brackets(tokens)
         self._matrices = [at for at, token in enumerate(tokens) if token.text == r"\begin"]

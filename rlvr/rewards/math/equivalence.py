@@ -1,7 +1,11 @@
-"""Whether an answer says the same as the reference. Where the answer has two readings, the reference's type picks."""
+"""Whether an answer says the same as the reference. Where the answer has two readings, the reference's type picks.
+
+Where the reference has two, version 1 takes the likelier, and version 2 accepts only what is right under both.
+"""
 
 import re
 from collections.abc import Sequence
+from itertools import combinations
 
 from rlvr.rewards.math.identity import Comparer
 from rlvr.rewards.math.limits import Unsupported
@@ -32,29 +36,40 @@ from rlvr.rewards.math.tree import (
 )
 
 _ORDERS = (["x", "y", "z"], ["a", "b", "c", "d"], ["r", r"\theta"])
+_CAPITAL_CHOICES = frozenset("ABCDEFGHIJ")
+_BIT_STRING = re.compile("0[01]{3,}")
 
 
 class Equivalence:
     def __init__(self, comparer: Comparer) -> None:
         self._comparer = comparer
+        self._rules = comparer.rules
 
     def holds(self, answer: Answer, reference: Answer) -> bool:
         if isinstance(answer, Collection) != isinstance(reference, Collection):
+            if self._rules.both_readings and _may_be_fractional_part(reference):
+                return False
             answer, reference = _sole_solution(answer), _sole_solution(reference)
         return self._same(answer, reference)
 
     def _same(self, answer: Answer, reference: Answer) -> bool:
         self._comparer.budget.spend(4)
-        answer, reference = self._worked_out(answer), self._worked_out(reference)
+        stated = self._worked_out(reference)
+        if self._rules.both_readings and isinstance(reference, Chain) and stated is not reference:
+            # 3^2 + 4^2 = 5^2 may be the answer itself, and no calculation of 25.
+            return isinstance(answer, Chain) and _forms(answer) in (_forms(reference), _forms(reference)[::-1])
+        answer, reference = self._worked_out(answer), stated
         if isinstance(answer, Labelled | Chain) and isinstance(reference, Labelled | Chain):
             return self._same_statement(answer, reference)
+        if self._rules.both_readings and isinstance(reference, Word) and reference.text in _CAPITAL_CHOICES:
+            return isinstance(answer, Word) and self._same_word(answer, reference)
         if isinstance(answer, Labelled) and isinstance(reference, Word) and reference.prose:
             return False  # A = B names no choice
         if isinstance(answer, Labelled) or isinstance(reference, Labelled):
             return self._same(_unlabelled(answer), _unlabelled(reference))
         match answer, reference:
             case Scalar(), Scalar():
-                return _compatible(answer.unit, reference.unit) and self._comparer.same(answer.expr, reference.expr)
+                return self._same_quantity(answer, reference)
             case Word(), Word():
                 return self._same_word(answer, reference)
             case (Word(product=Expr()), Scalar()) | (Scalar(), Word(algebraic=True)):
@@ -71,6 +86,8 @@ class Equivalence:
                 rows = zip(answer.rows, reference.rows, strict=False)
                 return len(answer.rows) == len(reference.rows) and all(self._same_entries(*pair) for pair in rows)
             case Inequality(), Inequality():
+                if self._rules.both_readings and answer.excess.variables != reference.excess.variables:
+                    return False
                 same_side = self._comparer.factor_sign(answer.excess, reference.excess) > 0
                 return same_side and answer.strict == reference.strict
             case Collection() | Tuple(), Collection() | Tuple():
@@ -109,12 +126,42 @@ class Equivalence:
         # 2x = 4 does not solve for x, but 3x + y = 7 is the line y = 7 - 3x.
         if isinstance(reference, Labelled) and not as_scalar(reference.value).expr.variables - {LOG_FACTOR}:
             return False
-        return self._comparer.factor_sign(_excess(answer), _excess(reference)) != 0
+        if not self._comparer.factor_sign(_excess(answer), _excess(reference)):
+            return False
+        if self._rules.both_readings and self._cancels(reference):
+            ours, theirs = _sides(answer), _sides(reference)
+            return self._same_entries(ours, theirs) or self._same_entries(ours[::-1], theirs)
+        return True
+
+    def _cancels(self, equation: Labelled | Chain) -> bool:
+        """Whether part of it stands on both sides. A = A + C and A = A - C both solve to C = 0, yet say opposites."""
+        left, right = _sides(equation)
+        excess = difference(left, right)
+        if not all(self._comparer.depends_on(excess, name) for name in sorted(excess.variables - {LOG_FACTOR})):
+            return True
+        return any(
+            side.op == "sum" and other != number(0) and self._comparer.same(apply("sum", *terms), other)
+            for side, other in ((left, right), (right, left))
+            for terms in combinations(side.args, max(1, len(side.args) - 1))
+        )
+
+    def _same_quantity(self, answer: Scalar, reference: Scalar) -> bool:
+        if not _compatible(answer.unit, reference.unit) or not self._comparer.same(answer.expr, reference.expr):
+            return False
+        if reference.literal or _BIT_STRING.fullmatch(answer.literal):
+            return answer.literal == reference.literal
+        if not self._rules.both_readings or answer.unit == reference.unit:
+            return True
+        # Without its sign, 0.5% is a share of one half, and a multiple of pi is in radians.
+        if "%" in dict(answer.unit) and not answer.expr.variables:
+            return not 0 < abs(self._comparer.estimate(answer.expr) or 0) < 1
+        return "°" not in dict(answer.unit + reference.unit) or all(node.op != "pi" for node in reference.expr.walk())
 
     def _same_word(self, answer: Word, reference: Word) -> bool:
         if reference.prose and (answer.prose or len(reference.text) > 1):
             return answer.text.casefold() == reference.text.casefold()
-        if reference.algebraic and reference.product and answer.product:
+        # `ab` may be a string of letters, which `ba` is not.
+        if reference.algebraic and reference.product and answer.product and not self._rules.both_readings:
             return self._comparer.same(answer.product, reference.product)
         return answer.text == reference.text
 
@@ -134,7 +181,11 @@ class Equivalence:
         ours, theirs = _names(answer), _names(reference)
         if len(theirs) == len(ours) == len(answer.items) > 1:  # each value has its own name, so order is free
             return self._pair_off(answer.items, reference.items)
+        if self._rules.ordered and not _is_set(reference) and max(len(ours), len(theirs)) < 2:
+            return not _is_set(answer) and all(map(self._same, answer.items, reference.items))
         if isinstance(answer, Tuple) or isinstance(reference, Tuple):
+            if self._rules.both_readings and (_out_of_order(answer) or _out_of_order(reference)):
+                return False
             first, second = _coordinates(answer), _coordinates(reference)
             return bool(first and second) and all(map(self._same, first, second))
         if len(theirs) > 1 or len({stem(name) for name in ours}) > 1:
@@ -142,6 +193,8 @@ class Equivalence:
         items = answer.items
         if len(ours) > 1:  # x_1 = 2, x_2 = 3 lists the values of x
             items = tuple(Labelled(stem(ours[0]), _unlabelled(item)) for item in items)
+        if self._rules.ordered and not _is_set(reference):
+            return ours == sorted(ours) and all(map(self._same, items, reference.items))
         return self._pair_off(items, reference.items)
 
     def _pair_off(self, items: Sequence[Answer], wanted: Sequence[Answer]) -> bool:
@@ -170,6 +223,13 @@ def _sole_solution(answer: Answer) -> Answer:
     return answer
 
 
+def _may_be_fractional_part(reference: Answer) -> bool:
+    match reference:
+        case Collection((Scalar(expr) | Word(product=Expr() as expr),), braced=True):
+            return bool(expr.variables)
+    return False
+
+
 def _same_name(ours: str, theirs: str) -> bool:
     """y(x) is y."""
     shorter, longer = sorted((ours, theirs), key=len)
@@ -178,6 +238,16 @@ def _same_name(ours: str, theirs: str) -> bool:
 
 def _names(members: Collection | Tuple) -> list[str]:
     return list(dict.fromkeys(item.name for item in members.items if isinstance(item, Labelled)))
+
+
+def _is_set(members: Collection | Tuple) -> bool:
+    return isinstance(members, Collection) and members.braced
+
+
+def _out_of_order(members: Collection | Tuple) -> bool:
+    """(q, p) = (1, 2) may be the point (2, 1)."""
+    letters = [name for name in _names(members) if len(name) == 1 and name != "w"]
+    return isinstance(members, Tuple) and letters != sorted(letters)
 
 
 def _coordinates(members: Collection | Tuple) -> Sequence[Answer]:
@@ -200,10 +270,18 @@ def _is_equation(statement: Labelled | Chain) -> bool:
     )
 
 
-def _excess(equation: Labelled | Chain) -> Expr:
+def _sides(equation: Labelled | Chain) -> list[Expr]:
     if isinstance(equation, Labelled):
-        return difference(variable(equation.name), as_scalar(equation.value).expr)
-    return difference(*(as_scalar(side).expr for side in equation.sides))
+        return [variable(equation.name), as_scalar(equation.value).expr]
+    return [as_scalar(side).expr for side in equation.sides]
+
+
+def _excess(equation: Labelled | Chain) -> Expr:
+    return difference(*_sides(equation))
+
+
+def _forms(chain: Chain) -> list[Expr | Answer]:
+    return [side.expr if isinstance(side, Scalar) else side for side in chain.sides]
 
 
 def _spells(answer: Answer, numeral: Numeral) -> bool:

@@ -9,9 +9,10 @@ factor  := atom ("!" | "!!")? ("^" exponent)?
 from decimal import Decimal
 from fractions import Fraction
 
+from rlvr.rewards.math import readings
 from rlvr.rewards.math.cursor import Cursor, spell
 from rlvr.rewards.math.limits import Unsupported
-from rlvr.rewards.math.tokens import Token
+from rlvr.rewards.math.tokens import CROSS, Token
 from rlvr.rewards.math.tree import LOG_FACTOR, Expr, apply, negative, number, variable
 from rlvr.rewards.math.units import unit_name
 from rlvr.rewards.math.vocabulary import FUNCTIONS, LOGARITHMS, TRIGONOMETRY
@@ -59,16 +60,22 @@ class ExpressionParser:
         return negative(expr) if minus else expr
 
     def product(self) -> Expr:
+        cursor = self._cursor
         parts, factors, divided = [], self._term(), False
-        while not self._cursor.matrix_at(1) and (op := self._cursor.take("*", "/")):
+        in_order = [(False, factor) for factor in factors]
+        while not cursor.matrix_at(1) and (op := cursor.take("*", "/")):
+            crossed = cursor.peek(-1).mark == CROSS
             minus, term = self.sign(), self._term()
             if op == "*":  # a/b * c/d stays flat, however long it is
+                in_order += [(crossed and not at, factor) for at, factor in enumerate(term)]
                 parts += factors
                 factors, divided = [self._signed(minus, _joined("product", term))], False
             elif divided or len(term) > 1:
                 raise Unsupported("it is unclear how much stands under the slash")
             else:
                 factors, divided = [apply("quotient", _joined("product", factors), self._signed(minus, term[0]))], True
+        if cursor.rules.both_readings and len(in_order) > 1:
+            factors += readings.product_tags(in_order, cursor.bold, cursor.rules.crosses)
         return _joined("product", parts + factors)
 
     def _term(self) -> list[Expr]:
@@ -79,6 +86,8 @@ class ExpressionParser:
                 raise Unsupported("it is unclear which bars pair")
             starts.append(cursor.peek().text)
             factors.append(self._factor())
+            if cursor.rules.both_readings and starts[-1] == "(" and starts[-2] != "(":
+                factors[-1] = readings.tagged_argument(*factors[-2:])
         return factors
 
     def factor_follows(self) -> bool:
@@ -99,6 +108,10 @@ class ExpressionParser:
             base = apply("double factorial" if cursor.take("!") else "factorial", base)
         if cursor.take("^"):
             base = apply("power", base, self._exponent())
+            last, follower = cursor.peek(-1), cursor.peek()
+            runs_on = follower.kind == "letter" and not follower.spaced and base.args[0].op == "e"
+            if cursor.rules.both_readings and last.kind == "number" and (runs_on or last.text + follower.text == "1/"):
+                raise Unsupported("it is unclear where the exponent ends")  # as in e^2x and x^1/2
         return apply("product", base, _DEGREE) if self._in_angle and cursor.take("°") else base
 
     def _exponent(self) -> Expr:
@@ -151,9 +164,13 @@ class ExpressionParser:
         if text in _ENCLOSURES:
             closer, op = _ENCLOSURES[text]
             inside = self._enclosed(closer)
-            return apply(op, inside) if op else inside
-        if text in (r"\frac", r"\binom"):
-            return apply("quotient" if text == r"\frac" else "binomial", self._argument(), self._argument())
+            enclosed = apply(op, inside) if op else inside
+            return readings.tagged_enclosure(text, enclosed) if cursor.rules.both_readings else enclosed
+        if text == r"\binom":
+            return apply("binomial", self._argument(), self._argument())
+        if text == r"\frac":
+            fraction = apply("quotient", self._argument(), self._argument())
+            return readings.tagged_fraction(fraction) if cursor.rules.both_readings else fraction
         if text == r"\pi":
             return Expr("pi")
         return self._function(text) if text in FUNCTIONS else self._root(text)

@@ -2,7 +2,8 @@
 
 The points come from a hash of the two answers, so they are the same on every run, yet no answer can be built to fit
 them. Smooth formulas that agree at one such point agree everywhere. Roots, absolute values and the like split a formula
-into pieces, so they get points of every sign, beyond their constants, and between their corners.
+into pieces, so they get points of every sign, beyond their constants, and between their corners. Those points can
+still miss a piece, so version 2 goes on to a point in each of the `cells`.
 """
 
 import hashlib
@@ -10,14 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import TypeVar
 
 from rlvr.rewards.math.arithmetic import Imprecise, Undefined, Value
+from rlvr.rewards.math.cells import cut
 from rlvr.rewards.math.corners import CornerFinder
 from rlvr.rewards.math.evaluation import Evaluator, Point
 from rlvr.rewards.math.limits import MAX_PRECISION_BITS, Budget, Unsupported
-from rlvr.rewards.math.shapes import PERIODIC, STEPS, bends_only_at_zero, has_pieces
+from rlvr.rewards.math.rules import Rules
+from rlvr.rewards.math.shapes import PERIODIC, STEPS, bends_only_at_zero, grows_fast, has_pieces
 from rlvr.rewards.math.tree import INFINITY, MINUS_INFINITY, Expr, apply, difference, number
 
 _T = TypeVar("_T")
@@ -26,9 +29,10 @@ _NO_VALUE = "it has no value"
 
 
 class Comparer:
-    def __init__(self, seed: str, budget: Budget) -> None:
+    def __init__(self, seed: str, budget: Budget, rules: Rules) -> None:
         self._seed = hashlib.blake2b(seed.encode(errors="replace")).digest()
         self.budget = budget
+        self.rules = rules
         self._evaluator = Evaluator(384, budget)
 
     def same(self, a: Expr, b: Expr) -> bool:
@@ -45,7 +49,7 @@ class Comparer:
             agreements += bool(agrees)
         if agreements < (_AGREEMENTS if a.variables | b.variables else 1):
             raise Unsupported(_NO_VALUE)
-        return True
+        return not (self.rules.every_cell and a.variables | b.variables) or self._same_in_every_cell(a, b)
 
     def order(self, a: Expr, b: Expr) -> int:
         """The sign of a - b, for real constants."""
@@ -59,12 +63,46 @@ class Comparer:
 
     def factor_sign(self, a: Expr, b: Expr) -> int:
         """The sign of the constant c for which a = c b, or 0 if there is none."""
-        product = apply("product", a, b)
+        factor = self.factor(a, b)
+        return factor[0] if factor else 0
+
+    def factor(self, a: Expr, b: Expr) -> tuple[int, Expr] | None:
+        """That sign, and c."""
+        both = apply("product", a, b)
         for point in self._points(a, b):
-            if sign := self._settle(partial(_sign, product, point)):
+            if sign := self._settle(partial(_sign, both, point)):
                 at_a, at_b = _substituted(a, point), _substituted(b, point)
-                return sign if a == b or self.same(apply("product", a, at_b), apply("product", b, at_a)) else 0
-        return 0
+                holds = a == b or self.same(apply("product", a, at_b), apply("product", b, at_a))
+                return (sign, apply("quotient", at_a, at_b)) if holds else None
+        return None
+
+    def estimate(self, constant: Expr) -> Fraction | None:
+        return self._settle(partial(_estimate, constant, {}))
+
+    def depends_on(self, expr: Expr, name: str) -> bool:
+        """Whether the variable does more than cancel."""
+        for point in self._points(expr, expr):
+            if self._settle(partial(_has_value, expr, point)):
+                moved = _substituted(expr, {**point, name: point[name] * (1 + self._draw("move") / 1024)})
+                return not self._settle(partial(_agree, expr, moved, point))
+        return False
+
+    def _same_in_every_cell(self, a: Expr, b: Expr) -> bool:
+        nodes = [node for side in (a, b) for node in side.walk() if node.variables]
+        if any(map(has_pieces, nodes)):
+            a, b, corners = cut(a, b, self)
+            names = sorted(a.variables | b.variables)
+            values = [self._one_in_each_cell(name, sorted(corners.get(name, ()))) for name in names]
+            points: Iterator[Point] = (dict(zip(names, cell, strict=True)) for cell in product(*values))
+        else:  # the one cell is all there is, so it is met at other scales
+            names = sorted(a.variables | b.variables)
+            scales = [Fraction(1, 8)] if any(map(grows_fast, nodes)) else [Fraction(-1, 1024), Fraction(1024)]
+            points = ({name: self._draw(name, "scale") * scale for name in names} for scale in scales)
+        return all(self._settle(partial(_agree, a, b, point)) is not False for point in points)
+
+    def _one_in_each_cell(self, name: str, corners: Sequence[Fraction]) -> list[Fraction]:
+        edges = [corners[0] - 1, *corners, corners[-1] + 1] if corners else [Fraction(0), Fraction(2)]
+        return [low + (high - low) * self._draw(name, "cell", at) / 3 for at, (low, high) in enumerate(pairwise(edges))]
 
     def _settle(self, question: Callable[[Evaluator], _T]) -> _T:
         """Asks again until the precision is as high as the numbers that were met call for."""

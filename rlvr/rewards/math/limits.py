@@ -6,6 +6,7 @@ MAX_WORDS = 4
 MAX_EXACT_BITS = 2**16  # of a numerator or denominator: about 19,700 digits
 MAX_PRECISION_BITS = 2**14
 MAX_WORK = 30_000  # a unit is on the order of a microsecond
+MAX_WORK_ON_CELLS = 10_000  # version 2 adds this much
 
 
 class Unsupported(Exception):
@@ -15,8 +16,8 @@ class Unsupported(Exception):
 class Budget:
     """The work left for one verdict. It is spent before the work is done."""
 
-    def __init__(self) -> None:
-        self._left = MAX_WORK
+    def __init__(self, on_cells: bool) -> None:
+        self._left = MAX_WORK + MAX_WORK_ON_CELLS * on_cells
 
     def spend(self, work: int) -> None:
         self._left -= work

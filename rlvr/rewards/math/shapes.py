@@ -16,12 +16,18 @@ def has_pieces(node: Expr) -> bool:
         return False
     if node.op == "power" and node.args[1].op == "number" and node.args[1].value.denominator == 1:
         return False
-    return not (node.op in _BENT_AT_ZERO and _is_positive(node.args[0]))
+    return not (node.op in _BENT_AT_ZERO and is_positive(node.args[0]))
 
 
 def bends_only_at_zero(piece: Expr) -> bool:
     """As the root of a product of variables does, whatever constants it holds."""
     return piece.op in _BENT_AT_ZERO and _is_monomial(piece.args[0])
+
+
+def grows_fast(node: Expr) -> bool:
+    """Whether this operation needs too many digits far from 0."""
+    exponential = node.op == "power" and bool(node.args[1].variables)
+    return exponential or node.op in _SMOOTH - _RATIONAL - PERIODIC
 
 
 def _is_monomial(expr: Expr) -> bool:
@@ -32,15 +38,15 @@ def _is_monomial(expr: Expr) -> bool:
     return expr.op in ("product", "quotient", "negative", "abs") and all(map(_is_monomial, expr.args))
 
 
-def _is_positive(expr: Expr) -> bool:
+def is_positive(expr: Expr) -> bool:
     match expr.op:
         case "product" | "quotient":
-            return all(map(_is_positive, expr.args))
+            return all(map(is_positive, expr.args))
         case "sum":
             others = [term for term in expr.args if not _is_square(term)]
-            return bool(others) and all(map(_is_positive, others))
+            return bool(others) and all(map(is_positive, others))
         case "power":
-            return _is_positive(expr.args[0]) and all(node.op in _RATIONAL for node in expr.args[1].walk())
+            return is_positive(expr.args[0]) and all(node.op in _RATIONAL for node in expr.args[1].walk())
     return expr.op in ("e", "pi") or expr.value > 0
 
 

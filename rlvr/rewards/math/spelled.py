@@ -6,7 +6,7 @@ from string import ascii_lowercase
 
 from rlvr.rewards.math.cursor import spell
 from rlvr.rewards.math.limits import MAX_WORDS, Unsupported
-from rlvr.rewards.math.tokens import Token
+from rlvr.rewards.math.tokens import CHOICES, Token
 from rlvr.rewards.math.tree import Answer, Clock, Expr, Numeral, Scalar, Word, apply, number, variable
 from rlvr.rewards.math.vocabulary import GREEK, SHORT_WORDS
 
@@ -16,7 +16,6 @@ _NUMERAL = re.compile(
     rf"({_DIGITS}|\({_DIGITS}\)|\{{{_DIGITS}\}})(?:_|base)((?:{_BASE})|\{{(?:{_BASE}|\([0-9]{{1,2}}\))\}})"
 )
 _CLOCK = re.compile(r"([0-9]{1,2})(:[0-5][0-9](?::[0-5][0-9])?)?(?:([ap])\.?m\.?)?", re.IGNORECASE)
-_CHOICES = frozenset("ABCDEFGHIJabcdefghij")
 _LETTER = "(?:[A-Za-z]|" + "|".join(re.escape(name) for name in sorted(GREEK)) + ")"
 _NAME = rf"(?:{_LETTER}|\\(?:bar|hat|vec)(?:{_LETTER}|\{{{_LETTER}\}}))(?:_(?:[0-9]+|{_LETTER}|\{{[^{{}}]+\}}))?"
 _ARGUMENT = rf"(?:{_NAME}|-?[0-9.]+)"
@@ -80,7 +79,7 @@ def _code(text: str, tokens: list[Token]) -> Word | None:
 
 
 def _word(tokens: list[Token]) -> Word | None:
-    choice = len(tokens) == 3 and (tokens[0].text, tokens[2].text) == ("(", ")") and tokens[1].text in _CHOICES
+    choice = len(tokens) == 3 and (tokens[0].text, tokens[2].text) == ("(", ")") and tokens[1].text in CHOICES
     if choice:
         tokens = tokens[1:2]
     if not tokens or tokens[0].kind not in ("letter", "word") or any(token.text in GREEK for token in tokens):

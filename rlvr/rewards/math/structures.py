@@ -6,16 +6,18 @@ union     := term (("\cup" | "\cap" | "\setminus") term)*
 term      := set | tuple | interval | matrix | numeral | clock | word | ratio | quantity
 """
 
+import re
 from dataclasses import replace
 
-from rlvr.rewards.math import statements
+from rlvr.rewards.math import readings, statements
 from rlvr.rewards.math.cursor import Cursor, spell
 from rlvr.rewards.math.expressions import ExpressionParser
 from rlvr.rewards.math.limits import Budget, Unsupported
 from rlvr.rewards.math.matrices import MatrixParser
+from rlvr.rewards.math.rules import Rules
 from rlvr.rewards.math.spelled import read_label, read_spelled
 from rlvr.rewards.math.statements import REAL_LINE, as_region, as_scalar
-from rlvr.rewards.math.tokens import Token, tokenize
+from rlvr.rewards.math.tokens import Token, tokenize, with_plain_choices
 from rlvr.rewards.math.tree import (
     INFINITY,
     MINUS_INFINITY,
@@ -41,6 +43,8 @@ _RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne")
 _SET_OPERATIONS = (r"\cup", r"\cap", r"\setminus")
 _INFIXES = (r"\over", r"\choose")
 _ENDS_TERM = frozenset({*_SEPARATORS, *_RELATIONS, *_SET_OPERATIONS, r"\in"})
+_STATES_NO_ORDER = frozenset({"or", r"\pm", r"\mp", r"\{"})
+_MAY_BE_TIME = re.compile(r"[0-9:]*[0-9]-[0-9:]+|(?:[0-9]+:)*0[0-9][0-9:]*")
 _EMPTY_SET = Collection((), braced=True)
 _PHRASES: dict[str, Answer] = {
     **dict.fromkeys(("no solution", "no solutions", "empty set", "the empty set"), _EMPTY_SET),
@@ -48,10 +52,11 @@ _PHRASES: dict[str, Answer] = {
 }
 
 
-def parse(text: str, budget: Budget, commas_group_digits: bool = True) -> Answer:
-    cursor = Cursor(tokenize(text, commas_group_digits), budget)
+def parse(text: str, budget: Budget, rules: Rules, commas_group_digits: bool = True) -> Answer:
+    tokens = tokenize(text, commas_group_digits)
+    cursor = Cursor(with_plain_choices(tokens) if rules.loose_choices else tokens, budget, rules)
     if cursor.peek(len(cursor.until(_INFIXES))).text in _INFIXES:  # the box is the group of 3 \over 4
-        cursor = Cursor([Token("symbol", "{"), *cursor.tokens, Token("symbol", "}")], budget)
+        cursor = Cursor([Token("symbol", "{"), *cursor.tokens, Token("symbol", "}")], budget, rules)
     answer = _Parser(cursor).listing()
     cursor.expect("")
     return answer
@@ -64,7 +69,12 @@ class _Parser:
         self._matrices = MatrixParser(cursor, self._expressions)
 
     def listing(self) -> Answer:
-        return statements.listing(*self._items())
+        start = self._cursor.at
+        listed = statements.listing(*self._items())
+        if self._cursor.rules.ordered and isinstance(listed, Collection):
+            texts = {token.text for token in self._cursor.tokens[start : self._cursor.at]}
+            return replace(listed, braced=True) if texts & _STATES_NO_ORDER else listed
+        return listed
 
     def _items(self) -> tuple[list[Answer], set[str]]:
         items, separators = self._both_signs(), set()
@@ -145,6 +155,8 @@ class _Parser:
         parts = [quantity.expr]
         while not quantity.unit and cursor.take(":"):
             parts.append(self._expressions.sum())
+        if len(parts) > 1 and cursor.rules.both_readings and _MAY_BE_TIME.fullmatch(quantity.spelling):
+            raise Unsupported("it may be a ratio or a time")
         return Ratio(tuple(parts)) if len(parts) > 1 else quantity
 
     def _quantity(self) -> Scalar:
@@ -156,7 +168,9 @@ class _Parser:
         currency = cursor.take(*CURRENCIES)
         first = int(cursor.peek().text == "-")
         group_end = cursor.at + first + cursor.group_length(first) if cursor.peek(first).text == "(" else None
+        start = cursor.at
         expr = self._expressions.sum()
+        literal = readings.literal(cursor.tokens[start : cursor.at], expr) if cursor.rules.both_readings else ""
         closed = cursor.at == group_end
         unit = read_unit(cursor, currency)
         # In 1 + 35% or -$3 + 2, a sign belongs to one term only.
@@ -164,7 +178,7 @@ class _Parser:
             raise Unsupported("it is unclear how much the minus covers")
         if unit and not closed:
             check_scope(expr, unit)
-        return Scalar(negative(expr) if minus else expr, unit)
+        return Scalar(negative(expr) if minus else expr, unit, literal=literal)
 
     def _set(self) -> Answer:
         cursor = self._cursor

@@ -14,6 +14,11 @@ class Token(NamedTuple):
     kind: str  # number, letter (a variable), word, or symbol
     text: str  # a number has no separators, and its repeating digits follow an "r"
     spaced: bool = False
+    mark: str = ""  # CROSS or BOLD, which may be mere looks, or may show a vector
+
+
+CROSS, BOLD = "\u00d7", "bold"
+CHOICES = frozenset("ABCDEFGHIJabcdefghij")
 
 
 _DECIMALS = r"""
@@ -51,6 +56,7 @@ _TAKES_AN_ARGUMENT = frozenset({"^", "_", r"\sqrt", r"\frac", r"\binom"})
 _BRACKETS = {"(": 1, "[": 1, r"\{": 1, r"\langle": 1, ")": -1, "]": -1, r"\}": -1, r"\rangle": -1}
 _SEPARATORS = frozenset({"", ",", ";", "or", "and", "="})
 _NEEDS_MORE = frozenset("+-*/(")
+_BOLD_FONT = re.compile(r"\\(?:mathbf|textbf|boldsymbol|bm|bf)\s*\{?\s*\Z")
 
 
 def tokenize(text: str, commas_group_digits: bool) -> list[Token]:
@@ -66,6 +72,21 @@ def tokenize(text: str, commas_group_digits: bool) -> list[Token]:
         for token, before, after in zip(tokens, texts, texts[2:], strict=False)
         if token.text != r"\quad" or not (_SEPARATORS & {before, after} or before in _NEEDS_MORE)
     ]
+
+
+def with_plain_choices(tokens: list[Token]) -> list[Token]:
+    """`B)`, `B:`, `[B]` and `Option B` become `(B)`."""
+    letters = tokens[1:] if len(tokens) > 1 and tokens[0].text.lower() in ("option", "choice") else tokens
+    match [token.text for token in letters]:
+        case [letter, ")" | ":"] | [letter, ".", ")"] | ["(", letter, ")"] if letter in CHOICES:
+            pass
+        case ["[", letter, "]"] if letter in CHOICES and letter.isupper():
+            pass
+        case [letter] if letter in CHOICES and letters is not tokens:
+            pass
+        case _:
+            return tokens
+    return [Token("symbol", "("), next(token for token in letters if token.text == letter), Token("symbol", ")")]
 
 
 class _Scanner:
@@ -94,9 +115,17 @@ class _Scanner:
                     self._letters(piece[0])
                 case "symbol":
                     self._symbol(SYMBOLS.get(piece[0], piece[0]))
+            if mark := self._mark(piece):
+                self._tokens[-1] = self._tokens[-1]._replace(mark=mark)
         if self._braces:
             raise Unsupported("a brace is not closed")
         return self._tokens
+
+    def _mark(self, piece: re.Match[str]) -> str:
+        if piece[0] in (r"\times", CROSS):
+            return CROSS
+        is_letter = (piece["letters"] and len(piece[0]) == 1) or piece[0] in GREEK
+        return BOLD if is_letter and _BOLD_FONT.search(self._text, max(0, piece.start() - 20), piece.start()) else ""
 
     def _emit(self, kind: str, text: str) -> None:
         self._tokens.append(Token(kind, text, self._spaced))

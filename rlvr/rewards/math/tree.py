@@ -58,6 +58,7 @@ class Scalar:
     expr: Expr
     unit: Unit = ()
     spelling: str = ""  # for a reference in another base, `52` is a string of digits
+    literal: str = ""  # its figures, if they may mean something other than their value, as 10-15 may
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,105 @@
+"""The boxed reward for use outside rlvr's trainer: `rlvr.verify` and `rlvr.boxed_reward`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlvr.data.answers import answer_text, check_answer, final_answer
+from rlvr.data.rows import BadCell, column_key, is_blank
+from rlvr.errors import UserError
+from rlvr.rewards.boxed import LATEST, BoxedReward
+from rlvr.rewards.extraction import ends_in_reasoning, last_box
+from rlvr.types import Verdict
+
+Text = str | Sequence[Mapping[str, Any]]  # plain, or a chat
+
+# As in training, the first tier that a data set has is used.
+_REFERENCE_TIERS = (("reference", "answer", "final_answer"), ("ground_truth", "reward_model"), ("solution",))
+
+
+@dataclass(frozen=True)
+class Unscored:
+    """Stands in for a verdict when the reference is outside the contract."""
+
+    extracted: str | None
+    objection: str
+    reward: None = None
+    reason: str = "bad_reference"
+    unevaluated: bool = False
+
+
+def verify(
+    response: str, reference: object, version: int = LATEST, *, in_reasoning: bool = False, ordered: bool = False
+) -> Verdict | Unscored:
+    """Scores the last box after the reasoning. The reference may be text, a number, or a worked solution.
+
+    Pass `in_reasoning` if the prompt ends inside an open `<think>`, and `ordered` if the order of a list counts.
+    """
+    reward = BoxedReward(version, ordered)
+    if not isinstance(response, str):
+        raise TypeError(f"The response must be text, not {type(response).__name__}.")
+    text = final_answer(answer_text(reference)) or ""
+    try:
+        check_answer(reference)
+        objection = reward.objection(text)
+    except BadCell as error:
+        objection = str(error)
+    if objection:
+        return Unscored(last_box(reward.scored_part(response, in_reasoning)), objection)
+    return reward.verdict(response, text, in_reasoning)
+
+
+def boxed_reward(
+    completions: Sequence[Text],
+    *,
+    prompts: Sequence[Text] | None = None,
+    version: int | Sequence[object] = LATEST,
+    in_reasoning: bool | Sequence[bool] = False,
+    **columns: Any,
+) -> list[float | None]:
+    """A reward function for TRL's `GRPOTrainer`, which passes each column of the data set as a keyword.
+
+    A reference outside the contract gives None, TRL's mark for a sample that a reward does not apply to.
+    `in_reasoning` is for a chat template that opens `<think>`, which TRL's `prompts` do not show.
+    """
+    chosen = version if isinstance(version, int) else LATEST  # a data set may have a column of that name
+    told = in_reasoning if isinstance(in_reasoning, Iterable) else [in_reasoning] * len(completions)
+    samples = zip(prompts or [""] * len(completions), completions, _references(columns), told, strict=True)
+    rewards = []
+    for prompt, completion, reference, opened in samples:
+        turn = _last_turn(completion)
+        # Where TRL has parsed the reasoning out, the content is what follows it.
+        parsed = any(turn.get(key) is not None for key in ("reasoning_content", "thinking"))
+        prefill = _last_turn(prompt if isinstance(prompt, str) else prompt[-1:])
+        inside = not parsed and (bool(opened) or ends_in_reasoning(_content(prefill)))
+        rewards.append(verify(_content(turn), reference, chosen, in_reasoning=inside).reward)
+    return rewards
+
+
+def _references(columns: Mapping[str, Any]) -> list[object]:
+    tiers = ([name for name in columns if column_key(name) in tier] for tier in _REFERENCE_TIERS)
+    if not (names := next(filter(None, tiers), None)):
+        usual = " or ".join(name for tier in _REFERENCE_TIERS for name in tier if name != "reward_model")
+        raise UserError(f"The data set has no column called {usual}. Rename its answers.")
+    references = []
+    for cells in zip(*(columns[name] for name in names), strict=True):
+        values = [cell.get("ground_truth", cell) if isinstance(cell, dict) else cell for cell in cells]  # as in verl
+        filled = [value for value in values if not is_blank(answer_text(value))]
+        if len({final_answer(answer_text(value)) for value in filled}) > 1:
+            raise UserError(f"The columns {' and '.join(names)} differ. Keep the one that holds the references.")
+        references.append(filled[0] if filled else None)
+    return references
+
+
+def _last_turn(text: Text) -> Mapping[str, Any]:
+    """In a chat, only the model's last turn counts: a tool's output is not its answer."""
+    if isinstance(text, str):
+        return {"content": text}
+    return next((message for message in reversed(text) if message.get("role", "assistant") == "assistant"), {})
+
+
+def _content(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text") or "" for part in content if part.get("type") not in ("thinking", "reasoning"))

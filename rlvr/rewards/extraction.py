@@ -18,8 +18,6 @@ REASONING_MARKS = (
     ("<|channel>thought", "<channel|>"),
 )
 
-_ANY_MARK = re.compile("|".join(re.escape(mark) for pair in REASONING_MARKS for mark in pair), re.I | re.ASCII)
-_OPENER_OF = {mark.lower(): opener.lower() for opener, closer in REASONING_MARKS for mark in (opener, closer)}
 _LAST_BOX = re.compile(r".*(\\boxed(?![A-Za-z]))\s*(\{)?", re.DOTALL)
 _STEP_OF_BYTE = bytes({ord("{"): 1, ord("}"): 255}.get(byte, 0) for byte in range(256))  # 255 is read as -1
 
@@ -44,15 +42,17 @@ def ends_in_reasoning(prompt: str) -> bool:
 
 def _reasoning(text: str) -> tuple[list[tuple[int, int]], int]:
     """Where the marks of the blocks that are still open stand, and where the last closed block ends."""
-    opened, end = {}, 0
-    for found in _ANY_MARK.finditer(text):
-        opener = _OPENER_OF[mark := found[0].lower()]
-        if mark == opener:
-            opened[opener] = found.span()
-        else:
-            start = opened.get(opener, found.span())[0]  # what was opened inside this block ends with it
-            opened, end = {name: span for name, span in opened.items() if span[0] < start}, found.end()
-    return list(opened.values()), end
+    lowered = text.replace("\u0130", "?").lower()  # the one letter that lowers to two
+    opened, closed = [], []
+    for opener, closer in ((opener.lower(), closer.lower()) for opener, closer in REASONING_MARKS):
+        start, end = lowered.rfind(opener), lowered.rfind(closer)
+        if start > end:
+            opened.append((start, start + len(opener)))
+        if end >= 0:
+            closed.append((lowered.rfind(opener, 0, end), end + len(closer)))
+    # What was opened inside a block ends with it.
+    opened = [span for span in opened if not any(0 <= start < span[0] < end for start, end in closed)]
+    return opened, max((end for _, end in closed), default=0)
 
 
 def last_box(text: str) -> str | None:

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from rlvr.config.presets import with_presets
+from rlvr.configure import configure
 from rlvr.errors import RewardError, UserError
 from rlvr.rewards.boxed import BoxedReward
+from rlvr.rewards.loading import open_reward
 from rlvr.rewards.rulings import ORDER_RULINGS, RULINGS, VERSION_2_RULINGS
 from rlvr.types import Problem, Verdict
 from tests.rewards.golden import GOLDEN, GOLDEN_2
@@ -199,3 +202,12 @@ def test_random_text_never_raises():
 def test_an_unreadable_reference_is_never_a_reward_of_zero():
     with pytest.raises(RewardError, match="test: the answer"):
         score(r"\boxed{1}", "see the back of the book")
+
+
+def test_a_new_run_takes_version_2_and_a_stored_run_keeps_version_1_under_resume_auto():
+    def contract(folder):
+        settings = {"resume": "auto", "run.dir": str(folder), "reward.name": "boxed_ordered"}
+        return open_reward(configure("train", with_presets("train", settings), settings), {}).contract
+
+    assert contract("new") == BoxedReward(2, ordered=True).contract
+    assert contract(Path(__file__).parents[1] / "stored/format-1/run") == BoxedReward(1, ordered=True).contract

@@ -10,7 +10,8 @@ PAGE = (Path(__file__).parents[2] / "docs" / "rewards.md").read_text(encoding="u
 
 
 def test_every_example_of_the_language_gets_its_verdict():
-    rows = PAGE.partition("| Kind | Accepted | Rejected |\n|---|---|---|\n")[2].partition("\n\n")[0].splitlines()
+    tables = PAGE.split("| Accepted | Rejected |\n|---|---|---|\n")[1:]
+    rows = [row for table in tables for row in table.partition("\n\n")[0].splitlines()]
     cases = [
         (answer, reference, reward)
         for row in rows
@@ -22,4 +23,5 @@ def test_every_example_of_the_language_gets_its_verdict():
 
 
 def test_the_page_gives_the_fingerprint():
-    assert f"`{BoxedReward().contract['fingerprint']}`" in PAGE
+    for reward in (BoxedReward(1), BoxedReward(2), BoxedReward(2, ordered=True)):
+        assert f"`{reward.contract['fingerprint']}`" in PAGE

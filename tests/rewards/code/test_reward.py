@@ -232,3 +232,18 @@ def test_run_trains_on_one_suite_monitors_another_and_passes_the_audit(tmp_path,
     assert found == {response: expected.get(response, (0, 0)) for response in found} and found.keys() & expected.keys()
     assert main(["audit", str(run)]) == 0
     assert "must never reach a prompt" in refusal(*settings, "prompt.template={problem} {tests}")
+
+
+def test_a_run_of_version_1_resumes_with_a_notice_and_its_audit_names_what_it_skips(train, monkeypatch, capsys):
+    Path("code.jsonl").write_text(json.dumps({"problem": "f", "public_tests": "assert f(1) == 2"}))
+    model = tiny.write_model(Path("coder"), words=[*tiny.WORDS[:3], *"f01", "\ndef f(x): return 2\n"])
+    with monkeypatch.context() as earlier:
+        earlier.setattr("rlvr.rewards.code.reward.VERSION", 1)
+        settings = ["data.path=code.jsonl", "reward.name=code_public", "rollout.max_new_tokens=1", "train.steps=1"]
+        run = train(f"model.name={model}", *settings)
+    for command in (["audit", str(run)], ["train", f"resume={run}", "train.steps=2"]):
+        capsys.readouterr()
+        assert main(command) == 0
+        assert "version 1 of the code rewards" in " ".join("".join(capsys.readouterr()).split())
+    assert json.loads((run / "manifest.json").read_text())["resumes"][0]["reward"]["version"] == "2"
+    assert main(["audit", str(run)]) == 0

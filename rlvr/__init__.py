@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from rlvr.api import evaluate, sft, train
     from rlvr.envs.environment import Environment
     from rlvr.errors import UserError
-    from rlvr.rewards.standalone import boxed_reward, verify
     from rlvr.runs.run import Run, load_run
+    from rlvr.standalone import boxed_reward, verify
     from rlvr.types import Verdict
 
 __all__ = [
@@ -27,7 +27,7 @@ _HOMES = {
     "api": ("evaluate", "sft", "train"),
     "envs.environment": ("Environment",),
     "errors": ("UserError",),
-    "rewards.standalone": ("boxed_reward", "verify"),
+    "standalone": ("boxed_reward", "verify"),
     "runs.run": ("Run", "load_run"),
     "types": ("Verdict",),
 }

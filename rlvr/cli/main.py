@@ -42,7 +42,7 @@ def _run(command: str, options: Namespace) -> int:
         case "verify":
             from rlvr.cli.verify import verify_file
 
-            return verify_file(options.file)
+            return verify_file(options.file, options.contract, options.ordered, options.in_reasoning)
         case "report":
             from rlvr.cli.report import write_report
 

@@ -88,6 +88,9 @@ def _parser(command: str) -> ArgumentParser:
             add("--device", default="auto", help="cpu, cuda or cuda:N (default: auto)")
         case "verify":
             add("file", metavar="FILE", help="JSON Lines with response and reference; - for standard input")
+            add("--version", dest="contract", type=int, default=2, metavar="N", help="of the boxed contract (2)")
+            add("--ordered", action="store_true", help="the order of a list counts")
+            add("--in-reasoning", action="store_true", help="the prompts end inside an open <think>")
         case "audit":
             add("run", metavar="RUN", help="a run folder")
         case "report":

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from rlvr.algo.advantages import Returns, group_returns, is_mixed, step_advantages
-from rlvr.learner.optimizer import learning_rate
+from rlvr.learner.learner import Update
+from rlvr.learner.optimizer import learning_rates
 from rlvr.monitor.metrics import batch_metrics, policy_metrics, update_metrics
 from rlvr.runs.records import rollout_records
 from rlvr.runtime import Runtime
@@ -24,34 +25,38 @@ class Batch:
 
 
 def train(runtime: Runtime, session: Session) -> None:
-    plan, config, state = runtime.plan, runtime.plan.config, runtime.state
     for step in session.remaining_steps():
-        # The first half changes nothing, so a signal or a failing reward may abandon it.
-        with session.abandonable():
-            batch = roll_out(runtime, step)
-            mixed = [is_mixed(returns) for returns in batch.returns]
-            # Dynamic sampling leaves the groups with no signal out of the batch, and so out of the loss's denominator.
-            kept = [index for index, signal in enumerate(mixed) if signal or config.train.max_rounds == 1]
-            found = step_advantages([batch.returns[index] for index in kept], plan.advantage_function)
-            advantages = dict(zip(kept, found, strict=True))
+        take_step(runtime, session, step)
 
-        # The second half is always finished and recorded.
-        began, rate = time.perf_counter(), learning_rate(step, config.train.steps, config.optim)
-        samples = [
-            TrainSample.of_group(batch.groups[index], own, config.loss.mask_truncated)
-            for index, own in advantages.items()
-        ]
-        update = runtime.learner.step(samples, rate)
-        successes = [group.right for group in batch.groups]
-        state.prompts = state.prompts.after(batch.indices, [returns[0] for returns in batch.returns], successes)
-        batch.seconds["update"] = time.perf_counter() - began
 
-        metrics = {
-            **update_metrics(step, update, rate, batch.seconds, plan.device),
-            **batch_metrics(batch.groups, mixed, config.train),
-            **policy_metrics(batch.groups, update, batch.seconds["sample"], plan.dtype),
-        }
-        session.record(metrics, rollout_records(step, batch.groups, advantages))
+def take_step(runtime: Runtime, session: Session, step: int) -> tuple[Batch, Update]:
+    plan, config, state = runtime.plan, runtime.plan.config, runtime.state
+    # The first half changes nothing, so a signal or a failing reward may abandon it.
+    with session.abandonable():
+        batch = roll_out(runtime, step)
+        mixed = [is_mixed(returns) for returns in batch.returns]
+        # Dynamic sampling leaves the groups with no signal out of the batch, and so out of the loss's denominator.
+        kept = [index for index, signal in enumerate(mixed) if signal or config.train.max_rounds == 1]
+        found = step_advantages([batch.returns[index] for index in kept], plan.advantage_function)
+        advantages = dict(zip(kept, found, strict=True))
+
+    # The second half is always finished and recorded.
+    began, rates = time.perf_counter(), learning_rates(step, config.train, config.optim)
+    samples = [
+        TrainSample.of_group(batch.groups[index], own, config.loss.mask_truncated) for index, own in advantages.items()
+    ]
+    update = runtime.learner.step(samples, rates)
+    successes = [group.right for group in batch.groups]
+    state.prompts = state.prompts.after(batch.indices, [returns[0] for returns in batch.returns], successes)
+    batch.seconds["update"] = time.perf_counter() - began
+
+    metrics = {
+        **update_metrics(step, update, rates[0], batch.seconds, plan.device),
+        **batch_metrics(batch.groups, mixed, config.train),
+        **policy_metrics(batch.groups, update, batch.seconds["sample"], plan.dtype),
+    }
+    session.record(metrics, rollout_records(step, batch.groups, advantages))
+    return batch, update
 
 
 def roll_out(runtime: Runtime, step: int) -> Batch:

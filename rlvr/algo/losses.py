@@ -1,6 +1,6 @@
 """The parts that a loss is composed of, over one micro-batch. Rollouts lie end to end, so tensors are [tokens].
 
-loss = sum of weight * (kl * kl_estimate + importance_weight * policy_loss)
+loss = sum of weight * (kl * kl_penalty + importance_weight * policy_loss)
 """
 
 from collections.abc import Callable, Sequence
@@ -23,6 +23,7 @@ class Totals:
 
     rollouts: int
     tokens: int
+    mean_tokens: float  # over the minibatches of its step
     cap: int  # rollout.max_new_tokens
 
 
@@ -30,8 +31,8 @@ def token_weights(lengths: Sequence[int], totals: Totals, config: LossConfig) ->
     """The normaliser: what each token of rollouts of these lengths counts for."""
 
     def weight(length: int) -> float:
-        if config.normaliser == "tokens":
-            return 1 / totals.tokens
+        if config.normaliser in ("tokens", "mean_tokens"):
+            return 1 / (totals.tokens if config.normaliser == "tokens" else totals.mean_tokens)
         return 1 / (totals.rollouts * {"rollouts": 1, "length": length, "cap": totals.cap}[config.normaliser])
 
     return torch.tensor([weight(length) for length in lengths]).repeat_interleave(torch.tensor(lengths))
@@ -61,6 +62,11 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """r - log r - 1 for r = reference / policy. It is never negative, and its mean is KL(policy, reference)."""
     log_ratio = (reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
+
+
+def kl_penalty(logprobs: Tensor, old_logprobs: Tensor, estimate: Tensor, config: LossConfig) -> Tensor:
+    """Times the ratio, the estimate has the gradient of KL(policy, reference) too. That holds even at a ratio of 1."""
+    return estimate * (logprobs - old_logprobs).clamp(max=_MAX_LOG_RATIO).exp() if config.kl_ratio else estimate
 
 
 def importance_weights(trainer_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:

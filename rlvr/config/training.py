@@ -53,16 +53,27 @@ class TrainConfig:
     recompute: Flag | None = None
     updates_per_batch: Count = 1
     minibatches: Count = 1
+    split: Literal["groups", "rollouts"] = "groups"  # what minibatches are made of
+    max_updates: Count | None = None  # optimiser steps in all, if the last step is to take fewer than the others
     max_rounds: Count = 1
     curriculum: Flag = False
     revisit: PositiveShare = 0.1
 
     def __post_init__(self) -> None:
-        if self.minibatches > self.prompts_per_step:
+        if self.max_updates and -(-self.max_updates // self.updates_per_step) != self.steps:
+            raise UserError(
+                f"train.max_updates={self.max_updates} must end in the last of train.steps={self.steps}, each of "
+                f"which takes {self.updates_per_step} optimiser steps. Change one of the two."
+            )
+        if self.split == "groups" and self.minibatches > self.prompts_per_step:
             raise UserError(
                 f"train.minibatches={self.minibatches} splits a step's groups, and train.prompts_per_step gives it "
                 f"{self.prompts_per_step}. Lower the first or raise the second."
             )
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.updates_per_batch * self.minibatches
 
 
 @dataclass(frozen=True)
@@ -77,8 +88,9 @@ class LossConfig:
     clip: Literal["none", "surrogate", "weight"] = "none"
     clip_low: Share = 0.2
     clip_high: NonNegative = 0.2
-    normaliser: Literal["rollouts", "length", "tokens", "cap"] = "rollouts"
+    normaliser: Literal["rollouts", "length", "tokens", "mean_tokens", "cap"] = "rollouts"
     kl: NonNegative = 0.0
+    kl_ratio: Flag = False
     importance_cap: Annotated[Float, Ge(1)] | None = None
     nucleus: Flag = False
     advantages: Text | None = None  # the user's own, in place of `baseline` and `advantage_scale`
@@ -96,6 +108,21 @@ class LossConfig:
 CROSS_ENTROPY = LossConfig("cross_entropy", tempered=False, normaliser="tokens")
 
 
+# Those of transformers' schedulers that depend on the step alone.
+Scheduler = Literal[
+    "constant",
+    "constant_with_warmup",
+    "cosine",
+    "cosine_warmup_with_min_lr",
+    "cosine_with_min_lr",
+    "cosine_with_restarts",
+    "inverse_sqrt",
+    "linear",
+    "polynomial",
+    "warmup_stable_decay",
+]
+
+
 @dataclass(frozen=True)
 class OptimConfig:
     lr: NonNegative = 3e-6
@@ -105,6 +132,16 @@ class OptimConfig:
     warmup_steps: Natural = 0
     decay: Literal["none", "linear", "cosine"] = "none"
     betas: Annotated[Many[Float], _BETAS] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay_on: Literal["all", "matrices"] = "all"
+    scheduler: Scheduler | None = None
+    scheduler_kwargs: Many[tuple[Text, Int | Float | Text]] = ()  # pairs of a name and a value
+
+    def __post_init__(self) -> None:
+        if self.scheduler and self.decay != "none":
+            raise UserError("optim.scheduler and optim.decay each lay out the learning rate. Set one of them.")
+        if self.scheduler_kwargs and not self.scheduler:
+            raise UserError("optim.scheduler_kwargs are for a scheduler of transformers. Name it with optim.scheduler.")
 
 
 @dataclass(frozen=True)

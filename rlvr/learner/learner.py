@@ -3,20 +3,43 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from rlvr.algo.losses import LossFunction, Totals, importance_weights, kl_estimate, policy_loss, token_weights
+from rlvr.algo.losses import (
+    LossFunction,
+    Totals,
+    importance_weights,
+    kl_estimate,
+    kl_penalty,
+    policy_loss,
+    token_weights,
+)
 from rlvr.config.training import LossConfig, RolloutConfig
 from rlvr.distributed import Ranks
 from rlvr.errors import ResumableError, RewardError
 from rlvr.hardware import deterministic_algorithms
 from rlvr.learner.optimizer import Optimizer
-from rlvr.learner.packing import Siblings, micro_batches, minibatches
+from rlvr.learner.packing import Siblings, micro_batches, minibatches, shuffled_minibatches
 from rlvr.models.policy import Policy
 from rlvr.types import TrainSample
+
+
+@dataclass(frozen=True)
+class OptimizerStep:
+    rate: float
+    gradient_norm: float | None  # before clipping; None if the step was discarded
+    tokens: int  # of its minibatch
+    trained_tokens: int  # those of them that have a gradient
+    # The rest are sums over the trained tokens.
+    loss: float
+    gap: float
+    clipped: float
+    clipped_high: float  # those of the clipped tokens that have a positive advantage
+    kl: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +52,7 @@ class Update:
     trained_tokens: int
     clip_share: float | None = None
     kl: float | None = None
+    steps: tuple[OptimizerStep, ...] = ()
 
 
 @dataclass
@@ -61,50 +85,57 @@ class Learner:
     micro_batch_tokens: int
     passes: int = 1  # over a step's samples
     minibatches: int = 1  # optimiser steps in each pass
+    shuffled: bool = False  # whether those take shuffled rollouts, or whole groups in order
     reference: Policy | None = None  # the starting model, if there is a KL term
     loss_function: LossFunction = policy_loss
     ranks: Ranks = field(default_factory=Ranks)
     deterministic: bool = False
 
-    def step(self, groups: Sequence[Siblings], rate: float) -> Update:
-        """Every rank is given all the groups, and runs its share of them."""
+    def step(self, groups: Sequence[Siblings], rate: float | Sequence[float]) -> Update:
+        """Every rank is given all the groups, and runs its share of them. A list has each optimiser step's rate."""
+        rates = rate if isinstance(rate, Sequence) else [rate] * (self.passes * self.minibatches)
         # Only the update needs these: the sampler has no atomic sums, and their scatters might not be capturable.
         with deterministic_algorithms(self.deterministic), torch.enable_grad():
-            return self._step(groups, rate)
+            return self._step(groups, rates)
 
-    def _step(self, groups: Sequence[Siblings], rate: float) -> Update:
-        batches = [self._minibatch(part) for part in minibatches(groups, self.minibatches)]
+    def _step(self, groups: Sequence[Siblings], rates: Sequence[float]) -> Update:
+        mean_tokens = sum(sample.length for group in groups for sample in group) / self.minibatches
+        parts = (shuffled_minibatches if self.shuffled else minibatches)(groups, self.minibatches)
+        batches = [self._minibatch(part, mean_tokens) for part in parts[: len(rates)]]
         with torch.no_grad():  # the weights will have moved by the time these have their turn
             for micro in (micro for batch in batches[1:] for micro in batch.micro_batches):
                 self._remember(micro, *self._logprobs(micro))
 
-        sums = torch.zeros(4, dtype=torch.float64, device=self.optimizer.device)
-        norms: list[float | None] = []
+        steps: list[OptimizerStep] = []
         try:
-            for batch in batches * self.passes:
-                for micro in batch.micro_batches:
-                    sums += self._backward(micro, batch.totals)
-                if batch.tokens:  # a rank with no share adds its zeros
-                    self.ranks.sum_(self.optimizer.gradients)
-                norms.append(self.optimizer.step(rate))
+            for batch, rate in zip(cycle(batches), rates, strict=False):
+                steps.append(self._optimizer_step(batch, rate))
         except RewardError as error:  # the user's loss failed. Weights that are between two steps must not be saved.
-            raise (ResumableError(error) if norms or self.ranks.size > 1 else error) from error.__cause__
+            raise (ResumableError(error) if steps or self.ranks.size > 1 else error) from error.__cause__
 
-        self.ranks.sum_([sums])
-        (loss, gap, clipped, kl), tokens = sums.tolist(), sum(batch.tokens for batch in batches)
+        norms, run = [step.gradient_norm for step in steps], sum(step.trained_tokens for step in steps)
         return Update(
-            _mean(loss, len(norms)),
+            _mean(sum(step.loss for step in steps), len(steps)),
             None if None in norms else fmean(norm or 0.0 for norm in norms),
-            _mean(gap, tokens * self.passes),
-            tokens,
-            _mean(clipped, tokens * self.passes),
-            _mean(kl, tokens * self.passes) if self.reference else None,
+            _mean(sum(step.gap for step in steps), run),
+            sum(batch.tokens for batch in batches),
+            _mean(sum(step.clipped for step in steps), run),
+            _mean(sum(step.kl for step in steps), run) if self.reference else None,
+            tuple(steps),
         )
 
-    def _minibatch(self, groups: Sequence[Siblings]) -> _Minibatch:
+    def _optimizer_step(self, batch: _Minibatch, rate: float) -> OptimizerStep:
+        sums = torch.zeros(5, dtype=torch.float64, device=self.optimizer.device)
+        for micro in batch.micro_batches:
+            sums += self._backward(micro, batch.totals)
+        if batch.tokens:  # a rank with no share adds its zeros
+            self.ranks.sum_([*self.optimizer.gradients, sums])
+        return OptimizerStep(rate, self.optimizer.step(rate), batch.totals.tokens, batch.tokens, *sums.tolist())
+
+    def _minibatch(self, groups: Sequence[Siblings], mean_tokens: float) -> _Minibatch:
         # Counted before anything is dropped, so that dropping saves work and changes no gradient.
         lengths = [sample.length for group in groups for sample in group]
-        totals = Totals(len(lengths), sum(lengths), self.rollout.max_new_tokens)
+        totals = Totals(len(lengths), sum(lengths), mean_tokens, self.rollout.max_new_tokens)
         kept = [own for group in groups if (own := [sample for sample in group if self._has_gradient(sample)])]
         share = [kept[index] for index in self.ranks.share(len(kept))]
         micros = [_MicroBatch(part) for part in micro_batches(share, self.micro_batch_tokens)]
@@ -115,7 +146,7 @@ class Learner:
         return sample.length > 0 and bool(any(sample.advantages) or self.reference or self.loss.function)
 
     def _backward(self, micro: _MicroBatch, totals: Totals) -> Tensor:
-        """Adds the micro-batch's gradient. Returns its share of the loss, and its sums of gap, clipping and KL."""
+        """Adds the micro-batch's gradient. Returns its share of the sums of an `OptimizerStep`."""
         config, samples = self.loss, micro.samples
         if self.reference and micro.reference_logprobs is None:
             with torch.no_grad():
@@ -127,11 +158,13 @@ class Learner:
         lengths = [sample.length for sample in samples]
 
         losses, clipped = self.loss_function(logprobs, old_logprobs, advantages, lengths, config)
-        kl = torch.zeros_like(full) if micro.reference_logprobs is None else kl_estimate(full, micro.reference_logprobs)
+        kl = torch.zeros_like(full)
+        if micro.reference_logprobs is not None:
+            kl = kl_penalty(logprobs, old_logprobs, kl_estimate(full, micro.reference_logprobs), config)
         weights = token_weights(lengths, totals, config).to(full.device)
         loss = (weights * (config.kl * kl + micro.importance * losses)).sum()
         loss.backward()
-        figures = loss, torch.as_tensor(micro.gap, device=full.device), clipped, kl
+        figures = loss, torch.as_tensor(micro.gap, device=full.device), clipped, clipped * (advantages > 0), kl
         return torch.stack([figure.detach().sum(dtype=torch.float64) for figure in figures])
 
     def _remember(self, micro: _MicroBatch, full: Tensor, logprobs: Tensor) -> Tensor:

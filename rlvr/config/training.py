@@ -1,9 +1,10 @@
 """The algorithm's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
+from pydantic import JsonValue
 
 from rlvr.config.values import (
     Count,
@@ -135,7 +136,7 @@ class OptimConfig:
     eps: Positive = 1e-8
     weight_decay_on: Literal["all", "matrices"] = "all"
     scheduler: Scheduler | None = None
-    scheduler_kwargs: Many[tuple[Text, Int | Float | Text]] = ()  # pairs of a name and a value
+    scheduler_kwargs: dict[str, JsonValue] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if self.scheduler and self.decay != "none":

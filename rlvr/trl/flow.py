@@ -15,7 +15,6 @@ from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runtime import Runtime
 from rlvr.session import Session
 from rlvr.trainer import Batch, take_step
-from rlvr.trl.inputs import stop_ids
 from rlvr.trl.metrics import Figures, batch_figures, means, step_figures
 from rlvr.trl.settings import Batching
 
@@ -87,7 +86,7 @@ class Flow:
         trainer, args, state = self._trainer, self._args, self._state
         rollouts = [(group.prompt.ids, rollout.completion) for group in batch.groups for rollout in group.rollouts]
         state.num_input_tokens_seen += sum(len(prompt) + len(completion.ids) for prompt, completion in rollouts)
-        stops = stop_ids(trainer.model, trainer.processing_class)
+        stops = self.runtime.plan.folder.tokenizer.stop_ids
         self._figures += batch_figures(
             trainer.rewards.take(self._ranks), trainer.rewards, args.num_generations, stops, args
         )

@@ -8,13 +8,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlvr.data.in_memory import object_rows
 from rlvr.errors import UserError, first_line
+from rlvr.models.export import as_list
 from rlvr.models.loaded import LoadedModel
+from rlvr.models.tokenizer import Tokenizer
 from rlvr.trl.config import GRPOConfig
 
 Row = dict[str, Any]  # the prompt, and under `columns` the row as the data set has it
 
 IGNORED_MODEL_KWARGS = ("attn_implementation", "device_map", "use_cache", "use_kernels")
-_REPLY = "\ue000"  # of private use, so no chat template has it
 
 
 def load_model(model: Any, tokenizer: Any, args: GRPOConfig) -> tuple[Any, Any]:
@@ -28,7 +29,7 @@ def load_model(model: Any, tokenizer: Any, args: GRPOConfig) -> tuple[Any, Any]:
         options.setdefault("dtype", options.pop("torch_dtype", "float32"))
         model = _pretrained(AutoModelForCausalLM, "model", os.fspath(model), options)
     if tokenizer is None and (name := getattr(model, "name_or_path", None)):
-        source = {key: options[key] for key in ("revision", "token", "cache_dir", "subfolder") if key in options}
+        source = {key: value for key, value in options.items() if key in ("revision", "token", "cache_dir")}
         source |= {"trust_remote_code": args.trust_remote_code, "padding_side": "left", "truncation_side": "left"}
         tokenizer = _pretrained(AutoTokenizer, "processing_class", name, source)
     if tokenizer is None:
@@ -56,18 +57,10 @@ def read_rows(name: str, dataset: Any, tokenizer: Any, args: GRPOConfig) -> list
     return rows
 
 
-def stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
-    """A base model does not stop at the special token with which its chat template closes a reply. TRL makes it."""
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-    closing = tokenizer.apply_chat_template(chat, tokenize=False).partition(_REPLY)[2]
-    ids = tokenizer.encode(closing.rstrip(), add_special_tokens=False)[-1:]
-    if ids and ids[0] in tokenizer.added_tokens_decoder and ids[0] not in stop_ids(model, tokenizer):
-        model.generation_config.eos_token_id = sorted({*stop_ids(model, tokenizer), *ids})
-
-
-def stop_ids(model: Any, tokenizer: Any) -> set[int]:
-    named = [source.eos_token_id for source in (model.config, model.generation_config, tokenizer)]
-    return {token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
+def stop_ids(model: Any, tokenizer: Any) -> tuple[int, ...]:
+    """Those at which the run ends a completion. The token that closes a turn of the chat template is one."""
+    named = [token for source in (model.config, model.generation_config) for token in as_list(source.eos_token_id)]
+    return Tokenizer(tokenizer, named).stop_ids
 
 
 def _fault(cells: Mapping[str, Any], tokenizer: Any) -> str | None:

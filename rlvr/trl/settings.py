@@ -80,7 +80,8 @@ def sampling_settings(args: GRPOConfig, dtype: torch.dtype) -> dict[str, Any]:
         "model.dtype": "auto" if args.bf16 or args.fp16 or dtype != torch.float32 else "float32",
         "prompt": "plain",
         "prompt.chat": False,  # a prompt of messages still gets the chat template, and one of text never does
-        **({"prompt.template_kwargs": args.chat_template_kwargs} if args.chat_template_kwargs else {}),
+        "prompt.template_kwargs": args.chat_template_kwargs or {},
+        "prompt.special_tokens": True,
         "rollout.group_size": args.num_generations,
         "rollout.temperature": args.temperature,
         "rollout.top_p": args.top_p,
@@ -128,7 +129,7 @@ def training_settings(args: GRPOConfig, batches: Batching) -> dict[str, Any]:
         "optim.max_grad_norm": args.max_grad_norm if 0 < args.max_grad_norm < math.inf else sys.float_info.max,
         "optim.warmup_steps": args.get_warmup_steps(batches.max_steps),
         "optim.scheduler": getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type),
-        "optim.scheduler_kwargs": sorted(dict(args.lr_scheduler_kwargs or {}).items()),  # type: ignore[arg-type]
+        "optim.scheduler_kwargs": args.lr_scheduler_kwargs or {},
         "reward.allow_change": True,  # as in TRL. The manifest records the change.
         # The callbacks decide when to save and to evaluate.
         "checkpoint.every": 0,

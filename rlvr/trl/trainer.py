@@ -30,7 +30,7 @@ from rlvr.learner.optimizer import learning_rate
 from rlvr.session import open_session
 from rlvr.trl.config import GRPOConfig
 from rlvr.trl.flow import Flow
-from rlvr.trl.inputs import IGNORED_MODEL_KWARGS, Row, load_model, read_rows, stop_at_end_of_turn, stop_ids
+from rlvr.trl.inputs import IGNORED_MODEL_KWARGS, Row, load_model, read_rows, stop_ids
 from rlvr.trl.metrics import batch_figures, eval_loss, has_eval_loss, means
 from rlvr.trl.output import MODEL_FILES, STATE, Output
 from rlvr.trl.rewards import Rewards
@@ -325,8 +325,8 @@ class GRPOTrainer:
 
     def _rows(self, name: str, dataset: Any) -> list[Row]:
         rows = read_rows(name, dataset, self.processing_class, self.args)
-        if name == "train_dataset" and isinstance(rows[0]["prompt"], list):
-            stop_at_end_of_turn(self.model, self.processing_class)
+        if name == "train_dataset" and isinstance(rows[0]["prompt"], list):  # so that its turns still end later
+            self.model.generation_config.eos_token_id = list(stop_ids(self.model, self.processing_class)) or None
         return rows
 
     def _new_state(self) -> TrainerState:

@@ -41,7 +41,7 @@ def test_the_kl_term_times_the_ratio_has_the_gradient_of_the_exact_divergence():
 
 def test_a_scheduler_of_transformers_gives_each_optimiser_step_its_rate():
     train = TrainConfig(steps=3, updates_per_batch=3, max_updates=8)
-    optim = OptimConfig(0.5, warmup_steps=2, scheduler="cosine_with_restarts", scheduler_kwargs=(("num_cycles", 2),))
+    optim = OptimConfig(0.5, warmup_steps=2, scheduler="cosine_with_restarts", scheduler_kwargs={"num_cycles": 2})
     sgd, expected = torch.optim.SGD([torch.zeros(1)], 0.5), []
     scheduler = get_scheduler("cosine_with_restarts", sgd, 2, 8, {"num_cycles": 2})
     for _ in range(8):
@@ -63,8 +63,8 @@ def test_max_updates_cuts_the_last_step_short(train):
         ["train.max_updates=9"],
         ["train.minibatches=9", "train.split=rollouts", "loss=grpo"],
         ["optim.scheduler=linear", "optim.decay=cosine"],
-        ["optim.scheduler_kwargs=[[power,2]]"],
+        ["+optim.scheduler_kwargs.power=2"],
     ],
 )
 def test_settings_that_contradict_each_other_are_refused(refusal, changes):
-    assert changes[0].partition("=")[0] in refusal(*changes)
+    assert changes[0].lstrip("+").partition("=")[0].removesuffix(".power") in refusal(*changes)

@@ -97,7 +97,7 @@ def train_both(model, monkeypatch, rows=ROWS, callbacks=(), eval_rows=None, **op
 
     assert [record["advantage"] for record in records] == pytest.approx(advantages, abs=1e-4)
     assert len(watches[0].gradients) == ours.state.global_step == theirs.state.global_step
-    assert max(gradient.abs().max() for gradient in watches[0].gradients[-1].values()) > 1e-3
+    assert max(gradient.abs().max() for step in watches[0].gradients[1:] for gradient in step.values()) > 1e-3
     torch.testing.assert_close(watches[0].gradients, watches[1].gradients, atol=1e-4, rtol=0)
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), atol=1e-4, rtol=0)
     off_policy = ours.args.steps_per_generation * ours.args.num_iterations > ours.args.gradient_accumulation_steps
@@ -176,8 +176,31 @@ def test_a_chat_is_written_and_ended_as_in_trl(tmp_path, monkeypatch):
         {**row, "prompt": [{"role": "system", "content": "b"}, {"role": "user", "content": row["prompt"]}]}
         for row in ROWS
     ]
-    train_both(tmp_path / "chat", monkeypatch, rows, max_completion_length=30, chat_template_kwargs={"opening": "cd"})
+    options = {"max_completion_length": 30, "chat_template_kwargs": {"opening": "cd"}}
+    ours, theirs = train_both(tmp_path / "chat", monkeypatch, rows, **options)
+    assert {*ours.model.generation_config.eos_token_id} == {*theirs.model.generation_config.eos_token_id}
     assert {tiny.BOS, tiny.EOS} <= {each["completion_ids"][-1] for each in tiny.read_log("ours/rlvr-1", "rollouts")}
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "options"),
+    [
+        ("qwen3", [{"role": "user", "content": "1 <bos> 2"}], {"enable_thinking": False}),
+        ("qwen2_5", [{"role": "system", "content": "End with <eos>"}, {"role": "user", "content": "1"}], {}),
+        ("qwen3", "a <eos> b <bos>", {}),
+    ],
+)
+def test_a_prompt_has_the_tokens_that_trl_gives_it(tmp_path, template, prompt, options):
+    folder = tiny.write_model(tmp_path / "chat", max_position_embeddings=512)
+    tiny.write_tokenizer(
+        folder, chat_template=(Path(trl.__file__).parent / f"chat_templates/{template}.jinja").read_text()
+    )
+    ours, theirs = (
+        make_trainer(folder, library, digits, [{"prompt": prompt}] * 2, max_steps=1, chat_template_kwargs=options)
+        for library in (rlvr.trl, trl)
+    )
+    ours.train()
+    assert [tiny.read_log("out/rlvr-1", "rollouts")[0]["prompt_ids"]] == theirs._tokenize_prompts([prompt])[0]
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,8 @@ class Flow:
         self._figures += batch_figures(
             trainer.rewards.take(self._ranks), trainer.rewards, args.num_generations, stops, args
         )
-        entropy = fmean(value for _, completion in rollouts for value in completion.entropies)
+        trained = [own for _, own in rollouts if not (own.truncated and args.mask_truncated_completions)]
+        entropy = fmean([value for completion in trained for value in completion.entropies] or [0.0])
         seconds = sum(batch.seconds.values()) / len(update.steps)
 
         evaluate = save = False

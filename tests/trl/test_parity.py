@@ -114,7 +114,7 @@ def train_both(model, monkeypatch, rows=ROWS, callbacks=(), eval_rows=None, **op
                 {key: log[key] for key in log if not key.startswith(("kl", "entropy", "clip_", "cispo"))}
                 for log in (own, real)
             )
-        assert own == pytest.approx(real, abs=1e-4, rel=1e-5)
+        assert own == pytest.approx(real, abs=1e-4)
     assert off_policy or watches[0].events == watches[1].events
     return ours, theirs
 

@@ -42,6 +42,7 @@ class Runtime:
             plan.sizes.micro_batch_tokens,
             passes=1 if supervised else config.train.updates_per_batch,
             minibatches=1 if supervised else config.train.minibatches,
+            shuffled=config.train.split == "rollouts" and not supervised,
             reference=self._load(plan.reference, frozen=True) if plan.reference else None,
             loss_function=plan.loss_function,
             ranks=plan.ranks,

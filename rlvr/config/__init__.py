@@ -69,6 +69,10 @@ class Config:
                 f"train.prompts_per_step times rollout.group_size is {rollouts:,}, and a step holds at most "
                 f"{MAX_ROLLOUTS_PER_STEP:,} rollouts. Lower one of them."
             )
+        if self.train.minibatches > rollouts:
+            raise UserError(
+                f"train.minibatches={self.train.minibatches} exceeds a step's {rollouts} rollouts. Lower it."
+            )
         if self.env.name and self.env.max_tokens < self.rollout.max_new_tokens:
             raise UserError(
                 f"env.max_tokens={self.env.max_tokens} is for a whole episode, and one action may take "

@@ -61,6 +61,7 @@ class PromptConfig:
     file: Text | None = None  # it is read into `template`, so a run stores the text
     thinking: Flag = True
     template_kwargs: dict[str, JsonValue] = field(default_factory=dict, hash=False)  # for the chat template
+    special_tokens: Flag = False  # whether a problem that spells one gets the token, and not its text
 
     def __post_init__(self) -> None:
         if PLACEHOLDER not in self.template:

@@ -7,7 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from rlvr.config.training import OptimConfig
+from rlvr.config.training import OptimConfig, TrainConfig
+from rlvr.errors import UserError, first_line
 
 
 class Optimizer:
@@ -23,11 +24,16 @@ class Optimizer:
             parameter.grad_dtype = master.dtype
             # One lasting buffer: backward adds to it, and a step with no backward still has its zeros.
             parameter.grad = master.grad = torch.zeros_like(master)
-        self._adamw = torch.optim.AdamW(
-            self.masters.values(),
+        named = self.masters.items()
+        spared = {name: master for name, master in named if config.weight_decay_on == "matrices" and master.ndim == 1}
+        decayed = {name: master for name, master in named if name not in spared}
+        self._order = [*decayed, *spared]
+        groups: list[dict[str, Any]] = [{"params": decayed.values()}, {"params": spared.values(), "weight_decay": 0.0}]
+        self.adamw = torch.optim.AdamW(
+            groups,
             config.lr,
             cast(tuple[float, float], config.betas),
-            1e-8,
+            config.eps,
             config.weight_decay,
             fused=True,
         )
@@ -47,7 +53,8 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rate: float) -> float | None:
         """Apply and clear the gradient. Returns its norm, or None if it was not finite and was discarded."""
-        self._adamw.param_groups[0]["lr"] = rate
+        for group in self.adamw.param_groups:
+            group["lr"] = rate
         # Row by row: on the CPU, one float32 norm over an embedding's gradient is off in the third digit.
         row_norms = [torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32).flatten() for each in self.gradients]
         total = torch.cat(row_norms).double().norm().float()
@@ -55,26 +62,51 @@ class Optimizer:
         if math.isfinite(norm):
             if norm > self._max_norm:
                 nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, total)
-            self._adamw.step()
+            self.adamw.step()
             for name, master in self.masters.items():
                 if master is not self._parameters[name]:
                     self._parameters[name].copy_(master)  # in place: the sampler's graphs point here
-        self._adamw.zero_grad(set_to_none=False)
+        self.adamw.zero_grad(set_to_none=False)
         return norm if math.isfinite(norm) else None
 
     def state_dict(self) -> dict[str, Any]:
         """AdamW's moments and step counts, by parameter name."""
-        return {name: self._adamw.state[master] for name, master in self.masters.items() if master in self._adamw.state}
+        return {name: self.adamw.state[master] for name, master in self.masters.items() if master in self.adamw.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        by_index = {index: state[name] for index, name in enumerate(self.masters) if state}
-        self._adamw.load_state_dict({**self._adamw.state_dict(), "state": by_index})
+        by_index = {index: state[name] for index, name in enumerate(self._order) if state}
+        self.adamw.load_state_dict({**self.adamw.state_dict(), "state": by_index})
+
+
+def learning_rates(step: int, train: TrainConfig, config: OptimConfig) -> list[float]:
+    """One for each optimiser step that `step` takes. A scheduler of transformers counts those; ours counts steps."""
+    last = train.max_updates or train.steps * train.updates_per_step
+    updates = range((step - 1) * train.updates_per_step + 1, min(step * train.updates_per_step, last) + 1)
+    if config.scheduler:
+        return [learning_rate(update, last, config) for update in updates]
+    return [learning_rate(step, train.steps, config)] * len(updates)
 
 
 def learning_rate(step: int, steps: int, config: OptimConfig) -> float:
     """Steps count from 1. A decay would reach 0 at the step after the last, so that none is wasted."""
+    if config.scheduler:
+        return config.lr * _scheduled_share(step - 1, steps, config)
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     progress = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
     shares = {"none": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return config.lr * shares[config.decay]
+
+
+def _scheduled_share(taken: int, steps: int, config: OptimConfig) -> float:
+    from transformers import get_scheduler
+
+    idle, options = torch.optim.SGD([torch.zeros(0)], config.lr), dict(config.scheduler_kwargs)
+    try:
+        scheduler = get_scheduler(str(config.scheduler), idle, config.warmup_steps, steps, options)
+        return float(scheduler.lr_lambdas[0](taken))
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise UserError(
+            f"The scheduler {config.scheduler} cannot be used with the options {options}: {first_line(error)}. "
+            "Change them, or choose another."
+        ) from error

@@ -102,8 +102,9 @@ class Tokenizer:
 
     def _messages(self, turns: Sequence[tuple[str, str]], problem: Problem, prompt: PromptConfig) -> list[Message]:
         """The template goes around the last user turn and each example. Examples follow the system turns."""
-        texts = [(role, _kept_as_text(self._special, content.removeprefix(self._bos))) for role, content in turns]
-        fields = {name: _kept_as_text(self._special, value) for name, value in problem.fields}
+        special = _pattern(()) if prompt.special_tokens else self._special
+        texts = [(role, _kept_as_text(special, content.removeprefix(self._bos))) for role, content in turns]
+        fields = {name: _kept_as_text(special, value) for name, value in problem.fields}
         asked = [index for index, (role, _) in enumerate(texts) if role == "user"]
         texts[asked[-1]] = "user", prompt.filled(texts[asked[-1]][1], fields)
         messages: list[Message] = [{"role": role, "content": content} for role, content in texts]

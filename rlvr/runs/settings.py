@@ -38,6 +38,7 @@ _RESUMABLE = (
     "train.micro_batch_tokens",
     "train.recompute",
     "train.steps",
+    "train.max_updates",
     "wandb.",
 )
 

@@ -10,8 +10,10 @@ from rlvr.distributed import launched_size
 from rlvr.errors import UserError, file_errors_explained
 from rlvr.hardware import memory_errors_explained
 from rlvr.lab.objects import with_lab
+from rlvr.runs.history import verify_judges
 from rlvr.runs.run import Run
 from rlvr.runs.settings import check_objects
+from rlvr.runs.stopping import interruptible
 from rlvr.session import open_session
 from rlvr.types import Objects
 
@@ -24,12 +26,12 @@ def train(command: Literal["train", "sft"], config: Config, objects: Objects) ->
 
 
 def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
-    with _running("eval", config, objects) as objects:
+    with _running("eval", config, objects) as objects, interruptible():
         return evaluation.evaluate(config, objects)
 
 
 def probe(config: Config, objects: Objects) -> dict[str, Any]:
-    with _running("probe", config, objects) as objects:
+    with _running("probe", config, objects) as objects, interruptible():
         return probing.probe(config, objects)
 
 
@@ -39,4 +41,5 @@ def _running(command: str, config: Config, objects: Objects) -> Iterator[Objects
         raise UserError(f"rlvr {command} runs in one process. Start it without torchrun or accelerate launch.")
     check_objects(command, config, objects)
     with file_errors_explained(), memory_errors_explained():
+        verify_judges(config)
         yield with_lab(command, config, objects)

@@ -11,66 +11,121 @@ from typing import Any
 
 from rlvr import lab
 from rlvr.config import Config, flatten
-from rlvr.config.inputs import PLACEHOLDER, ModelConfig
+from rlvr.config.inputs import PLACEHOLDER, DataConfig, ModelConfig
 from rlvr.config.outputs import RunConfig
 from rlvr.config.presets import with_presets
 from rlvr.config.rewards import JudgeConfig
-from rlvr.config.schema import as_settings, build_config
+from rlvr.config.schema import KEYS, as_settings, build_config
 from rlvr.data.hub import names_hub
+from rlvr.data.presets import HUB_PRESETS
+from rlvr.data.splits import PRESET
 from rlvr.errors import UserError, first_line
-from rlvr.runs.folder import RunFolder, open_run
-from rlvr.runs.settings import recorded_settings
+from rlvr.runs.folder import MANIFEST, RunFolder, open_run
+from rlvr.runs.settings import FORMER_DEFAULTS, relocated
+from rlvr.runs.stored import StoredRun
 from rlvr.text import read_text
 from rlvr.types import OBJECT
 
 MAX_TEMPLATE_BYTES = 2**20
+_CAP = "rollout.max_new_tokens"
 
 
-def configure(command: str, settings: Mapping[str, Any], named: Collection[str]) -> Config:
+def configure(
+    command: str, settings: Mapping[str, Any], named: Collection[str], models: Mapping[str, Any] | None = None
+) -> Config:
     """`settings` have their presets filled in. `named` are the keys and groups that the user wrote.
 
     If `resume` or `eval.run` names a run, the result is that run's config, under whatever the user set.
+    `models` are those that a script has loaded.
     """
     given = flatten(as_settings(build_config(settings)))
     usual = flatten(as_settings(build_config(with_presets(command, {}))))
     config = _resolved(build_config(given))
+    _check_stored_run(command, config)
     # Naming a group, as in `prompt=boxed`, sets its keys even where they are the defaults.
     changed = {
         key: value for key, value in given.items() if {key, key.partition(".")[0]} & {*named} or value != usual[key]
     }
+    path = config.eval.run or (config.run.dir if config.resume == "auto" else config.resume)
+    run = open_run(path) if path and (config.resume != "auto" or RunFolder(Path(path)).started) else None
+    manifest = run.read_manifest() if run else {}
+    stored = relocated(flatten(run.read_settings()), run.path) if run else {}
 
-    def over(run: RunFolder, under: Mapping[str, Any]) -> Config:
-        return _resolved(build_config({**usual, **flatten(run.read_settings()), **under, **changed}))
-
-    if command == "eval":
-        if config.resume:
-            raise UserError("An evaluation cannot be resumed. To score a run with its own config, use eval.run=RUN.")
-        if config.eval.run is None:
-            return config
-        run = open_run(config.eval.run)
-        under: dict[str, Any] = {"run.dir": None, "model.name": str(run.path), "model.revision": None}
-        if changed.keys() & {"data.name", "data.path", "data.hub"}:  # other problems: the run's say nothing of them
-            under |= {key: value for key, value in usual.items() if key.startswith(("data.", "eval.limit"))}
-        elif flatten(run.read_settings()).get("data.dev_path"):
-            under["eval.split"] = "dev"
-        return over(run, under)
-    if command == "probe" and config.resume:
-        raise UserError("A probe cannot be resumed. To probe a checkpoint, give it as model.name.")
-    if config.eval.run:
-        raise UserError("eval.run is for rlvr eval. To train a run further, use resume=RUN.")
-    if config.resume == "auto" and config.run.dir is None:
-        raise UserError("resume=auto continues run.dir, which is not set. Add run.dir=FOLDER.")
-    if config.resume in (None, "auto"):
-        return config
-    run = open_run(str(config.resume))
-    if config.run.dir not in (None, str(run.path)):
-        raise UserError("A run is resumed in its own folder. Leave run.dir out, or use resume=auto with it.")
-    return replace(over(run, {}), run=RunConfig(str(run.path)))
+    if run and config.resume != "auto":
+        merged = {**usual, **stored, **(_evaluating(run, usual, changed) if config.eval.run else {}), **changed}
+    else:
+        # The same command means the same run, though the checkpoint that gave it its prompt may be gone by now.
+        taught = (stored if manifest.get("ancestors") else {}) if run else _taught(config.model.name, models or {})
+        merged = given | {key: taught[key] for key in _inheritable(changed, named) & taught.keys()}
+        if absolute(config.model.name) == stored.get("model.name"):  # gone, it would be taken for a hub id
+            merged["model.name"] = stored["model.name"]
+    if run and "reading" not in manifest:
+        unset = {
+            key: former for key, former in FORMER_DEFAULTS.items() if key not in named and given[key] == usual[key]
+        }
+        merged |= {key: former for key, former in unset.items() if stored.get(key) == former}
+    result = _with_preset_seal(_resolved(build_config(merged)), "data.name" in changed)
+    if run and config.resume not in (None, "auto"):
+        if config.run.dir not in (None, str(run.path)):
+            raise UserError("A run is resumed in its own folder. Leave run.dir out, or use resume=auto with it.")
+        return replace(result, run=RunConfig(str(run.path)))
+    return result
 
 
 def recorded_config(run: RunFolder) -> Config:
-    """As the manifest has it. Keys that are newer than the run take their defaults."""
-    return build_config(recorded_settings(run.read_manifest()))
+    return StoredRun(run, run.read_manifest()).config
+
+
+def _check_stored_run(command: str, config: Config) -> None:
+    if command == "eval" and config.resume:
+        raise UserError("An evaluation cannot be resumed. To score a run with its own config, use eval.run=RUN.")
+    if command == "probe" and config.resume:
+        raise UserError("A probe cannot be resumed. To probe a checkpoint, give it as model.name.")
+    if command != "eval" and config.eval.run:
+        raise UserError("eval.run is for rlvr eval. To train a run further, use resume=RUN.")
+    if config.resume == "auto" and config.run.dir is None:
+        raise UserError("resume=auto continues run.dir, which is not set. Add run.dir=FOLDER.")
+
+
+def _evaluating(run: RunFolder, usual: Mapping[str, Any], changed: Collection[str]) -> dict[str, Any]:
+    """What an evaluation does not take from the run's settings."""
+    own = {"run.dir": None, "model.name": str(run.path), "model.revision": None}
+    if {"data.name", "data.path", "data.hub"} & {*changed}:  # other problems: the run's say nothing of them
+        return own | {key: value for key, value in usual.items() if key.startswith(("data.", "eval.limit"))}
+    return own
+
+
+def _taught(name: str, models: Mapping[str, Any]) -> dict[str, Any]:
+    """The prompt and the cap that a model was last trained with, if rlvr trained it."""
+    ours = ("history.json", "checkpoint.json", MANIFEST)
+    if name not in models and not (Path(name).is_absolute() and any(Path(name, file).is_file() for file in ours)):
+        return {}
+    from rlvr.models.loaded import LoadedModel  # these import torch, which takes seconds
+    from rlvr.runs.checkpoints import model_path
+    from rlvr.runs.history import loaded_history, read_history
+
+    loaded = models.get(name)
+    history = loaded_history(loaded) if isinstance(loaded, LoadedModel) else read_history(Path(model_path(name)))
+    if not history.stages:
+        return {}
+    return flatten({"prompt": history.stages[-1].prompt, _CAP: history.stages[-1].max_new_tokens})
+
+
+def _inheritable(changed: Collection[str], named: Collection[str]) -> set[str]:
+    """The keys of the prompt and the cap that the user has left open. An experiment settles them all."""
+    if "experiment" in named:
+        return set()
+    other_prompt = {"prompt.template", "prompt.file"} & {*changed}
+    return {key for key in KEYS if key == _CAP or (key.startswith("prompt.") and not other_prompt)} - {*changed}
+
+
+def _with_preset_seal(config: Config, named: bool) -> Config:
+    """A preset that is named beside the user's own problems gives none of its own, but keeps its seal."""
+    data = config.data
+    sealing = data.name in (*HUB_PRESETS, "json") and (named or data.name != DataConfig.name)
+    if sealing and (data.path or data.hub) and PRESET + data.name not in data.sealed:
+        return replace(config, data=replace(data, sealed=(*data.sealed, PRESET + data.name)))
+    return config
 
 
 def absolute(path: str) -> str:
@@ -108,7 +163,7 @@ def _resolved(config: Config) -> Config:
 
 
 def _source(name: str) -> str:
-    return name if names_hub(name) else absolute(name)
+    return name if name.startswith(PRESET) or names_hub(name) else absolute(name)
 
 
 def _if_local(name: str) -> str:

@@ -1,7 +1,7 @@
 """The processes of one job. Each holds the whole model and all of a step's groups, and does a share of the work."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -66,6 +66,16 @@ class Ranks:
     def here_if_main(self, work: Callable[[], T]) -> T | None:
         """Like `lead`, for a result that cannot travel: the other ranks get None."""
         return self.together(lambda: work() if self.main else None)
+
+    def check_same(self, describe: Callable[[], Mapping[str, Any]]) -> None:
+        """Refuses ranks that describe themselves differently. A key that one of them lacks is no difference."""
+        first, *others = self.gather(describe) if self.size > 1 else [{}]
+        for rank, other in enumerate(others, 1):
+            if keys := [key for key in first if first[key] != other.get(key, first[key])]:
+                raise UserError(
+                    f"Processes 0 and {rank} differ in {', '.join(keys[:5])}, so they would train on a mixture. Give "
+                    "every machine the same settings, data, reward and model."
+                )
 
     def sum_(self, tensors: Sequence[Tensor]) -> None:
         """Sum each over the ranks, in place and in at least float32."""

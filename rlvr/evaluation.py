@@ -5,17 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from rlvr.config import Config
 from rlvr.config.schema import as_settings
 from rlvr.console import RolloutProgress, say, warn
-from rlvr.data.dataset import load_evaluation
-from rlvr.data.problems import identity
+from rlvr.data.dataset import Dataset, Past, evaluated_split, load_evaluation
+from rlvr.data.overlap import ProblemSet
 from rlvr.data.prompts import encode_dataset
 from rlvr.data.rows import look_up
 from rlvr.engine.backend import Backend
@@ -32,22 +34,27 @@ from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
-from rlvr.runs.checkpoints import Checkpoints
+from rlvr.runs.checkpoints import model_path
 from rlvr.runs.claim import claim
-from rlvr.runs.folder import CONFIG, ROLLOUTS, UNSEALINGS, RunFolder
+from rlvr.runs.folder import CONFIG, UNSEALINGS, RunFolder, open_run
+from rlvr.runs.history import History, loaded_history, open_checked, runs_at_hand
 from rlvr.runs.manifest import describe_machine
+from rlvr.runs.reading import past_of
 from rlvr.runs.records import verdict_record
 from rlvr.runs.settings import as_yaml
-from rlvr.types import Group, Objects, Prompt
+from rlvr.runs.stored import StoredRun
+from rlvr.runs.unchanged import check_unchanged, has_own_data
+from rlvr.types import Group, Objects, Problem, Prompt
 
 _PROBLEMS, _SUMMARY = "problems.jsonl", "summary.json"
+_SPLITS = {"all": "all the data", "train": "the training set", "dev": "the development set", "sealed": "the sealed set"}
 
 
 @dataclass(frozen=True)
 class _Subject:
     folder: ModelFolder
-    run: RunFolder | None  # the run that it is a checkpoint of
-    prompts: Sequence[Prompt]
+    history: History
+    prompts: Sequence[Prompt] = ()
 
 
 def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
@@ -57,31 +64,35 @@ def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
         output = stack.enter_context(claim(config.run.dir, resume=False))
         stack.enter_context(computing_on(device))
         reward = open_reward(config, objects.code)
-        data = load_evaluation(config.data, reward, config.eval.split, config.eval.unseal, objects.data)
-        data = replace(data, dev=data.dev[: config.eval.limit])
         if isinstance(loaded := objects.models.get(config.model.name), LoadedModel):
-            models = [(stack.enter_context(_written_out(loaded)), cast(RunFolder | None, None))]
+            subjects = [_Subject(stack.enter_context(_written_out(loaded)), loaded_history(loaded))]
         else:
-            models = [_open(config.model.name, config.model.revision)]
+            subjects = [_open(config.model.name, config.model.revision)]
         if config.eval.baseline:
-            models.append(_open(config.eval.baseline, None))
-        encoded = [encode_dataset(data, config.prompt, folder, config.rollout.max_new_tokens) for folder, _ in models]
+            subjects.append(_open(config.eval.baseline, None))
+        split, data = evaluated_split(config.data, config.eval.split), _load(config, objects, reward, subjects)
+        data, trained_on = _without_trained(config, data, subjects)
+        encoded = [encode_dataset(data, config.prompt, own.folder, config.rollout.max_new_tokens) for own in subjects]
         # A problem that is too long for one model is left out for both, or the comparison would not be paired.
-        common = set.intersection(*({id(each.problem) for each in own.dev} for own in encoded))
+        common = set.intersection(*({_row(prompt) for prompt in own.dev} for own in encoded))
         subjects = [
-            _Subject(folder, run, [each for each in own.dev if id(each.problem) in common])
-            for (folder, run), own in zip(models, encoded, strict=True)
+            replace(subject, prompts=[prompt for prompt in own.dev if _row(prompt) in common])
+            for subject, own in zip(subjects, encoded, strict=True)
         ]
         dropped = list(dict.fromkeys(row for own in encoded for row in own.dropped))
         if dropped:
             warn(f"Rows left out: {len(dropped)}, listed in {_SUMMARY}. The first is {dropped[0]}.")
         labels = _labels(subjects[0].prompts, config.eval.by) if config.eval.by else None
-        unsealed = _unseal(config, subjects, data.sealed, output)
-        trained_on, *_ = [_trained_on(config, subject) for subject in subjects]
+        unsealed = _unseal(config, subjects, data.seal, output)
+        for subject in subjects:
+            _warn_of_other_settings(config, reward, subject)
 
-        results = [_roll_out(config, subject, reward, device, dtype) for subject in subjects]
+        samples = data.samples(config.eval.samples)
+        copies = f", each {data.copies} times in the data" if data.copies > 1 else ""
+        say(f"Problems: {len(subjects[0].prompts)} of {_SPLITS[split]}{copies}")
+        results = [_roll_out(config, subject, samples, reward, device, dtype) for subject in subjects]
         scores = [_scores(config, *each, reward, labels) for each in zip(subjects, results, strict=True)]
-        summary = {**scores[0], "unsealed": unsealed, "trained_on": trained_on, "dropped": len(dropped)}
+        summary = {**scores[0], "split": split, "unsealed": unsealed, "trained_on": trained_on, "dropped": len(dropped)}
         if config.eval.baseline:
             boxed = isinstance(reward.sole, BoxedReward)
             summary |= {"baseline": scores[1], "comparison": comparison(results[1], results[0], boxed)}
@@ -104,16 +115,45 @@ def _written_out(model: LoadedModel) -> Iterator[ModelFolder]:
         yield replace(open_model(scratch), name=model.name)
 
 
-def _open(name: str, revision: str | None) -> tuple[ModelFolder, RunFolder | None]:
-    """A run folder stands for its newest checkpoint."""
-    if (run := RunFolder(Path(name))).started:
-        checkpoints = Checkpoints(run, run.read_manifest()["run_id"])
-        if not (steps := checkpoints.steps()):
-            raise UserError(f"{name} has no checkpoint yet. Train it further, or name another model.")
-        name = str(checkpoints.path(steps[-1]))
-    folder = open_model(name, revision)
-    homes = (RunFolder(path.parent) for path in (folder.path, folder.path.resolve()))
-    return folder, next((home for home in homes if home.started), None)
+def _open(name: str, revision: str | None) -> _Subject:
+    return _Subject(*open_checked(model_path(name), revision))
+
+
+def _load(config: Config, objects: Objects, reward: Composite, subjects: Sequence[_Subject]) -> Dataset[Problem]:
+    run = open_run(config.eval.run) if config.eval.run else None
+    stored = StoredRun(run, run.read_manifest(), "evaluated") if run else None
+    past = past_of(History(), stored) if stored and has_own_data(stored, config) else Past()
+    past = replace(past, sealed=reduce(or_, (subject.history.sealed for subject in subjects)))
+    split, unseal, shown = config.eval.split, config.eval.unseal, config.prompt.names_in_braces
+    data = load_evaluation(config.data, reward, split, unseal, objects.data, past, shown)
+    if stored:
+        own = subjects[0] if config.model.name == str(stored.folder.path) else _open(str(stored.folder.path), None)
+        check_unchanged(stored, config, reward, objects.data, data, own.folder, own.history)
+    return replace(data, dev=data.dev[: config.eval.limit])
+
+
+def _without_trained(
+    config: Config, data: Dataset[Problem], subjects: Sequence[_Subject]
+) -> tuple[Dataset[Problem], int | None]:
+    """With the count of problems that either model was trained on, or None if rlvr has trained neither."""
+    if not any(subject.history.stages for subject in subjects):
+        return data, None
+    trained = reduce(or_, (subject.history.trained for subject in subjects))
+    unseen = [problem for problem in data.dev if not trained.find(problem)]
+    count, kept = len(data.dev) - len(unseen), config.eval.split == "train"
+    if not (unseen or kept):
+        raise UserError(
+            f"The model was trained on all {count} of these problems, so its score would say nothing about new ones. "
+            "Give others with data.path or data.dev_path, or add eval.split=train to score these."
+        )
+    if count:
+        fate = "They are scored too." if kept else "They are left out; eval.split=train would score them."
+        warn(f"The model was trained on {count} of these {len(data.dev)} problems. {fate}")
+    return data if kept else replace(data, dev=unseen), count
+
+
+def _row(prompt: Prompt) -> tuple[str, str]:
+    return prompt.problem.origin, prompt.problem.text
 
 
 def _labels(prompts: Sequence[Prompt], column: str) -> list[str]:
@@ -124,17 +164,13 @@ def _labels(prompts: Sequence[Prompt], column: str) -> list[str]:
     return ["" if value is None else str(value).strip() for value in values]
 
 
-def _unseal(config: Config, subjects: Sequence[_Subject], sealed: frozenset[str], output: RunFolder) -> int:
-    """How many of the problems are sealed, here or in a checkpoint's run. It is recorded before any is sampled."""
-    runs = list(dict.fromkeys(subject.run for subject in subjects if subject.run))
-    sealed = sealed.union(*(run.read_sealed() for run in runs))
-    hits = [each.problem for each in subjects[0].prompts if identity(each.problem.text) in sealed]
-    if hits and not config.eval.unseal:
-        raise UserError(
-            f"{hits[0].origin} was sealed when this model was trained, as were {len(hits) - 1} more of these "
-            "problems. If this is the final test, add eval.unseal=true; it will be recorded."
-        )
+def _unseal(config: Config, subjects: Sequence[_Subject], seal: ProblemSet, output: RunFolder) -> int:
+    """How many of the problems are sealed. It is recorded before any is sampled, in every run that is at hand."""
+    hits = [prompt for prompt in subjects[0].prompts if seal.find(prompt.problem)]
     if hits:
+        named = [open_run(config.eval.run)] if config.eval.run else []
+        homes = [run.folder for subject in subjects for run, _ in runs_at_hand(subject.folder.path)]
+        runs = list({run.path.resolve(): run for run in (*homes, *named)}.values())
         record = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "models": [subject.folder.name for subject in subjects],
@@ -148,22 +184,19 @@ def _unseal(config: Config, subjects: Sequence[_Subject], sealed: frozenset[str]
     return len(hits)
 
 
-def _trained_on(config: Config, subject: _Subject) -> int | None:
-    """Warns of what would make a checkpoint's score mislead. Returns how many of the problems its run sampled."""
-    if subject.run is None:
-        return None
-    if subject.run.read_settings().get("prompt") != as_settings(config)["prompt"]:
-        warn(f"{subject.folder.name} was trained with another prompt. To use it, add eval.run={subject.run.path}.")
-    seen = {identity(str(record.get("problem"))) for record in subject.run.stream(ROLLOUTS)}
-    if count := sum(identity(each.problem.text) in seen for each in subject.prompts):
-        warn(f"The run of {subject.folder.name} trained on {count} of these {len(subject.prompts)} problems.")
-    return count
+def _warn_of_other_settings(config: Config, reward: Composite, subject: _Subject) -> None:
+    for stage in subject.history.stages[-1:]:
+        if (prompt := as_settings(config)["prompt"]) | stage.prompt != prompt:
+            warn(f"{subject.folder.name} was trained with another prompt than the one that it is given here.")
+        if stage.reward["name"] != reward.contract["name"]:
+            trained, scored = (excerpt(str(own.get("path", own["name"]))) for own in (stage.reward, reward.contract))
+            warn(f"{subject.folder.name} was trained under the reward {trained}, and is scored under {scored}.")
 
 
 def _roll_out(
-    config: Config, subject: _Subject, reward: Composite, device: torch.device, dtype: torch.dtype
+    config: Config, subject: _Subject, samples: int, reward: Composite, device: torch.device, dtype: torch.dtype
 ) -> list[Group]:
-    folder, samples = subject.folder, config.eval.samples
+    folder = subject.folder
     wanted = cache_shape(config, subject.prompts, len(subject.prompts), samples)
     cache_gib = evaluation_cache_gib(config.rollout, folder.spec, device, dtype, wanted)
     room = capacity(wanted, folder.spec, device, dtype, cache_gib)

@@ -1,5 +1,6 @@
 """Everything about a run that can be settled, or refused, before any weight is loaded."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -11,8 +12,9 @@ import torch
 from rlvr.algo.advantages import AdvantageFunction, group_advantages
 from rlvr.algo.custom import custom_advantages, custom_loss
 from rlvr.algo.losses import LossFunction, policy_loss
-from rlvr.config import Config
+from rlvr.config import Config, flatten
 from rlvr.config.outputs import RunConfig
+from rlvr.config.schema import as_settings
 from rlvr.console import say, warn
 from rlvr.data.dataset import Dataset, load_dataset
 from rlvr.data.prompts import training_prompts
@@ -22,23 +24,30 @@ from rlvr.engine.footprint import Footprint
 from rlvr.engine.memory import Sizes, choose_sizes
 from rlvr.errors import UserError
 from rlvr.hardware import computing_on, pick_device, pick_dtype
-from rlvr.models.folder import ModelFolder, content_sha256, open_model
+from rlvr.models.folder import ModelFolder, content_sha256
+from rlvr.models.loaded import LoadedModel
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward
 from rlvr.rollout import cache_shape
-from rlvr.runs.claim import START, write_start
+from rlvr.runs.claim import write_start
 from rlvr.runs.folder import RunFolder
-from rlvr.runs.manifest import data_record, describe_machine, new_manifest, resumed_manifest, targets_record
+from rlvr.runs.history import History, Ledger, Stage, loaded_history
+from rlvr.runs.manifest import describe_machine, new_manifest, resumed_manifest, warn_of_new_setup
+from rlvr.runs.reading import check_inputs, inputs_record, past_of
 from rlvr.runs.records import verified_rollouts
+from rlvr.runs.rescoring import check_scores
 from rlvr.runs.resume import Resume, find_resume
+from rlvr.runs.settings import comparable
+from rlvr.runs.start import current_model, starting_model
 from rlvr.types import Group, Objects, Prompt
-from rlvr.user_code import UserFunction, find_function
+from rlvr.user_code import UserFunction, find_function, project_modules
 
 Command = Literal["train", "sft", "probe"]
 
 
 @dataclass(frozen=True)
 class Plan:
+    run_id: str
     command: Command
     config: Config
     objects: Objects
@@ -47,6 +56,7 @@ class Plan:
     device: torch.device
     dtype: torch.dtype
     folder: ModelFolder  # the checkpoint, when a run resumes from one
+    history: History  # of that folder
     reference: ModelFolder | None  # the starting model, under a KL term
     reward: Composite
     advantage_function: AdvantageFunction
@@ -54,11 +64,24 @@ class Plan:
     code: Mapping[str, Any]  # identifies those three
     data: Dataset[Prompt]
     targets: Sequence[Group]  # of rlvr sft
+    inputs: Mapping[str, Any]  # identifies those two
     sizes: Sizes
 
     @property
     def evaluates(self) -> bool:
         return bool(self.config.eval.every and self.data.dev)
+
+    def ledger(self) -> Ledger:
+        stage = Stage(
+            run_id=self.run_id,
+            command=self.command,
+            step=0,
+            prompt=as_settings(self.config)["prompt"],
+            max_new_tokens=self.config.rollout.max_new_tokens,
+            reward=self.reward.contract,
+            sealed=tuple(self.data.seal.origins),
+        )
+        return Ledger(self.history, stage, (prompt.problem.text for prompt in self.data.train))
 
     def write_folder(self, run: RunFolder, backend: Mapping[str, object]) -> dict[str, Any]:
         """Begin the run in its folder, or take the folder back to the step that it resumes at. Returns the manifest."""
@@ -72,10 +95,12 @@ class Plan:
             "sizes": asdict(self.sizes),
             **backend,
         }
+        entry, dropped = {**setup, **self.code, **self.inputs}, self.data.dropped
         if self.resume:
-            manifest = resumed_manifest(self.resume, config, setup, self.code)
+            warn_of_new_setup(self.resume, setup)
+            manifest = resumed_manifest(self.resume, config, entry, self.config.reward.allow_change, dropped)
         else:
-            manifest = new_manifest(self.command, config, setup, self.code, self.folder, self.data, self.targets)
+            manifest = new_manifest(self.run_id, self.command, config, entry, self.folder, self.history, dropped)
         run.write(config, manifest, self.data.sealed)
         if self.resume:
             self.resume.go_back()
@@ -89,12 +114,16 @@ def plan_run(command: Command, config: Config, objects: Objects, run: RunFolder,
             "Training evaluates on the development set only. Leave eval.split and eval.unseal to rlvr eval."
         )
     resume = ranks.together(lambda: find_resume(run, command, config) if run.started else None)
+    run_id = resume.checkpoints.run_id if resume else ranks.lead(lambda: uuid.uuid4().hex[:12])
     device = ranks.together(lambda: pick_device(ranks.device or config.device))
     with computing_on(device):
         reward = ranks.together(lambda: open_reward(config, objects.code))
         if not resume and (write := objects.models.get(config.model.name)):
-            ranks.lead(lambda: write_start(run, write))
-        return ranks.together(lambda: _plan(command, config, objects, run, ranks, resume, device, reward))
+            history = loaded_history(write) if isinstance(write, LoadedModel) else History()
+            ranks.lead(lambda: write_start(run, write, history))
+        plan = ranks.together(lambda: _plan(run_id, command, config, objects, run, ranks, resume, device, reward))
+    ranks.check_same(lambda: _fingerprints(plan))
+    return plan
 
 
 def announce(plan: Plan) -> None:
@@ -103,6 +132,10 @@ def announce(plan: Plan) -> None:
     processes = f", in {plan.ranks.size} processes" if plan.ranks.size > 1 else ""
     say(f"Model: {plan.folder.name}, in {machine['dtype']} on {machine['device_name']}{processes}")
     say(f"Problems: {len(data.train)} for training, {len(data.dev)} for development, {len(data.sealed)} sealed")
+    if inherited := plan.history.before(plan.run_id).stages:
+        say(f"The model was trained by {len(inherited)} earlier run(s), and what they sealed stays sealed")
+        if (prompt := as_settings(plan.config)["prompt"]) | inherited[-1].prompt != prompt:
+            say("The model was last trained with another prompt")
     if data.dropped:
         warn(f"Rows left out: {len(data.dropped)}, listed in a run's manifest.json. The first is {data.dropped[0]}.")
     if plan.config.train.prompts_per_step < plan.ranks.size:
@@ -112,6 +145,7 @@ def announce(plan: Plan) -> None:
 
 
 def _plan(
+    run_id: str,
     command: Command,
     config: Config,
     objects: Objects,
@@ -124,17 +158,17 @@ def _plan(
     dtype = pick_dtype(config.model.dtype, device)
     advantages, loss, functions = _algorithm(command, config, objects)
     code = {"reward": reward.contract, **({"functions": functions} if functions else {})}
-    # A preset may take long to download, so it comes after the model.
-    problems = load_dataset(config.data, reward, objects.data) if config.data.path else None
-    start = run.path / START if config.model.name in objects.models else None
-    folder = _current_model(config, resume, start)
+    # A mistake in a file is named before a model is fetched, while a preset may take longer to download than that.
+    early = config.data.path and not resume and not Path(config.model.name).is_dir()
+    load = partial(load_dataset, config.data, reward, objects.data, shown=config.prompt.names_in_braces)
+    problems = load() if early else None
+    folder, history = current_model(config, objects, run, resume)
     reference = None
     if config.loss.kl and command != "sft":
-        reference = _starting_model(config, resume, start) if resume else folder
-    data = training_prompts(config, problems or load_dataset(config.data, reward, objects.data), folder)
-    if resume:
-        resume.check_same(data_record(config, data))
-        resume.check_code(code, config.reward.allow_change)
+        reference = starting_model(config, objects, run, resume)[0] if resume else folder
+    if problems is None or history.stages:
+        problems = load(past_of(history.before(run_id), resume.stored if resume else None))
+    data = training_prompts(config, problems, folder)
 
     count = ranks.most(config.train.prompts_per_step)
     targets: Sequence[Group] = ()
@@ -144,17 +178,21 @@ def _plan(
         targets, dropped = build_targets(config, data, folder, reward, sampled)
         data, longest = replace(data, dropped=dropped), max(each.rollouts[0].completion.sampled for each in targets)
         training = replace(training, rows=count, suffix_span=longest)
-        if resume:
-            resume.check_same(targets_record(targets))
+    inputs = inputs_record(config, data, folder, targets)
+    if resume:
+        resume = replace(resume, reread=check_inputs(resume.stored, inputs, data, folder))
+        resume.stored.check_code(code, config.reward.allow_change)
+        check_scores(resume.stored, resume.step, config, reward, data.train)
     evaluation = None
     if command == "probe":
         evaluation = cache_shape(config, data.train, config.probe.problems, config.probe_samples)
     elif config.eval.every and data.dev:
-        evaluation = cache_shape(config, data.dev, ranks.most(len(data.dev)), config.eval.samples)
+        evaluation = cache_shape(config, data.dev, ranks.most(len(data.dev)), data.samples(config.eval.samples))
     footprint = Footprint(folder.spec, device, dtype, config.optim.master_weights, reference is not None)
-    before = resume.latest["sizes"] if resume else None
+    before = resume.stored.latest("sizes") if resume else None
     sizes = choose_sizes(config.rollout, config.train, footprint, training, evaluation, before)
     return Plan(
+        run_id=run_id,
         command=command,
         config=config,
         objects=objects,
@@ -163,6 +201,7 @@ def _plan(
         device=device,
         dtype=dtype,
         folder=folder,
+        history=history,
         reference=reference,
         reward=reward,
         advantage_function=advantages,
@@ -170,6 +209,7 @@ def _plan(
         code=code,
         data=data,
         targets=targets,
+        inputs=inputs,
         sizes=sizes,
     )
 
@@ -194,21 +234,13 @@ def _algorithm(
     )
 
 
-def _starting_model(config: Config, resume: Resume | None, start: Path | None) -> ModelFolder:
-    """`start` is where the run keeps a model that was given to it as an object."""
-    if start is None:
-        return open_model(config.model.name, resume.manifest["model"]["commit"] if resume else config.model.revision)
-    if not start.is_dir():
-        raise UserError(f"{start} is missing, and this resume needs the starting model. Restore it.")
-    return replace(open_model(str(start)), name=config.model.name)
-
-
-def _current_model(config: Config, resume: Resume | None, start: Path | None) -> ModelFolder:
-    if resume:
-        first = resume.manifest["model"]
-        source = start or Path(first["name"])
-        if first["sha256"] and source.is_dir():  # a checkpoint can do without it, but not contradict it
-            resume.check_same({"model": {**first, "sha256": content_sha256(source)}})
-        if resume.step:
-            return open_model(str(resume.checkpoints.path(resume.step)))
-    return _starting_model(config, resume, start)
+def _fingerprints(plan: Plan) -> dict[str, Any]:
+    """What all ranks must have in common. Each machine reads its own copy of every file."""
+    inputs = {key: value for key, value in plan.inputs.items() if key != "data_sources"}
+    models = {
+        name: folder.commit or content_sha256(folder.path)
+        for name, folder in (("model", plan.folder), ("starting model", plan.reference))
+        if folder
+    }
+    modules = {f"the module {name}": digest for name, digest in project_modules().items()}
+    return {**comparable(plan.config), **flatten({**inputs, **plan.code}), **models, **modules}

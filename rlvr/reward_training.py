@@ -3,6 +3,7 @@
 import json
 import math
 import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -13,17 +14,22 @@ from tempfile import TemporaryDirectory
 import torch
 
 from rlvr.config import Config
+from rlvr.config.schema import as_settings
 from rlvr.console import say
 from rlvr.data import preferences
 from rlvr.data.preferences import Contest, pair_accuracy, scored, scored_by
 from rlvr.data.problems import identity
-from rlvr.errors import UserError, first_line, impossible
+from rlvr.errors import UserError, impossible
 from rlvr.hardware import free_bytes, pick_device
 from rlvr.rewards.judges.reading import load_judge
 from rlvr.rewards.judges.reward_model import Scorer
-from rlvr.runs.checkpoints import Checkpoints
+from rlvr.runs.checkpoints import Checkpoints, model_path
+from rlvr.runs.checksums import write_record
 from rlvr.runs.folder import ROLLOUTS, RunFolder
+from rlvr.runs.history import History, Ledger, Stage, open_checked
 from rlvr.runs.records import stored_group
+from rlvr.runs.shapes import RolloutLine
+from rlvr.runs.stored import StoredRun
 
 _BYTES_TO_TRAIN = 12  # a parameter, beside its weight: a gradient and two moments in float32
 
@@ -51,9 +57,12 @@ def train_reward_model(run: RunFolder, config: Config, recipe: Recipe) -> dict[s
     training, held_out = preferences.split(_contests(run))
     output.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".saving-", dir=output.parent) as scratch:
-        scorer = _untrained(recipe.model or _newest_checkpoint(run), config, pick_device(recipe.device))
+        name = model_path(recipe.model) if recipe.model else _newest_checkpoint(run)
+        history = _history(name)
+        scorer = _untrained(name, config, pick_device(recipe.device))
         for contest in (*training, *held_out):
-            if cause := scorer.fault(contest.problem):
+            sealed = history.sealed.find(contest.problem)
+            if cause := f"the problem is sealed ({sealed})" if sealed else scorer.fault(contest.problem):
                 raise UserError(f"{contest.problem.origin}: {cause}. Choose another --model.")
         say(f"Training {scorer.folder.name} on {_size(training)}; holding out {_size(held_out)}")
         _fit(scorer, training, recipe, lr)
@@ -69,6 +78,7 @@ def train_reward_model(run: RunFolder, config: Config, recipe: Recipe) -> dict[s
         }
         origin = {"run_id": run.read_manifest()["run_id"], "epochs": recipe.epochs, "lr": lr, "seed": recipe.seed}
         scorer.save(Path(scratch, "model"), preferences.threshold(seen), {**origin, **summary})
+        _leave_history(Path(scratch, "model"), history, run, config, training)
         Path(scratch, "model").rename(output)
     say(
         "Held-out pair accuracy {pair_accuracy:.3f}, against {training_pair_accuracy:.3f} in training. "
@@ -80,13 +90,9 @@ def train_reward_model(run: RunFolder, config: Config, recipe: Recipe) -> dict[s
 
 
 def _contests(run: RunFolder) -> list[Contest]:
-    try:
-        groups = groupby(run.stream(ROLLOUTS), lambda record: (record["step"], record["group"]))
-        found = list(preferences.contests(stored_group(list(records)) for _, records in groups))
-        problems = _problems(found)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{run.path / ROLLOUTS} has a damaged line ({first_line(error)}). Restore it.") from error
-    if problems < 2:
+    groups = groupby(run.stream(ROLLOUTS, RolloutLine), lambda record: (record["step"], record["group"]))
+    found = list(preferences.contests(stored_group(list(records)) for _, records in groups))
+    if (problems := _problems(found)) < 2:
         raise UserError(
             f"A reward model needs groups with both a pass and a failure, on two problems or more, and {run.path} has "
             f"them on {problems}. Give a run whose mixed_groups are above 0."
@@ -95,10 +101,33 @@ def _contests(run: RunFolder) -> list[Contest]:
 
 
 def _newest_checkpoint(run: RunFolder) -> str:
-    checkpoints = Checkpoints(run, run.read_manifest()["run_id"])
-    if not (steps := [step for step in checkpoints.steps() if checkpoints.record(step)]):
+    if not (newest := Checkpoints(run, run.read_manifest()["run_id"]).newest()):
         raise UserError(f"{run.path} has no checkpoint to start from. Name a model with --model.")
-    return str(checkpoints.path(steps[-1]))
+    return str(newest)
+
+
+def _history(name: str) -> History:
+    try:
+        return open_checked(name)[1]
+    except UserError as error:
+        raise UserError(str(error).replace("model.name=", "--model=")) from error
+
+
+def _leave_history(folder: Path, history: History, run: RunFolder, config: Config, trained: Sequence[Contest]) -> None:
+    """A reward model is a checkpoint too: its bytes are checked when it is loaded, and it may be trained further."""
+    stage = Stage(
+        run_id=uuid.uuid4().hex[:12],
+        command="reward-model",
+        step=0,
+        prompt=as_settings(config)["prompt"],
+        max_new_tokens=config.rollout.max_new_tokens,
+        reward=run.read_manifest()["reward"],
+        sealed=tuple(StoredRun(run, run.read_manifest()).sealed()),
+    )
+    problems = [contest.problem.text for contest in trained]
+    (ledger := Ledger(history, stage, problems)).add(problems)
+    ledger.history(stage.step).write(folder)
+    write_record(folder, {"step": stage.step, "run_id": stage.run_id})
 
 
 def _untrained(name: str, config: Config, device: torch.device) -> Scorer:

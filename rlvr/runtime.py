@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 from rlvr.algo.curriculum import PromptSampler
@@ -18,6 +19,7 @@ from rlvr.monitor.metrics import by_problem, eval_metrics
 from rlvr.plan import Plan
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
 from rlvr.runs.checkpoints import RunState
+from rlvr.runs.history import remember
 from rlvr.types import Prompt, Record
 
 
@@ -31,9 +33,11 @@ class Runtime:
             policy.read(optimizer.masters)
         problems = len(plan.targets if supervised else plan.data.train)
         prompts = PromptSampler(problems, config.train, config.rollout.group_size, config.seed, config.data.shuffle)
-        self.state = RunState(0, policy, optimizer, prompts)
+        self.state = RunState(0, policy, optimizer, prompts, plan.ledger())
         if plan.resume and plan.resume.step:
             plan.resume.checkpoints.restore(plan.resume.step, self.state)
+            if plan.resume.rows_renumbered:  # the curriculum's tallies would go to the wrong problems
+                self.state.prompts = replace(self.state.prompts, tallies={})
         self.learner = Learner(
             policy,
             optimizer,
@@ -58,7 +62,8 @@ class Runtime:
     def evaluate(self) -> Record:
         """With the same random numbers at every step, so that differences between steps are the model's."""
         config, prompts, step = self.plan.config, self.plan.data.dev, self.state.step
-        worker = self.worker("eval", prompts, len(prompts), config.eval.samples, config.eval_temperature)
+        samples = self.plan.data.samples(config.eval.samples)
+        worker = self.worker("eval", prompts, len(prompts), samples, config.eval_temperature)
         groups, _ = worker.roll_out(prompts, (config.seed, "eval"), step=step)
         return {"step": step, **eval_metrics(groups), **by_problem(groups)}
 
@@ -87,7 +92,8 @@ def open_runtime(plan: Plan) -> Iterator[Runtime]:
         loaded = stack.enter_context(model.lent()) if isinstance(model, LoadedModel) else None
         runtime = plan.ranks.together(lambda: _ready(plan))
         if loaded:
-            policy = runtime.state.policy
+            policy, state = runtime.state.policy, runtime.state
+            stack.callback(lambda: remember(loaded, state.ledger.history(state.step)))
             loaded.share(policy.in_transformers(policy.parameters()))
             if loaded.dtype.itemsize > plan.dtype.itemsize:  # it has room for the digits that only the masters hold
                 stack.callback(loaded.share, policy.in_transformers(runtime.state.optimizer.masters))

@@ -1,7 +1,7 @@
 """All that surrounds a training loop: starting or resuming the run, and when to evaluate, save and stop."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from rlvr.config import Config
 from rlvr.distributed import join_ranks
@@ -11,11 +11,15 @@ from rlvr.monitor.logger import open_logger
 from rlvr.monitor.trackers.client import check_installed
 from rlvr.plan import Command, announce, plan_run
 from rlvr.runs.claim import claim
+from rlvr.runs.folder import METRICS
+from rlvr.runs.health import Health, check_finite
 from rlvr.runs.recorder import Recorder
-from rlvr.runs.stopping import StopSignals
+from rlvr.runs.stopping import StopSignals, interruptible
 from rlvr.runtime import Runtime, open_runtime
 from rlvr.types import Objects, Record
 from rlvr.user_code import Call, name_of
+
+_STEPS_RECALLED = 100  # by a resumed run's check of its health
 
 
 class Session:
@@ -24,31 +28,36 @@ class Session:
     def __init__(self, runtime: Runtime, recorder: Recorder, signals: StopSignals) -> None:
         self._runtime, self._plan, self._state = runtime, runtime.plan, runtime.state
         self.recorder, self._signals = recorder, signals
-        self._stop_asked = False
+        self._stop_asked, self._updates = False, self._count_updates()
+        step, lead = self._state.step, self._plan.ranks.lead
+        recent = lead(lambda: list(recorder.run.between(METRICS, step - _STEPS_RECALLED, step)))
+        self._health = Health(recent, gap_corrected=bool(self._plan.config.loss.importance_cap))
+
+    @property
+    def between_steps(self) -> bool:
+        """Whether the weights are still those of the last step that was recorded."""
+        return self._count_updates() == self._updates
 
     def remaining_steps(self) -> Iterator[int]:
         self._close_step()  # a kill may have cut this short
         while self._state.step < self._plan.config.train.steps and not self._stop_asked:
             self._signals.check()
             yield self._state.step + 1
-        self.recorder.save(self._state)
+        (self.recorder.finish_early if self._stop_asked else self.recorder.save)(self._state)
         self._signals.check()  # or a sweep would go on to its next run
 
-    @contextmanager
-    def abandonable(self) -> Iterator[None]:
+    def abandonable(self) -> AbstractContextManager[None]:
         """Around work that changes neither the weights nor the logs."""
-        try:
-            with self._signals.safe():
-                yield
-        except Exception as error:
-            if is_out_of_memory(error) and self._plan.ranks.size == 1:  # other ranks would not know to join in
-                self.recorder.save(self._state)
-            raise
+        return self._signals.safe()
 
     def record(self, metrics: Record, rollouts: Iterable[Record]) -> None:
         """Ends a step: it is logged, saved and evaluated as far as each is due, and shown to the callbacks."""
+        state, rollouts = self._state, list(rollouts)
+        check_finite(metrics, state.optimizer.masters.values())
         logged = self.recorder.step(metrics, rollouts)
-        self._state.step = metrics["step"]
+        self._health.check(metrics, last=metrics["step"] == self._plan.config.train.steps)
+        state.ledger.add(rollout["problem"] for rollout in rollouts)
+        state.step, self._updates = metrics["step"], self._count_updates()
         self._close_step()
         self._stop_asked = self._plan.ranks.lead(lambda: self._call_back(logged))
 
@@ -66,6 +75,11 @@ class Session:
             self.recorder.evaluation(record, self._state)
         self.recorder.prune(self._state)
 
+    def _count_updates(self) -> tuple[int, float]:
+        """Rounds of problems dealt, and steps of the optimiser."""
+        moments = next(iter(self._state.optimizer.state_dict().values()), {})
+        return self._state.prompts.drawn, float(moments.get("step", 0))
+
     def _call_back(self, metrics: Record) -> bool:
         """Only true asks for a stop. A callback that ends in `file.write(...)` returns a count."""
         replies = [
@@ -81,7 +95,8 @@ def open_session(command: Command, config: Config, objects: Objects) -> Iterator
     ranks = join_ranks(config.device)
     with ExitStack() as stack:
         run = ranks.lead(lambda: stack.enter_context(claim(config.run.dir, resume=config.resume is not None)))
-        plan = plan_run(command, config, objects, run, ranks)
+        with interruptible():
+            plan = plan_run(command, config, objects, run, ranks)
         ranks.lead(lambda: announce(plan))
         runtime = stack.enter_context(open_runtime(plan))
         signals = stack.enter_context(StopSignals(ranks))
@@ -89,8 +104,12 @@ def open_session(command: Command, config: Config, objects: Objects) -> Iterator
         manifest = ranks.lead(lambda: plan.write_folder(run, runtime.backend.record))
         logger = ranks.here_if_main(lambda: stack.enter_context(open_logger(run, runtime.state.step)))
         recorder = Recorder(run, manifest, config.checkpoint.keep, runtime.state.step, logger, ranks)
+        session = Session(runtime, recorder, signals)
         try:
-            yield runtime, Session(runtime, recorder, signals)
-        except (Stopped, RewardError):
-            recorder.save(runtime.state, announced=True)
+            yield runtime, session
+        except (Stopped, RewardError, MemoryError, RuntimeError) as error:
+            # Only one rank meets a lack of memory, and the others would not know to join in a save.
+            short = is_out_of_memory(error) and ranks.size == 1 and session.between_steps
+            if short or isinstance(error, Stopped | RewardError):
+                recorder.save(runtime.state, announced=True)
             raise

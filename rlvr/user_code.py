@@ -7,19 +7,23 @@ import numbers
 import pkgutil
 import reprlib
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 from rlvr.errors import MissingObject, RewardError, UserError, first_line
 from rlvr.types import OBJECT, Verdict
 
 MAX_REWARD = 1e12  # far beyond any scale that is meant, and its square is still a float32
+# Raises a signal again that the user's code has caught, so that neither its reply is used nor further calls are made.
+AFTER_EACH_CALL: ContextVar[Callable[[], None]] = ContextVar("after_each_call", default=lambda: None)
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,9 @@ def _imported(key: str, path: str) -> Callable[..., Any]:
         sys.path.append(str(Path.cwd()))
     try:
         found = pkgutil.resolve_name(path)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         raise UserError(
             f"{key}={path} cannot be imported: {type(error).__name__}: {first_line(error)}. "
             "Name it as module.name, with the module installed or in the working directory."
@@ -98,13 +104,17 @@ class Call:
     def explained(self) -> Iterator[None]:
         try:
             yield
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
         except BaseException as error:  # `sys.exit` and a cancelled task are failures too
+            signalled = isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
+            if signalled or isinstance(error, GeneratorExit):
+                raise
             raise RewardError(
                 f"{self.name} raised {type(error).__name__} ({first_line(error)}){_place(error)} on {self.case}. "
                 "Fix it, then resume."
             ) from error
+        finally:
+            if threading.current_thread() is threading.main_thread():  # signals are raised nowhere else
+                AFTER_EACH_CALL.get()()
 
     def refusal(self, value: object, wanted: str) -> RewardError:
         return RewardError(
@@ -181,6 +191,28 @@ def _module_hash(path: str, function: object) -> str:
     named = [name for end in range(len(parts)) if (name := ".".join(parts[:end])) in sys.modules][-1:]
     digest = hashlib.sha256()
     for name in sorted({*named, getattr(function, "__module__", None) or "builtins"} & sys.modules.keys()):
-        with suppress(OSError, TypeError):
-            digest.update(inspect.getsource(sys.modules[name]).encode())
+        digest.update(_source_as_imported(sys.modules[name]))
     return digest.hexdigest()[:16]
+
+
+def _source_as_imported(module: ModuleType) -> bytes:
+    """A sweep imports a module once, so its file may since have been edited. Only a reload renews `__spec__`."""
+    kept = vars(getattr(module, "__spec__", None) or module)
+    if "rlvr_source" not in kept:
+        try:
+            kept["rlvr_source"] = inspect.getsource(module).encode()
+        except (OSError, TypeError):
+            return b""
+    return kept["rlvr_source"]
+
+
+def project_modules() -> dict[str, str]:
+    """A hash of each imported module that lies in the working directory and is no installed library."""
+    files = {
+        name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if inspect.ismodule(module)
+    }
+    return {
+        name: hashlib.sha256(_source_as_imported(sys.modules[name])).hexdigest()[:16]
+        for name, file in files.items()
+        if file and Path(file).is_relative_to(Path.cwd()) and not file.startswith((sys.prefix, sys.base_prefix))
+    }

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import chdir
 
 import pytest
 import torch
@@ -25,13 +26,14 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-def two_ranks(arguments, signals=({}, {})):
-    """Their exit codes."""
+def two_ranks(arguments, signals=({}, {}), folders=(".", ".")):
+    """Their exit codes. Each works in its folder, and leaves its messages in the file `errors` there."""
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-    processes = [
-        killable.start(arguments, own, {**job, "RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"})
-        for rank, own in enumerate(signals)
-    ]
+    processes = []
+    for rank, (own, folder) in enumerate(zip(signals, folders, strict=True)):
+        environment = {**job, "RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1", "ERRORS": "errors"}
+        with chdir(folder):
+            processes.append(killable.start(arguments, own, environment))
     for process in processes:
         process.join(120)
         process.kill()
@@ -95,3 +97,20 @@ def test_a_reward_that_fails_on_one_rank_saves_and_stops_both(overrides, tmp_pat
     reward = "reward.function=tests.rewards.examples.fails_on_the_third_problem"
     assert two_ranks([*overrides, reward, "data.shuffle=false", "train.prompts_per_step=2", "run.dir=run"]) == [1, 1]
     assert tiny.saved_steps(tmp_path / "run") == [1]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "named"),
+    [("data.csv", "problem,answer\n1 + 2,3\n", "data.train.sha256"), ("worth.py", "DIGIT = 2", "the module worth")],
+)
+def test_processes_with_different_files_are_refused(overrides, tmp_path, file, content, named):
+    files = {"data.csv": "problem,answer\n1 + 1,2\n", "worth.py": "DIGIT = 1"}
+    files["paid.py"] = "import worth\ndef reward(response, task): return worth.DIGIT * response[:1].isdigit()"
+    for node, own in (("a", files), ("b", files | {file: content})):
+        (tmp_path / node).mkdir()
+        for name, text in own.items():
+            (tmp_path / node / name).write_text(text)
+    arguments = [*overrides, "data.path=data.csv", "reward.function=paid.reward", f"run.dir={tmp_path / 'run'}"]
+    assert two_ranks(arguments, folders=[tmp_path / "a", tmp_path / "b"]) == [1, 1]
+    assert all(named in (tmp_path / node / "errors").read_text() for node in "ab")
+    assert not (tmp_path / "run").exists()

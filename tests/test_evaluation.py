@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 from statistics import fmean
 
@@ -116,3 +117,42 @@ def test_sealed_problems_are_sampled_only_when_unsealed_and_that_is_recorded(tra
 def test_a_mistake_is_named_and_leaves_nothing_behind(evaluate, mistake, message):
     assert message in evaluate(mistake, status=1)
     assert not Path("checkpoints").exists()
+
+
+def test_copies_of_a_problem_are_more_samples_of_it_and_narrow_no_interval(evaluate, train):
+    once = tiny.write_problems(Path("once.jsonl"), 3, start=50)
+    Path("often.jsonl").write_text(once.read_text() * 32)
+    single, repeated = evaluate("data.path=once.jsonl"), evaluate("data.path=often.jsonl")
+    assert (repeated["problems"], repeated["samples"]) == (3, 32)
+    assert all(repeated[key] == pytest.approx(single[key]) for key in ("accuracy", "accuracy_low", "accuracy_high"))
+    during = tiny.read_log(train("data.dev_path=often.jsonl", "train.steps=1"), "evals")[0]
+    assert (during["problems"], during["samples"]) == (3, 32)
+
+
+def test_the_development_set_is_scored_if_there_is_one_and_the_split_is_named(evaluate):
+    tiny.write_problems(Path("dev.jsonl"), 3, start=50)
+    for changes, expected in ((["data.dev_path=dev.jsonl"], ("dev", 3)), ([], ("all", 12))):
+        summary = evaluate(*changes)
+        assert (summary["split"], summary["problems"]) == expected
+
+
+def test_a_run_is_not_scored_once_its_files_have_changed(train, evaluate, tmp_path):
+    tiny.write_problems(Path("dev.jsonl"), 3, start=50)
+    tiny.write_problems(Path("test.jsonl"), 3, start=90)
+    run, other = train("data.dev_path=dev.jsonl", "data.sealed=test.jsonl"), train("seed=1", name="other")
+
+    def refused(file, text):
+        before = file.read_text()
+        file.write_text(text)
+        message = evaluate(f"eval.run={run}", base=[], status=1)
+        file.write_text(before)
+        return message
+
+    dev = Path("dev.jsonl").read_text()
+    assert "data.dev.sha256 was" in refused(Path("dev.jsonl"), dev.replace('"answer": 1', '"answer": 5'))
+    assert "sealed.txt is not the list" in refused(run / "sealed.txt", "")
+    assert "top_p was 0.9" in refused(run / "config.yaml", (run / "config.yaml").read_text().replace("p: 0.9", "p: 1"))
+    Path("dev.jsonl").write_text(dev.replace(": ", ":"))  # other bytes, and the same problems
+    assert evaluate(f"eval.run={run}", base=[])["problems"] == 3
+    shutil.copytree(other / "step-000004", run / "step-000004", dirs_exist_ok=True)
+    assert "another run's" in evaluate(f"eval.run={run}", base=[], status=1)

@@ -23,4 +23,5 @@ def test_a_stored_run_is_audited_reported_on_evaluated_and_resumed(tmp_path, cap
     assert "Resuming after step 2" in capsys.readouterr().out
     assert all(tiny.read_log("run", log)[: len(old)] == old for log, old in before.items())
     assert main(["audit", "run"]) == main(["eval", "eval.run=run"]) == 0
-    assert "[skip]" not in capsys.readouterr().out
+    skipped = [line for line in capsys.readouterr().out.splitlines() if line.startswith("[skip]")]
+    assert skipped == ["[skip] Prompts and responses are what their token ids spell"]  # it left out special tokens

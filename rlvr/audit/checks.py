@@ -10,19 +10,24 @@ from transformers import AutoModelForCausalLM
 
 from rlvr.algo.custom import custom_advantages
 from rlvr.audit import logs as audit_logs
+from rlvr.audit.logs import Skipped
 from rlvr.config import Config, flatten
 from rlvr.console import say
-from rlvr.data.dataset import Dataset, load_dataset
-from rlvr.data.problems import identity
-from rlvr.data.prompts import training_prompts
+from rlvr.data.dataset import Dataset
+from rlvr.data.overlap import ProblemSet
 from rlvr.errors import MissingObject, UserError, first_line
 from rlvr.models.folder import ModelFolder, open_model
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward
 from rlvr.runs.checkpoints import Checkpoints, provenance
-from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, SEALED, UNSEALINGS, RunFolder
-from rlvr.runs.manifest import data_record, sealed_record
+from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, UNSEALINGS, RunFolder
+from rlvr.runs.history import History, read_history, verify_judges
+from rlvr.runs.reading import check_inputs, inputs_record, load_stored
+from rlvr.runs.records import stored_problem
+from rlvr.runs.rescoring import place
 from rlvr.runs.settings import differences, objects_named, recorded_settings
+from rlvr.runs.stopping import interruptible
+from rlvr.runs.stored import StoredRun
 from rlvr.types import Objects, Prompt
 from rlvr.user_code import find_function
 
@@ -36,7 +41,7 @@ class _NotCheckable(Exception):
 def audit(run: RunFolder, config: Config, objects: Objects) -> int:
     """`config` is the one that the manifest records. Returns the exit status."""
     manifest = run.read_manifest()
-    logs = audit_logs.Logs(run, config, supervised=manifest["command"] == "sft")
+    logs = audit_logs.Logs(StoredRun(run, manifest, "checked"), config)
     stored = _Audit(run, config, objects, manifest, logs)
     checks: dict[str, Callable[[], Iterator[str]]] = {
         "config.yaml is the frozen config": stored.frozen_config,
@@ -52,28 +57,33 @@ def audit(run: RunFolder, config: Config, objects: Objects) -> int:
         "No sealed problem was sampled": stored.sealed,
         "Checkpoints are whole, and the last one reloads": stored.checkpoints_whole,
     }
-    failed = sum(not _holds(claim, check) for claim, check in checks.items())
+    with interruptible():
+        outcomes = [_outcome(claim, check) for claim, check in checks.items()]
+    failed, skipped = outcomes.count("FAIL"), outcomes.count("skip")
     if unsealings := run.records(UNSEALINGS):
         say(f"Evaluations of this run's checkpoints on sealed problems: {len(unsealings)}; see {UNSEALINGS}.")
+    if skipped:
+        say(f"Checks that could not be made, or not in full: {skipped}.")
     say(f"The audit failed {failed} of {len(checks)} checks." if failed else f"The run holds: {stored.extent()}.")
     return int(failed > 0)
 
 
-def _holds(claim: str, check: Callable[[], Iterator[str]]) -> bool:
+def _outcome(claim: str, check: Callable[[], Iterator[str]]) -> str:
     try:
-        faults = list(check())
+        findings = list(check())
     except (_NotCheckable, MissingObject) as cause:
-        say(f"[skip] {claim}\n       {cause}")
-        return True
+        findings = [Skipped(cause)]
     except (UserError, OSError) as error:
-        faults = [f"It cannot be checked: {error}"]
+        findings = [f"It cannot be checked: {error}"]
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        faults = [f"A record is malformed: {type(error).__name__}: {first_line(error)}"]
-    say(f"[{'FAIL' if faults else ' ok '}] {claim}")
+        findings = [f"A record is malformed: {type(error).__name__}: {first_line(error)}"]
+    faults = [finding for finding in findings if not isinstance(finding, Skipped)]
+    notes = dict.fromkeys(finding for finding in findings if isinstance(finding, Skipped))
+    say(f"[{(outcome := 'FAIL' if faults else 'skip' if notes else ' ok ')}] {claim}")
     more = [f"... and {len(faults) - _FAULTS_SHOWN} more"] * (len(faults) > _FAULTS_SHOWN)
-    for fault in (*faults[:_FAULTS_SHOWN], *more):
-        say(f"       {' '.join(fault.splitlines())}")
-    return not faults
+    for line in (*faults[:_FAULTS_SHOWN], *more, *notes):
+        say(f"       {' '.join(line.splitlines())}")
+    return outcome
 
 
 @dataclass
@@ -102,12 +112,13 @@ class _Audit:
                 yield f"{self._checkpoints.path(step).name} was written under another"
 
     def contract(self) -> Iterator[str]:
-        return iter(differences(self._setup_at(self._last_step + 1)["reward"], self._reward.contract))
+        return iter(differences(self.logs.stored.at(self._last_step + 1, "reward"), self._reward.contract))
 
     def counts(self) -> Iterator[str]:
         yield from audit_logs.counts(self.logs, reached=max(self._checkpoints.steps(), default=0))
+        sizes = {entry["data"]["dev"]["problems"] for entry in self.logs.stored.entries if "data" in entry}
         for record in self.run.stream(EVALS):
-            if record["step"] > self._last_step or record["problems"] != self.manifest["data"]["dev"]["problems"]:
+            if record["step"] > self._last_step or record["problems"] not in sizes:
                 yield f"the evaluation at step {record['step']} is not of this run's steps and development set"
 
     def texts(self) -> Iterator[str]:
@@ -135,19 +146,19 @@ class _Audit:
 
     def device(self) -> Iterator[str]:
         for record in self.run.stream(METRICS):
-            if record["device"] != (recorded := self._setup_at(record["step"])["device"]).partition(":")[0]:
+            if record["device"] != (recorded := self.logs.stored.at(record["step"], "device")).partition(":")[0]:
                 yield f"step {record['step']} ran on {record['device']}, and the manifest says {recorded}"
-        used = self._setup_at(self._last_step + 1)["device"]
+        used = self.logs.stored.at(self._last_step + 1, "device")
         if self.config.device != "auto" and not used.startswith(self.config.device):
             yield f"the config asks for {self.config.device}, and the manifest says {used}"
 
     def sealed(self) -> Iterator[str]:
-        identities = self.run.read_sealed()
-        if sealed_record(identities) != self.manifest["sealed"]:
-            yield f"{SEALED} is not the list that the manifest records"
+        """Its ancestors' seals count too."""
+        own = ProblemSet(dict.fromkeys(self.logs.stored.sealed(), "in this run"))
+        seal = own | self._history.sealed if self._checkpoints.steps() else own
         for record in self.run.stream(ROLLOUTS):
-            if identity(record["problem"]) in identities:
-                yield f"{audit_logs.place(record)}: the problem is sealed"
+            if origin := seal.find(stored_problem(record)):
+                yield f"{place(record)}: the problem is sealed ({origin})"
 
     def checkpoints_whole(self) -> Iterator[str]:
         last, checkpoints = self._last_checkpoint, self._checkpoints
@@ -170,9 +181,6 @@ class _Audit:
         devices = " and ".join(dict.fromkeys(each["device_name"] for each in setups))
         return f"{self._last_step} of {self.config.train.steps} steps, on {devices}"
 
-    def _setup_at(self, step: int) -> dict[str, Any]:
-        return [self.manifest, *(each for each in self.manifest["resumes"] if each["step"] < step)][-1]
-
     @cached_property
     def _last_step(self) -> int:
         return max((record["step"] for record in self.run.stream(METRICS)), default=0)
@@ -192,7 +200,12 @@ class _Audit:
         return open_model(str(self._checkpoints.path(self._last_checkpoint)))
 
     @cached_property
+    def _history(self) -> History:
+        return read_history(self._checkpoints.path(self._last_checkpoint))
+
+    @cached_property
     def _reward(self) -> Composite:
+        verify_judges(self.config)
         return open_reward(self.config, self.objects.code)
 
     @cached_property
@@ -200,13 +213,18 @@ class _Audit:
         """The run's data, or why it is not to be had."""
         if {self.config.data.path, self.config.data.dev_path} & {*objects_named(self.config)}:
             raise MissingObject("The data is a Python object that a script gave to the run.")
+        config, stored = self.config, self.logs.stored
         try:
-            data = training_prompts(
-                self.config, load_dataset(self.config.data, self._reward, self.objects.data), self._folder
-            )
+            data = load_stored(stored, self._reward, self.objects.data, self._folder, self._history)
         except MissingObject:
             raise
         except UserError as error:
             return f"The data cannot be loaded: {first_line(error)}."
-        same = data_record(self.config, data)["data"] == self.manifest["data"]
-        return data if same else "The data has changed since the run."
+        now = inputs_record(config, data, self._folder)
+        if now["data"]["train"] == stored.latest("data")["train"]:
+            return data
+        try:
+            check_inputs(stored, now, data, self._folder)
+        except UserError:
+            return "The data has changed since the run."
+        raise _NotCheckable("The run read the data's rows under earlier rules.")

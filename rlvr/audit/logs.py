@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from statistics import mean, stdev
 
 from rlvr.algo.advantages import AdvantageFunction, Returns, group_returns, is_mixed, step_advantages
 from rlvr.algo.curriculum import PromptSampler
-from rlvr.config import Config, flatten
+from rlvr.config import Config
 from rlvr.config.training import LossConfig
 from rlvr.data.prompts import encode_prompt
 from rlvr.errors import excerpt
@@ -17,15 +17,35 @@ from rlvr.models.folder import ModelFolder
 from rlvr.monitor.metrics import batch_metrics
 from rlvr.rewards.composite import Composite
 from rlvr.runs.folder import METRICS, ROLLOUTS, RunFolder
-from rlvr.runs.records import stored_group, stored_problem, stored_rollout, verdict_record
-from rlvr.types import Advantage, Case, Problem, Prompt, Record
+from rlvr.runs.reading import READING
+from rlvr.runs.records import stored_group, stored_problem, stored_rollout
+from rlvr.runs.rescoring import nearly_equal, other_scores, place
+from rlvr.runs.stored import StoredRun
+from rlvr.types import Advantage, Problem, Prompt, Record
+
+
+class Skipped(str):
+    """Among a check's findings: a part of the check that cannot be made, and why. It is no fault."""
 
 
 @dataclass(frozen=True)
 class Logs:
-    run: RunFolder
+    stored: StoredRun
     config: Config
-    supervised: bool  # the rollouts are the targets of rlvr sft
+
+    @property
+    def run(self) -> RunFolder:
+        return self.stored.folder
+
+    @property
+    def supervised(self) -> bool:
+        """Whether the rollouts are the targets of rlvr sft."""
+        return self.stored.manifest["command"] == "sft"
+
+    def read_otherwise(self, step: int) -> bool:
+        """Whether the step was taken under earlier rules of reading, or with prompts that have since changed."""
+        same_prompts = self.stored.at(step, "prompts") == self.stored.latest("prompts")
+        return self.stored.at(step, "reading", 1) < READING or not same_prompts
 
     def steps(self) -> Iterator[list[list[Record]]]:
         """Each step's groups, if it has its metrics; a kill may have left part of one more."""
@@ -33,10 +53,6 @@ class Logs:
         for step, records in groupby(self.run.stream(ROLLOUTS), lambda record: record["step"]):
             if step in logged:
                 yield [list(group) for _, group in groupby(records, lambda record: record["group"])]
-
-
-def place(record: Record) -> str:
-    return f"step {record['step']}, group {record['group']}"
 
 
 def counts(logs: Logs, reached: int) -> Iterator[str]:
@@ -66,11 +82,17 @@ def texts(logs: Logs, folder: ModelFolder) -> Iterator[str]:
             if stored_problem(record) != problem:
                 yield f"{place(record)}: its rollouts are not of one problem"
             if isinstance(prompt, str) or prompt.ids != tuple(record["prompt_ids"]):
-                yield f"{place(record)}: prompt_ids do not spell the problem's prompt"
-            yield from (f"{place(record)}: {fault}" for fault in _completion_faults(record, logs, folder))
+                alike = record["prompt_ids"] == records[0]["prompt_ids"]
+                if logs.read_otherwise(record["step"]) and alike and _states_its_problem(record, folder):
+                    yield Skipped("Some prompts were built under earlier rules. Each holds its problem.")
+                else:
+                    yield f"{place(record)}: prompt_ids do not spell the problem's prompt"
+            for fault in _completion_faults(record, logs, folder):
+                yield fault if isinstance(fault, Skipped) else f"{place(record)}: {fault}"
 
 
 def problems(logs: Logs, train: Sequence[Prompt]) -> Iterator[str]:
+    yield from _on_other_rows(logs)
     for record, due in _with_problems(logs, train):
         if (record["problem"], record["reference"]) != (due.text, due.reference):
             yield f"{place(record)}: the problem or its reference is not that of {due.origin}"
@@ -79,23 +101,23 @@ def problems(logs: Logs, train: Sequence[Prompt]) -> Iterator[str]:
 def rewards(logs: Logs, reward: Composite, train: Sequence[Prompt] | None) -> Iterator[str]:
     """Without `train`, the problems are taken from the log, which has their references but not their rows."""
     size = logs.config.train.prompts_per_step * logs.config.rollout.group_size
+    yield from _on_other_rows(logs) if train else ()
+    yield from _under_other_code(logs, "scores")
     for step, pairs in groupby(_with_problems(logs, train), lambda pair: pair[0]["step"]):
         # A round at a time, as the run scored them: a reward may compare rollouts. Targets were scored one by one.
-        while batch := list(islice(pairs, 1 if logs.supervised else size)):
-            found = [(record, _case(record, problem, reward)) for record, problem in batch]
-            yield from (f"{place(record)}: {case}" for record, case in found if isinstance(case, str))
-            cases = [(record, case) for record, case in found if isinstance(case, Case)]
-            verdicts = reward.score_all([case for _, case in cases], 0 if logs.supervised else step - 1)
-            for (record, _), verdict in zip(cases, verdicts, strict=True):
-                if not _same(verdict_record(verdict), verdict_record(stored_rollout(record).verdict)):
-                    was, now = f"{record['reward']} ({record['reason']})", f"{verdict.reward:g} ({verdict.reason})"
-                    yield f"{place(record)}: {excerpt(record['response'])} has {was}; it scores {now}"
+        while step > logs.stored.steps_under_other_code and (
+            batch := list(islice(pairs, 1 if logs.supervised else size))
+        ):
+            yield from other_scores(batch, reward, 0 if logs.supervised else step - 1)
 
 
 def advantages(logs: Logs, own: AdvantageFunction | None = None) -> Iterator[str]:
     """By the user's `own` function, or else by the plain formula and not by the trainer's code."""
     config = logs.config
+    yield from _under_other_code(logs, "advantages") if own else ()
     for groups in logs.steps():
+        if own and groups[0][0]["step"] <= logs.stored.steps_under_other_code:
+            continue
         returns = [group_returns(stored_group(records), config.returns) for records in groups]
         kept = [index for index, rows in enumerate(returns) if is_mixed(rows) or config.train.max_rounds == 1]
         batch = [returns[index] for index in kept]
@@ -128,7 +150,7 @@ def metrics(logs: Logs) -> Iterator[str]:
             ) != (0, 0):
                 yield f"step {step} has a loss or a gradient, but no mixed group"
         for key, value in expected.items():
-            if not _same({key: record[key]}, {key: value}):
+            if not nearly_equal({key: record[key]}, {key: value}):
                 yield f"step {step}: {key} is {record[key]}, and the rollouts give {value}"
 
 
@@ -137,15 +159,26 @@ def _by_success(metrics: Record) -> bool:
     return "rewarded_wrong_groups" in metrics
 
 
-def _case(record: Record, problem: Problem, reward: Composite) -> Case | str:
-    """What the reward was shown, or why it cannot be shown again."""
-    rollout, episode, outcome = stored_rollout(record), None, None
-    if reward.environments:
-        actions = [turn["action"] for turn in record["turns"]]
-        episode, outcome = reward.environments.replay(problem, record["seed"], actions)
-    if episode != rollout.episode:
-        return "played again, the episode goes another way"
-    return reward.fault(problem) or Case(rollout.response, problem, rollout.completion.ids, episode, outcome)
+def _on_other_rows(logs: Logs) -> Iterator[str]:
+    if steps := logs.stored.steps_on_other_rows:
+        yield Skipped(f"Steps 1 to {steps} read the data's rows under earlier rules. Later steps are checked.")
+
+
+def _under_other_code(logs: Logs, what: str) -> Iterator[str]:
+    if steps := logs.stored.steps_under_other_code:
+        yield Skipped(
+            f"The {what} of steps 1 to {steps} are from before a resume with reward.allow_change. "
+            "Later steps are checked."
+        )
+
+
+def _states_its_problem(record: Record, folder: ModelFolder) -> bool:
+    spelt = (
+        folder.tokenizer.backend.decode(ids)
+        for ids in (record["prompt_ids"], folder.tokenizer.encode_text(record["problem"]))
+    )
+    prompt, problem = ("".join(text.split()) for text in spelt)
+    return problem in prompt
 
 
 def _by_formula(batch: Sequence[Returns], config: LossConfig) -> list[list[Advantage]]:
@@ -167,6 +200,7 @@ def _by_formula(batch: Sequence[Returns], config: LossConfig) -> list[list[Advan
 def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Iterator[str]:
     rollout, tokenizer, limit = stored_rollout(record), folder.tokenizer, logs.config.rollout.max_new_tokens
     completion, episode = rollout.completion, rollout.episode
+    stop_ids = logs.stored.at(record["step"], "stop_ids", tokenizer.stop_ids)
     actions = [completion.ids[start:end] for start, end in completion.actions]
     said = [turn.action for turn in episode.turns] if episode else [rollout.response]
     rebuilt = list(actions[0])
@@ -176,22 +210,20 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
             rebuilt += [*tokenizer.encode_observation(turn.observation or "", before, chat), *action]
     whole = tuple(rebuilt) == completion.ids and (not episode or episode.transcript == rollout.response)
     if not whole or list(map(tokenizer.decode, actions)) != said:
-        yield f"completion_ids do not spell {excerpt(rollout.response)}"
-    stops = [[token in tokenizer.stop_ids for token in ids] for ids in actions]
+        plainly = [[token for token in ids if token not in stop_ids] for ids in actions]
+        spelt = tokenizer.backend.batch_decode(plainly, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        if logs.read_otherwise(record["step"]) and (spelt == said or list(map(tokenizer.decode, actions)) == said):
+            yield Skipped(
+                "Some responses were read under earlier rules. Apart from special tokens, they are as sampled."
+            )
+        else:
+            yield f"completion_ids do not spell {excerpt(rollout.response)}"
+    stops = [[token in stop_ids for token in ids] for ids in actions]
     ended = all(not any(own[:-1]) and (len(own) <= limit if own[-1] else len(own) == limit) for own in stops)
     cut = not all(own[-1] for own in stops)
     # An episode is truncated too if it runs out of tokens, and a target may be longer than a rollout.
     if not ((ended or logs.supervised) and (cut == completion.truncated or (episode and not cut))):
         yield "a completion does not end at its first stop token or at the cap"
-
-
-def _same(found: Record, expected: Record) -> bool:
-    """Numbers to 1e-4, as a judge model's arithmetic may round another way on another machine."""
-    found, expected = flatten(found), flatten(expected)
-    return found.keys() == expected.keys() and all(
-        math.isclose(found[key], value, abs_tol=1e-4) if isinstance(value, float) else found[key] == value
-        for key, value in expected.items()
-    )
 
 
 def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple[Record, Problem]]:
@@ -201,7 +233,11 @@ def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple
     by_reward = {record["step"] for record in logs.run.stream(METRICS) if not _by_success(record)}
     if train and logs.supervised:
         by_text = {(each.problem.text, each.problem.reference): each.problem for each in train}
+    unlike = logs.stored.steps_on_other_rows if train else 0
     for groups in logs.steps():
+        if groups[0][0]["step"] <= unlike:  # the resume kept the count of rounds, and forgot the tallies
+            sampler = replace(sampler, drawn=sampler.drawn + len(groups) // config.train.prompts_per_step)
+            continue
         due = [stored_problem(records[0]) for records in groups]
         if by_text:
             unknown = Problem("", None, {}, "any training problem")

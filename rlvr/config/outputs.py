@@ -18,7 +18,7 @@ class EvalConfig:
     limit: Count | None = None
     # The rest is for rlvr eval alone.
     run: Text | None = None
-    split: Literal["auto", "train", "dev", "sealed"] = "auto"
+    split: Literal["auto", "all", "train", "dev", "sealed"] = "auto"
     unseal: Flag = False
     k: Many[Int] = ()
     by: Text | None = None

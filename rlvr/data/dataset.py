@@ -2,24 +2,44 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from rlvr.config.inputs import DataConfig
+from rlvr.config.training import MAX_GROUP_SIZE
+from rlvr.data.copies import distinct, without_contradictions
+from rlvr.data.overlap import ProblemSet
 from rlvr.data.presets import HUB_PRESETS, Splits
-from rlvr.data.problems import BadRow, identity
+from rlvr.data.problems import BadRow
 from rlvr.data.splits import read_splits
 from rlvr.errors import UserError
+from rlvr.rewards.boxed import BoxedReward
+from rlvr.rewards.composite import Composite
 from rlvr.rewards.reward import Reward
 from rlvr.types import Problem
 
 T = TypeVar("T")
 U = TypeVar("U")
 _Items = Sequence[Problem | BadRow]
+Split = Literal["all", "train", "dev", "sealed"]
 _ROWS_SHOWN = 5
 _NONE_LEFT = "No problem is left {}. Correct the data or the setting named."
 _UNSEAL = "Set eval.unseal=true to score sealed problems; each unsealing is recorded."
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier runs mean for the data that is loaded now."""
+
+    sealed: ProblemSet = field(default_factory=ProblemSet)  # by the runs that trained the model
+    trained: ProblemSet = field(default_factory=ProblemSet)  # likewise
+    sources: Sequence[Mapping[str, Any]] = ()  # as a stored run recorded them
+    lenient: bool = False  # that run began under earlier rules, so rows that today's refuse are left out
+
+
+NO_PAST = Past()
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,13 @@ class Dataset(Generic[T]):
     drops: bool  # whether bad rows are dropped or refused
     sealed: frozenset[str] = frozenset()  # identities only, so nothing downstream can sample a sealed problem
     answer_field: str | None = None  # a template must not use it
+    seal: ProblemSet = field(default_factory=ProblemSet)  # finds the sealed problems, also inside longer texts
+    copies: int = 1  # of each development problem in its source
+    merged: bool = False  # whether any had more than one
+
+    def samples(self, wanted: int) -> int:
+        """For each development problem, if each of its copies is to get `wanted`."""
+        return wanted * min(self.copies, MAX_GROUP_SIZE // wanted)
 
     def screened(self, convert: Callable[[T], U | BadRow]) -> "Dataset[U]":
         """Convert every item; those that turn out bad are dropped or refused."""
@@ -45,55 +72,67 @@ class Dataset(Generic[T]):
         return replace(cast(Dataset[Any], self), train=kept_train, dev=kept_dev, dropped=[*self.dropped, *bad])
 
 
-def load_dataset(config: DataConfig, reward: Reward, given: Mapping[str, Any]) -> Dataset[Problem]:
+def load_dataset(
+    config: DataConfig, reward: Reward, given: Mapping[str, Any], past: Past = NO_PAST, shown: Collection[str] = ()
+) -> Dataset[Problem]:
     """The training and development problems that `reward` can score. None is sealed, and none is in both.
 
-    `given` holds the sources that came from Python.
+    `given` holds the sources that came from Python, and `shown` names the columns that prompts show too.
     """
     if not _own(config) and config.name == "math500":
         raise UserError(
             "data=math500 is sealed, so nothing may train on it. Train on data=math, and score MATH-500 with "
             "`rlvr eval data=math500 eval.unseal=true`."
         )
-    splits = read_splits(config, reward.needs_reference, ("train", "dev"), given)
-    train, dev, overlaps = _kept_apart(splits)
-    if overlaps and not _drops_overlap(config):
+    splits = read_splits(config, reward.needs_reference, ("train", "dev"), given, past.sources)
+    train, dev, overlaps = _kept_apart(splits, splits.seal | past.sealed)
+    if overlaps and not (_drops_overlap(config) or past.lenient):
         raise _refusal(overlaps, "Remove these rows, or set data.on_overlap=drop to leave them out.")
     for before, after, purpose in ((splits.train, train, "to train on"), (splits.dev, dev, "to evaluate on")):
         if not after and (before or purpose == "to train on"):
             raise _refusal(overlaps, _NONE_LEFT.format(purpose))
-    return _scorable(config, reward, splits, train, dev, overlaps)
+    dev, known = _without(dev, past.trained, "one that the model was trained on")
+    return _scorable(config, reward, splits, train, dev, [*overlaps, *known], past, shown)
+
+
+def evaluated_split(config: DataConfig, split: Split | Literal["auto"]) -> Split:
+    if split != "auto":
+        return split
+    if _own(config):
+        return "dev" if config.dev_path else "all"
+    return "sealed" if config.name == "math500" else "dev"
 
 
 def load_evaluation(
     config: DataConfig,
     reward: Reward,
-    split: Literal["auto", "train", "dev", "sealed"],
+    split: Split | Literal["auto"],
     unseal: bool,
     given: Mapping[str, Any],
+    past: Past = NO_PAST,
+    shown: Collection[str] = (),
 ) -> Dataset[Problem]:
     """The problems to score, as `dev`. Sealed ones among them are refused unless `unseal`."""
-    usual = "whole" if _own(config) else "sealed" if config.name == "math500" else "dev"
-    part = usual if split == "auto" else split
+    part = evaluated_split(config, split)
     if part == "sealed" and not unseal:
         raise UserError(f"The problems asked for are sealed. {_UNSEAL}")
-    drops = part in ("train", "dev") and _drops_overlap(config)
-    splits = read_splits(config, reward.needs_reference, (part, "dev") if drops else (part,), given)
+    drops = part in ("train", "dev") and (_drops_overlap(config) or past.lenient)
+    splits = read_splits(config, reward.needs_reference, (part, "dev") if drops else (part,), given, past.sources)
+    seal = splits.seal | past.sealed
     # What training would have left out is no part of its splits.
-    train, dev, overlaps = _kept_apart(splits) if drops else (splits.train, splits.dev, [])
-    chosen = {"whole": train, "train": train, "dev": dev, "sealed": splits.sealed}[part]
-    origins = {each.origin for each in (splits.dev if part == "dev" else splits.train)}
+    train, dev, overlaps = (
+        _kept_apart(splits, splits.seal if unseal else seal) if drops else (splits.train, splits.dev, [])
+    )
+    chosen = {"all": train, "train": train, "dev": dev, "sealed": splits.sealed}[part]
+    origins = {item.origin for item in (splits.dev if part == "dev" else splits.train)}
     overlaps = [row for row in overlaps if row.origin in origins]
     if not chosen:
         key = {"dev": "data.dev_path", "sealed": "data.sealed"}.get(part) if _own(config) else None
         remedy = f"Name them with {key}, or choose" if key else "Choose"
         raise _refusal(overlaps, f"The {part} split of this data has no problems. {remedy} another eval.split.")
-    sealed = [each for each in chosen if isinstance(each, Problem) and _elsewhere(each, splits.origins)]
-    if sealed and not unseal:
-        raise _refusal(_without(sealed, splits.origins, "sealed")[1], _UNSEAL)
-    data = _scorable(config, reward, splits, [], chosen, overlaps)
-    # A chat that quotes a sealed problem is unsealed too, and must be seen to be.
-    return replace(data, sealed=data.sealed | {identity(each.text) for each in sealed})
+    if not unseal and (sealed := _without(chosen, seal, "sealed")[1]):
+        raise _refusal(sealed, _UNSEAL)
+    return replace(_scorable(config, reward, splits, [], chosen, overlaps, past, shown), seal=seal)
 
 
 def _own(config: DataConfig) -> bool:
@@ -105,41 +144,63 @@ def _drops_overlap(config: DataConfig) -> bool:
     return config.on_overlap == "drop" or (preset is not None and preset.drops_overlap)
 
 
-def _kept_apart(splits: Splits) -> tuple[_Items, _Items, list[BadRow]]:
+def _kept_apart(splits: Splits, seal: ProblemSet) -> tuple[_Items, _Items, list[BadRow]]:
     """Training and development problems without their overlaps, and those."""
-    held_out = {identity(each.text): each.origin for each in splits.dev if isinstance(each, Problem)}
-    train, sealed_train = _without(splits.train, splits.origins, "sealed")
-    train, shared = _without(train, held_out, "also in the development set")
-    dev, sealed_dev = _without(splits.dev, splits.origins, "sealed")
+    train, sealed_train = _without(splits.train, seal, "sealed")
+    train, shared = _without(train, ProblemSet.of_problems(splits.dev), "also in the development set")
+    dev, sealed_dev = _without(splits.dev, seal, "sealed")
     return train, dev, [*sealed_train, *sealed_dev, *shared]
 
 
-def _without(items: _Items, origins: Mapping[str, str], what: str) -> tuple[_Items, list[BadRow]]:
+def _without(items: _Items, others: ProblemSet, what: str) -> tuple[_Items, list[BadRow]]:
+    if not others.origins:
+        return items, []
     kept, overlaps = [], []
-    for each in items:
-        if origins and isinstance(each, Problem) and (other := _elsewhere(each, origins)):
-            overlaps.append(BadRow(each.origin, f"the problem is {what} ({other})"))
+    for item in items:
+        if isinstance(item, Problem) and (other := others.find(item)):
+            overlaps.append(BadRow(item.origin, f"the problem is {what} ({other})"))
         else:
-            kept.append(each)
+            kept.append(item)
     return kept, overlaps
 
 
-def _elsewhere(problem: Problem, origins: Mapping[str, str]) -> str | None:
-    """Where else the problem occurs. Every user turn counts, since an earlier one may be a worked example."""
-    texts = [problem.text, *(content for role, content in problem.messages if role == "user")]
-    return next(filter(None, (origins.get(identity(text)) for text in texts)), None)
-
-
 def _scorable(
-    config: DataConfig, reward: Reward, splits: Splits, train: _Items, dev: _Items, dropped: Sequence[BadRow]
+    config: DataConfig,
+    reward: Reward,
+    splits: Splits,
+    train: _Items,
+    dev: _Items,
+    dropped: Sequence[BadRow],
+    past: Past,
+    shown: Collection[str],
 ) -> Dataset[Problem]:
-    def scorable(each: Problem | BadRow) -> Problem | BadRow:
-        cause = None if isinstance(each, BadRow) else reward.fault(each)
-        return BadRow(each.origin, cause) if cause else each
+    """Copies of a development problem become one, with more samples."""
+    boxed, faults = _boxed_alone(reward), dict[str | None, str | None]()
 
-    drops = not _own(config) or config.on_bad_row == "drop"  # a preset's faults are not the user's to fix
-    data = Dataset(train, dev, dropped, splits.sources, drops, frozenset(splits.origins), config.answer_field)
-    return data.screened(scorable)
+    def scorable(item: Problem | BadRow) -> Problem | BadRow:
+        if isinstance(item, BadRow):
+            return item
+        if not boxed or item.reference not in faults:  # that reward reads nothing else of a row
+            faults[item.reference] = reward.fault(item)
+        return BadRow(item.origin, cause) if (cause := faults[item.reference]) else item
+
+    train, dev = list(map(scorable, train)), list(map(scorable, dev))
+    if reward.needs_reference and not getattr(reward, "environments", None):  # a game's prompt need not fix its answer
+        same_answer = (boxed or BoxedReward()).same_answer
+        train, dev = (without_contradictions(split, shown, same_answer) for split in (train, dev))
+    # A preset's faults are not the user's to fix.
+    drops = not _own(config) or config.on_bad_row == "drop" or past.lenient
+    sealed = frozenset(splits.origins)
+    data = Dataset(train, dev, dropped, splits.sources, drops, sealed, config.answer_field, splits.seal)
+    screened: Dataset[Problem] = data.screened(lambda item: item)
+    problems, copies = distinct(screened.dev, shown, whole_rows=not boxed)
+    return replace(screened, dev=problems, copies=copies, merged=len(problems) < len(screened.dev))
+
+
+def _boxed_alone(reward: Reward) -> BoxedReward | None:
+    alone = isinstance(reward, Composite) and not (reward.monitors or reward.environments)
+    sole = cast(Composite, reward).sole if alone else reward
+    return sole if isinstance(sole, BoxedReward) else None
 
 
 def _refusal(rows: Sequence[BadRow], remedy: str) -> UserError:
@@ -149,9 +210,9 @@ def _refusal(rows: Sequence[BadRow], remedy: str) -> UserError:
 
 def content_hash(problems: Sequence[Problem], whole_rows: bool = False) -> str:
     """Covers what the model and the verifier see; with `whole_rows`, all that a user's reward function can."""
-    digest = hashlib.sha256()
+    digest, spelt = hashlib.sha256(), lru_cache(2**16)(lambda *parts: ascii(parts).encode())  # rows repeat
     for problem in problems:
-        digest.update(ascii((problem.text, problem.reference, *problem.messages)).encode())
+        digest.update(spelt(problem.text, problem.reference, *problem.messages))
         if whole_rows:
             digest.update(json.dumps(dict(problem.row), sort_keys=True, default=str).encode())
     return digest.hexdigest()

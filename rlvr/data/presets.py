@@ -1,9 +1,13 @@
 """The data sets that `data=` names, and their fixed splits."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 from rlvr.data.hub import HubSplit, download
+from rlvr.data.overlap import ProblemSet
 from rlvr.data.problems import BadRow, Entry, Fields, identity, to_entries
 from rlvr.errors import UserError
 from rlvr.types import Problem
@@ -16,6 +20,11 @@ class Splits:
     sealed: Sequence[Problem | BadRow]
     origins: Mapping[str, str]  # of all that must not be sampled, by identity; it may be more than the sealed split
     sources: Sequence[dict[str, str]]
+    passages: ProblemSet = field(default_factory=ProblemSet)  # of sealed texts that are not in `sealed`
+
+    @cached_property
+    def seal(self) -> ProblemSet:
+        return ProblemSet(self.origins) | ProblemSet.of_problems(self.sealed) | self.passages
 
 
 @dataclass(frozen=True)
@@ -46,18 +55,26 @@ HUB_PRESETS = {
 }
 
 
-def preset_splits(name: str) -> Splits:
+def preset_splits(name: str, recorded: Sequence[Mapping[str, Any]] = ()) -> Splits:
+    """`recorded` are the sources of a stored run."""
     if name not in (*HUB_PRESETS, "arithmetic"):
         raise UserError(f"data.name={name} is no preset. Choose one with data=NAME, or give a file as data.path.")
-    return _hub_splits(HUB_PRESETS[name]) if name in HUB_PRESETS else _arithmetic_splits()
+    return _hub_splits(HUB_PRESETS[name], recorded) if name in HUB_PRESETS else _arithmetic_splits()
 
 
-def _hub_splits(preset: HubPreset) -> Splits:
+def pinned(source: HubSplit, recorded: Sequence[Mapping[str, Any]]) -> HubSplit:
+    """At the commit that a stored run read, unless the name has a commit of its own."""
+    revisions = [source.revision, *(record.get("revision") for record in recorded if record.get("id") == source.id)]
+    commits = (revision for revision in revisions if re.fullmatch("[0-9a-f]{40}", revision or ""))
+    return replace(source, revision=next(commits, source.revision))
+
+
+def _hub_splits(preset: HubPreset, recorded: Sequence[Mapping[str, Any]]) -> Splits:
     """Split by hash before any answer is checked, so that a change of verifier moves no problem."""
     sources = []
 
     def read(source: HubSplit, role: str) -> list[Entry]:
-        rows, record = download(source)
+        rows, record = download(pinned(source, recorded))
         sources.append(record | {"role": role})
         return to_entries(source.id, rows, Fields())
 
@@ -66,21 +83,34 @@ def _hub_splits(preset: HubPreset) -> Splits:
     problems = {each.identity: each.problem for each in reversed(pool) if each.identity}
     ranked = sorted(problems.keys() - tested.keys())
     dev, sealed = ranked[: preset.dev_size], ranked[preset.dev_size : preset.dev_size + preset.sealed_size]
-    held_out = {*dev, *sealed}
-    train = [
-        BadRow(each.problem.origin, f"the problem is sealed ({tested[each.identity]})")
-        if each.identity in tested
-        else each.problem
-        for each in pool
-        if each.identity not in held_out
-    ]
-    return Splits(
-        train,
+    held_out, passages = {*dev, *sealed}, ProblemSet.of_problems(entry.problem for entry in test)
+    splits = Splits(
+        [],
         [problems[key] for key in dev],
-        [problems[key] for key in sealed] if preset.sealed_size else [each.problem for each in test],
+        [problems[key] for key in sealed] if preset.sealed_size else [entry.problem for entry in test],
         tested | {key: problems[key].origin for key in sealed},
         sources,
+        passages,
     )
+    # A preset's own overlaps are not the user's to remove, so they are bad rows, which a preset drops.
+    train = [
+        BadRow(entry.problem.origin, f"the problem is sealed ({tested[entry.identity]})")
+        if entry.identity in tested
+        else entry.problem
+        for entry in pool
+        if entry.identity not in held_out
+    ]
+    kept_out = splits.seal | ProblemSet.of_problems(splits.dev)
+    return replace(splits, train=_apart(train, kept_out), dev=_apart(splits.dev, splits.seal))
+
+
+def _apart(items: Sequence[Problem | BadRow], held_out: ProblemSet) -> list[Problem | BadRow]:
+    return [
+        BadRow(item.origin, f"the problem quotes a held-out one ({other})")
+        if isinstance(item, Problem) and (other := held_out.find(item))
+        else item
+        for item in items
+    ]
 
 
 def _arithmetic_splits() -> Splits:

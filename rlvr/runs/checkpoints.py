@@ -5,9 +5,7 @@ import json
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -20,9 +18,12 @@ from rlvr.algo.curriculum import PromptSampler
 from rlvr.errors import ResumableError, UserError, first_line
 from rlvr.learner.optimizer import Optimizer
 from rlvr.models.policy import Policy
+from rlvr.runs.checksums import RECORD, altered_file, read_record, write_record
 from rlvr.runs.folder import RunFolder, flush_to_disk
+from rlvr.runs.history import OPTIMIZER, ORDER, Ledger
 
-_OPTIMIZER, _ORDER, _RECORD, _PARTIAL = "optimizer.pt", "order.json", "checkpoint.json", ".saving"
+_PARTIAL = ".saving"
+_CHANGING = ("format_version", "resumes", "finished")  # of the manifest's keys
 
 
 @dataclass
@@ -33,11 +34,12 @@ class RunState:
     policy: Policy
     optimizer: Optimizer
     prompts: PromptSampler
+    ledger: Ledger
 
 
 def provenance(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """What a checkpoint records of the run that wrote it."""
-    unchanging = {key: value for key, value in manifest.items() if key not in ("format_version", "resumes")}
+    unchanging = {key: value for key, value in manifest.items() if key not in _CHANGING}
     return {
         "run_id": manifest["run_id"],
         "manifest_sha256": hashlib.sha256(json.dumps(unchanging, sort_keys=True).encode()).hexdigest(),
@@ -60,41 +62,43 @@ class Checkpoints:
 
     def record(self, step: int) -> dict[str, Any] | None:
         """None unless this run wrote the folder, at this step."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads((self.path(step) / _RECORD).read_bytes())
-            if (record["run_id"], record["step"]) == (self.run_id, step) and isinstance(record["files"], dict):
-                return record
-        return None
+        record = read_record(self.path(step))
+        return record if record and (record["run_id"], record["step"]) == (self.run_id, step) else None
+
+    def newest(self) -> Path | None:
+        """Refuses one that is not this run's. An older one is no stand-in for it."""
+        if (steps := self.steps()) and not self.record(steps[-1]):
+            raise UserError(f"{self.path(steps[-1])} cannot be used: {self.fault(steps[-1])}. Restore or remove it.")
+        return self.path(steps[-1]) if steps else None
 
     def fault(self, step: int) -> str | None:
         """Why the checkpoint cannot be trusted, or None if every byte is as it was written."""
         if (record := self.record(step)) is None:
-            return f"its {_RECORD} is missing, damaged or another run's"
-        if missing := [name for name in record["files"] if not (self.path(step) / name).is_file()]:
-            return f"{missing[0]} is missing"
-        found = _checksums(self.path(step), record["files"])
-        return next((f"{name} is cut or altered" for name in found if found[name] != record["files"][name]), None)
+            return f"its {RECORD} is missing, damaged or another run's"
+        return altered_file(self.path(step), record["files"])
 
     def save(self, state: RunState, origin: Mapping[str, Any]) -> None:
         """The folder gets its name only when it, and the logs up to its step, are safely on the disk."""
         step, partial = state.step, self.run.path / _PARTIAL
+        self.run.check_held()
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir()
             state.policy.save(partial, state.optimizer.masters)
-            torch.save(state.optimizer.state_dict(), partial / _OPTIMIZER)
-            (partial / _ORDER).write_text(json.dumps(state.prompts.state()) + "\n", encoding="utf-8")
-            names = sorted(each.relative_to(partial).as_posix() for each in partial.rglob("*") if each.is_file())
-            record = {"step": step, **origin, "files": _checksums(partial, names)}
-            (partial / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+            torch.save(state.optimizer.state_dict(), partial / OPTIMIZER)
+            (partial / ORDER).write_text(json.dumps(state.prompts.state()) + "\n", encoding="utf-8")
+            state.ledger.history(step).write(partial)
+            write_record(partial, {"step": step, **origin})
             for path in (*partial.rglob("*"), partial):
                 flush_to_disk(path)
+            self.run.check_held()
             self.run.flush_logs()
             if os.path.lexists(self.path(step)):
                 self.set_aside(step)
             partial.rename(self.path(step))
             flush_to_disk(self.run.path)
         except Exception as error:  # on a full disk, torch, safetensors and tokenizers each raise their own
+            self.run.check_held()
             shutil.rmtree(partial, ignore_errors=True)
             raise ResumableError(
                 f"{self.path(step)} cannot be written: {first_line(error)}. Free disk space, then resume; "
@@ -105,22 +109,23 @@ class Checkpoints:
         names = (self.run.path / f"unusable-{self.path(step).name}-{number}" for number in count(1))
         return self.path(step).rename(next(name for name in names if not os.path.lexists(name)))
 
-    def prune(self, keep: int, best: int | None) -> None:
-        """Delete the files that this run wrote for all but the newest `keep` and the best. Others' files stay."""
+    def prune(self, keep: int, spared: Collection[int | None]) -> None:
+        """Delete the files that this run wrote for all but the newest `keep` and `spared`. Others' files stay."""
+        self.run.check_held()
         records = {step: record for step in self.steps() if (record := self.record(step))}
         for step in [*records][:-keep]:
-            if step != best:
+            if step not in spared:
                 # The record goes last, so that pruning which a kill cuts short is finished by the next.
-                _delete_within(self.run.path.resolve() / self.path(step).name, [*records[step]["files"], _RECORD])
+                _delete_within(self.run.path.resolve() / self.path(step).name, [*records[step]["files"], RECORD])
 
     def restore(self, step: int, state: RunState) -> None:
         """All but the weights, since the policy is loaded from the checkpoint's folder."""
         state.optimizer.load_state_dict(self.read_optimizer(step))
-        state.prompts = state.prompts.restored(json.loads((self.path(step) / _ORDER).read_bytes()))
+        state.prompts = state.prompts.restored(json.loads((self.path(step) / ORDER).read_bytes()))
         state.step = step
 
     def read_optimizer(self, step: int) -> dict[str, Any]:
-        file = self.path(step) / _OPTIMIZER
+        file = self.path(step) / OPTIMIZER
         try:
             return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a pickle can raise nearly anything
@@ -130,16 +135,13 @@ class Checkpoints:
             ) from error
 
 
-def _checksums(folder: Path, names: Collection[str]) -> dict[str, dict[str, int]]:
-    def checksum(name: str) -> dict[str, int]:
-        crc = 0
-        with (folder / name).open("rb") as file:
-            while block := file.read(2**22):
-                crc = zlib.crc32(block, crc)
-            return {"bytes": file.tell(), "crc32": crc}
-
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(names, pool.map(checksum, names), strict=True))
+def model_path(name: str) -> str:
+    """A run folder stands for its newest checkpoint."""
+    if not (run := RunFolder(Path(name))).started:
+        return name
+    if not (newest := Checkpoints(run, run.read_manifest()["run_id"]).newest()):
+        raise UserError(f"{name} has no checkpoint yet. Train it further, or name another model.")
+    return str(newest)
 
 
 def _delete_within(root: Path, names: Collection[str]) -> None:

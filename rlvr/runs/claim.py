@@ -10,10 +10,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rlvr.errors import UserError
-from rlvr.runs.folder import MANIFEST, RunFolder, flush_to_disk
+from rlvr.runs.checksums import follow_umask
+from rlvr.runs.folder import LOCK, MANIFEST, RunFolder, flush_to_disk
+from rlvr.runs.history import History
 
 START = "start"  # the starting model, if it was given as an object
-_LOCK, _BEGUN = ".lock", f"{MANIFEST}.partial"
+_BEGUN = f"{MANIFEST}.partial"
 
 
 @contextmanager
@@ -27,14 +29,15 @@ def claim(directory: str | None, resume: bool) -> Iterator[RunFolder]:
     run = RunFolder(home if directory else _new_folder(home))
     try:
         # The operating system holds the lock, so it ends with its process, however that dies.
-        lock = FileLock(run.path / _LOCK).acquire(timeout=0)
+        lock = FileLock(run.path / LOCK).acquire(timeout=0)
     except Timeout as error:
         raise UserError(
             f"Another process is writing {run.path}. Stop it first, or change run.dir. "
-            f"If there is none, delete the file {_LOCK} there."
+            f"If there is none, delete the file {LOCK} there."
         ) from error
     try:
         with lock:
+            run = RunFolder(run.path, (run.path / LOCK).stat())
             _check_usable(run, resume)  # again: another process may have used it in the meantime
             _clear_leftovers(run)
             try:
@@ -43,18 +46,21 @@ def claim(directory: str | None, resume: bool) -> Iterator[RunFolder]:
                 _clear_leftovers(run)
     finally:
         with suppress(OSError):
-            if all(each.name == _LOCK for each in run.path.iterdir()):
-                (run.path / _LOCK).unlink(missing_ok=True)
+            if run.held and all(each.name == LOCK for each in run.path.iterdir()):
+                (run.path / LOCK).unlink(missing_ok=True)
                 for folder in made if directory else [run.path, *made]:
                     folder.rmdir()
 
 
-def write_start(run: RunFolder, write: Callable[[Path], None]) -> None:
+def write_start(run: RunFolder, write: Callable[[Path], None], history: History) -> None:
     """Keep a starting model that has no folder of its own. It counts only once the manifest is written too."""
     (run.path / _BEGUN).touch()
     flush_to_disk(run.path)
     (start := run.path / START).mkdir()
     write(start)
+    if history.stages:
+        history.write(start)
+    follow_umask(start, run.path / _BEGUN)
     for path in (*start.iterdir(), start):
         flush_to_disk(path)
 
@@ -65,7 +71,7 @@ def _leftovers(run: RunFolder) -> set[str]:
 
 
 def _clear_leftovers(run: RunFolder) -> None:
-    if _leftovers(run):
+    if run.held and _leftovers(run):
         shutil.rmtree(run.path / START, ignore_errors=True)
         (run.path / _BEGUN).unlink()
 
@@ -79,7 +85,7 @@ def _check_usable(run: RunFolder, resume: bool) -> None:
 
 
 def _foreign(run: RunFolder) -> set[str]:
-    return {each.name for each in run.path.iterdir()} - {_LOCK, *_leftovers(run)}
+    return {each.name for each in run.path.iterdir()} - {LOCK, *_leftovers(run)}
 
 
 def _new_folder(home: Path) -> Path:

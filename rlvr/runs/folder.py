@@ -1,36 +1,29 @@
 """A run folder: its manifest, config and logs. A run exists once its manifest does."""
 
 import json
+import math
 import os
 import shutil
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
 from rlvr.config import Config, nest
 from rlvr.errors import UserError, first_line
 from rlvr.runs.settings import as_yaml, recorded_settings
+from rlvr.runs.shapes import Manifest, Shape, StepLine, misshapen
 from rlvr.types import Record
 
 FORMAT_VERSION = 1
 METRICS, ROLLOUTS, EVALS, UNSEALINGS = "metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "unsealings.jsonl"
 CONFIG, MANIFEST, SEALED, REWOUND = "config.yaml", "manifest.json", "sealed.txt", "rewound"
 _STEP_LOGS = (METRICS, ROLLOUTS, EVALS)
-_SETUP = {"reward": dict, "device": str, "device_name": str, "sizes": dict}
-_MANIFEST_SHAPE = {
-    "run_id": str,
-    "command": str,
-    "config": dict,
-    "model": dict,
-    "data": dict,
-    "sealed": dict,
-    "resumes": list,
-    **_SETUP,
-}
-_RESUME_SHAPE = {"step": int, "changed": dict, **_SETUP}
+LOCK = ".lock"
 
 
 def flush_to_disk(path: Path) -> None:
@@ -44,9 +37,18 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+def _unshared(path: Path) -> Path:
+    """`cp -al` leaves two folders with one file. It is replaced by a copy before it is changed, to spare the other."""
+    if path.exists() and path.stat().st_nlink > 1:
+        flush_to_disk(copy := shutil.copyfile(path, path.with_name(f"{path.name}.partial")))
+        copy.replace(path)
+    return path
+
+
 def best_step(evals: Sequence[Record]) -> int | None:
-    """The trained step with the highest development accuracy; the latest of equals, which spares a checkpoint."""
-    return max(((each["accuracy"], each["step"]) for each in evals if each["step"]), default=(0, None))[1]
+    """The trained step with the highest development accuracy, then mean reward; of equals, the latest."""
+    ranks = ((record["accuracy"], record.get("reward_mean", 0), record["step"]) for record in evals if record["step"])
+    return max(ranks, default=(0, 0, None))[2]
 
 
 def open_run(path: str) -> "RunFolder":
@@ -60,19 +62,40 @@ def open_run(path: str) -> "RunFolder":
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    lock: os.stat_result | None = field(default=None, compare=False)  # of the lock file, if this process holds it
 
     @property
     def started(self) -> bool:
         return (self.path / MANIFEST).is_file()
 
+    @property
+    def held(self) -> bool:
+        """A lock follows its folder when that is moved, and `path` may then name another run's."""
+        try:
+            return self.lock is None or os.path.samestat(self.lock, (self.path / LOCK).stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def check_held(self) -> None:
+        if not self.held:
+            raise UserError(
+                f"{self.path} was moved, replaced or deleted while this run was writing it, so the run has stopped. "
+                "Resume it where its folder is now."
+            )
+
     def write(self, config: Config, manifest: Mapping[str, Any], sealed: Iterable[str]) -> None:
-        self.replace(MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2) + "\n")
+        self.write_manifest(manifest)
         self.replace(CONFIG, as_yaml(config))
         self.replace(SEALED, "".join(f"{identity}\n" for identity in sorted(sealed)))
         for log in _STEP_LOGS:
-            (self.path / log).touch()
+            if not (self.path / log).exists():
+                (self.path / log).touch()
+
+    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
+        self.replace(MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2) + "\n")
 
     def replace(self, name: str, text: str) -> None:
+        self.check_held()
         partial = self.path / f"{name}.partial"
         partial.write_text(text, encoding="utf-8")
         flush_to_disk(partial)
@@ -85,9 +108,8 @@ class RunFolder:
                 f"{self.path} has format version {manifest.get('format_version')}, and this rlvr reads "
                 f"{FORMAT_VERSION}. Upgrade rlvr."
             )
-        self._check_shape(manifest, _MANIFEST_SHAPE)
-        for resume in manifest["resumes"]:
-            self._check_shape(resume, _RESUME_SHAPE)
+        if fault := misshapen(manifest, Manifest):
+            raise UserError(f"{self.path / MANIFEST} is damaged: {fault}. Restore it.")
         return manifest
 
     def read_settings(self) -> dict[str, Any]:
@@ -100,57 +122,86 @@ class RunFolder:
         return frozenset((self.path / SEALED).read_text(encoding="ascii", errors="replace").split())
 
     def append(self, log: str, records: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / log).open("a", encoding="utf-8") as file:
+        self.check_held()
+        with _unshared(self.path / log).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(record, allow_nan=False) + "\n" for record in records)
 
     def flush_logs(self) -> None:
         for log in _STEP_LOGS:
             flush_to_disk(self.path / log)
 
-    def stream(self, log: str) -> Iterator[dict[str, Any]]:
-        return (record for record, _ in self._scan(log))
+    def stream(self, log: str, shape: type[Shape] | None = None) -> Iterator[dict[str, Any]]:
+        """A last line that a kill cut short is passed over."""
+        if (self.path / log).exists():
+            with (self.path / log).open("rb") as file:
+                yield from self._records(log, file, shape)
 
     def records(self, log: str) -> list[dict[str, Any]]:
         return list(self.stream(log))
 
+    def between(self, log: str, first: int, last: float, shape: type[Shape] | None = None) -> Iterator[dict[str, Any]]:
+        """The records of these steps, found without reading the others."""
+        if (self.path / log).exists():
+            with (self.path / log).open("rb") as file:
+                file.seek(self._end_of(log, file, first - 1))
+                yield from takewhile(lambda record: record["step"] <= last, self._records(log, file, shape))
+
+    def check_reaches(self, log: str, step: int) -> None:
+        """Refuses a log that has lost its start or its end. Gaps between them are for the audit to find."""
+        for wanted in (1, step) if step else ():
+            if not next(self.between(log, wanted, wanted), None):
+                raise self.incomplete(log, f"step {wanted}", step)
+
+    def incomplete(self, log: str, lost: str, step: int) -> UserError:
+        return UserError(
+            f"{self.path / log} lacks {lost}, though the run reached step {step}. Restore it, or start a new run with "
+            "a checkpoint as model.name."
+        )
+
     def rewind(self, step: int) -> None:
         """Move what was logged after `step` to a folder of its own: those steps are about to be taken again."""
-        ends = {
-            log: max((end for record, end in self._scan(log) if record["step"] <= step), default=0)
-            for log in _STEP_LOGS
-        }
+        ends = {}
+        for log in _STEP_LOGS:
+            with (self.path / log).open("rb") as file:
+                ends[log] = self._end_of(log, file, step)
         for log, end in ends.items():
             if (self.path / log).stat().st_size > end:
                 (self.path / REWOUND).mkdir(exist_ok=True)
-                with (self.path / log).open("r+b") as file, (self.path / REWOUND / log).open("ab") as kept:
+                live, aside = _unshared(self.path / log), _unshared(self.path / REWOUND / log)
+                with live.open("r+b") as file, aside.open("ab") as kept:
                     file.seek(end)
                     shutil.copyfileobj(file, kept)
                     kept.write(b"\n")  # a kill may have cut the last line short
                     kept.flush()
                     file.truncate(end)
 
-    def _check_shape(self, entry: Any, shape: Mapping[str, type]) -> None:
-        for key, kind in shape.items():
-            if not (isinstance(entry, dict) and isinstance(entry.get(key), kind)):
-                raise UserError(f"{self.path / MANIFEST} is damaged: {key} is missing or altered. Restore it.")
+    def _end_of(self, log: str, file: IO[bytes], step: float) -> int:
+        """The offset at which the lines up to `step` end. A log is in order of step, so bisection finds it."""
 
-    def _scan(self, log: str) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each record and the offset of its end. A last line that a kill cut short is passed over."""
-        if not (self.path / log).exists():
-            return
-        end = 0
-        with (self.path / log).open("rb") as file:
-            for number, line in enumerate(file, 1):
-                end += len(line)
-                if not line.endswith(b"\n") or not line.strip():
-                    continue
+        def seek_line(offset: int) -> int:
+            file.seek(max(0, offset - 1))
+            return offset and offset - 1 + len(file.readline())
+
+        def step_at(offset: int) -> float:
+            seek_line(offset)
+            return next((record["step"] for record in self._records(log, file, None)), math.inf)
+
+        return seek_line(bisect_right(range(file.seek(0, os.SEEK_END)), step, key=step_at))
+
+    def _records(self, log: str, file: IO[bytes], shape: type[Shape] | None) -> Iterator[dict[str, Any]]:
+        shape = shape or (StepLine if log in _STEP_LOGS else Shape)
+        for line in file:
+            if line.endswith(b"\n") and line.strip():
                 try:
-                    record = json.loads(line)
-                    if log in _STEP_LOGS and not isinstance(record["step"], int):
-                        raise TypeError
-                except (ValueError, KeyError, TypeError, RecursionError) as error:
-                    raise UserError(f"{self.path / log}, line {number} is damaged. Restore or delete it.") from error
-                yield record, end
+                    fault = misshapen(record := json.loads(line), shape)
+                except (ValueError, RecursionError):
+                    fault = "it is not JSON"
+                if fault:
+                    end = file.tell()
+                    file.seek(0)
+                    number = next(number for number, _ in enumerate(file, 1) if file.tell() >= end)
+                    raise UserError(f"{self.path / log}, line {number} is damaged: {fault}. Restore or delete it.")
+                yield record
 
     def _read(self, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:
         try:

@@ -1,7 +1,5 @@
 """A run's record of what it trained on and what it ran on. That never changes; each resume adds to it."""
 
-import hashlib
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
@@ -13,74 +11,60 @@ import torch
 from rlvr.config import Config, flatten
 from rlvr.config.schema import as_settings
 from rlvr.console import warn
-from rlvr.data.dataset import Dataset, content_hash
+from rlvr.data.problems import BadRow
 from rlvr.models.folder import ModelFolder, content_sha256
+from rlvr.runs.history import History
 from rlvr.runs.resume import Resume
 from rlvr.runs.settings import differences, recorded_settings
-from rlvr.types import Group, Prompt
+from rlvr.runs.stored import has_user_code
 
 _PACKAGES = ("rlvr", "torch", "transformers", "tokenizers")
 
 
 def new_manifest(
+    run_id: str,
     command: str,
     config: Config,
-    setup: Mapping[str, Any],
-    code: Mapping[str, Any],
+    entry: Mapping[str, Any],
     folder: ModelFolder,
-    data: Dataset[Prompt],
-    targets: Sequence[Group],
+    inherited: History,
+    dropped: Sequence[BadRow],
 ) -> dict[str, Any]:
-    """`setup` says what the run is running on, and `code` identifies its reward and the user's functions."""
+    """`entry` says what the run is running on, and identifies its code and its data."""
     return {
-        "run_id": uuid.uuid4().hex[:12],
+        "run_id": run_id,
         "command": command,
-        **setup,
-        "model": {
-            "name": config.model.name,
-            "commit": folder.commit,
-            "sha256": None if folder.commit else content_sha256(folder.path),
-        },
-        "stop_ids": list(folder.tokenizer.stop_ids),
-        **code,
-        **data_record(config, data),
-        **targets_record(targets),
-        "data_sources": data.sources,
-        "dropped_rows": [asdict(row) for row in data.dropped],
+        "model": model_record(config, folder),
+        "ancestors": [stage.model_dump(include={"run_id", "command", "step"}) for stage in inherited.stages],
+        **entry,
+        "dropped_rows": list(map(asdict, dropped)),
         "config": as_settings(config),
         "resumes": [],
     }
 
 
 def resumed_manifest(
-    resume: Resume, config: Config, setup: Mapping[str, Any], code: Mapping[str, Any]
+    resume: Resume, config: Config, entry: Mapping[str, Any], allow_change: bool, dropped: Sequence[BadRow]
 ) -> dict[str, Any]:
-    if resume.step and (changes := differences({key: resume.latest.get(key) for key in setup}, setup)):
-        warn(f"The set-up has changed, so rounding may differ from an unbroken run's: {'; '.join(changes)}.")
-    before = recorded_settings(resume.manifest)
+    manifest = resume.stored.manifest
+    before = recorded_settings(manifest)
     changed = {key: value for key, value in flatten(as_settings(config)).items() if before.get(key, ...) != value}
-    entry = {"step": resume.step, **setup, **code, "changed": changed}
-    return {**resume.manifest, "resumes": [*resume.manifest["resumes"], entry]}
+    own = {"step": resume.step, **entry, "changed": changed}
+    if allow_change and has_user_code(entry):
+        own["allow_change"] = True
+    if resume.reread:
+        own |= {"reread": list(resume.reread), "dropped_rows": list(map(asdict, dropped))}
+    return {**manifest, "resumes": [*manifest["resumes"], own]}
 
 
-def data_record(config: Config, data: Dataset[Prompt]) -> dict[str, Any]:
-    """The manifest's entries that identify the problems."""
-    whole_rows = config.reads_rows
-    hashes = {
-        name: {"problems": len(prompts), "sha256": content_hash([each.problem for each in prompts], whole_rows)}
-        for name, prompts in (("train", data.train), ("dev", data.dev))
-    }
-    return {"data": hashes, "sealed": sealed_record(data.sealed)}
+def model_record(config: Config, folder: ModelFolder) -> dict[str, Any]:
+    sha256 = None if folder.commit else content_sha256(folder.path)
+    return {"name": config.model.name, "commit": folder.commit, "sha256": sha256}
 
 
-def targets_record(targets: Sequence[Group]) -> dict[str, Any]:
-    """Of rlvr sft. They come from columns, or from another run, that the problems' hash does not cover."""
-    ids = ascii([each.rollouts[0].completion.ids for each in targets]).encode()
-    return {"targets": {"count": len(targets), "sha256": hashlib.sha256(ids).hexdigest()}} if targets else {}
-
-
-def sealed_record(identities: frozenset[str]) -> dict[str, Any]:
-    return {"problems": len(identities), "sha256": hashlib.sha256("".join(sorted(identities)).encode()).hexdigest()}
+def warn_of_new_setup(resume: Resume, setup: Mapping[str, Any]) -> None:
+    if resume.step and (changes := differences({key: resume.stored.latest(key) for key in setup}, setup)):
+        warn(f"The set-up has changed, so rounding may differ from an unbroken run's: {'; '.join(changes)}.")
 
 
 def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from rlvr.console import say
 from rlvr.distributed import Ranks
 from rlvr.runs.checkpoints import Checkpoints, RunState, provenance
 from rlvr.runs.folder import EVALS, RunFolder, best_step
+from rlvr.runs.shapes import EvalLine
+from rlvr.runs.stored import StoredRun
 from rlvr.types import Record
 
 
@@ -24,7 +26,8 @@ class Recorder:
         """`saved` is the step of the newest checkpoint. Only the main rank has a `log`."""
         self.run, self._checkpoints, self._origin = run, Checkpoints(run, manifest["run_id"]), provenance(manifest)
         self._keep, self._saved, self._log, self._lead = keep, saved, log, ranks.lead
-        self._evals: list[Record] = self._lead(lambda: list(run.stream(EVALS)))
+        self._manifest, self._finished = manifest, StoredRun(run, dict(manifest)).finished_steps
+        self._evals: list[Record] = self._lead(lambda: list(run.stream(EVALS, EvalLine)))
 
     def step(self, metrics: Record, rollouts: Iterable[Record]) -> Record:
         return self._lead(lambda: self._log.step(metrics, rollouts) if self._log else metrics)
@@ -41,13 +44,19 @@ class Recorder:
 
     def save(self, state: RunState, announced: bool = False) -> None:
         if self._saved != state.step:
-            self._lead(lambda: self._checkpoints.save(state, self._origin))
+            self._lead(lambda: self._checkpoints.save(state, {**self._origin, "evaluations": len(self._evals)}))
             self._saved = state.step
             self.prune(state)
         if announced and state.step and self._log:
             say(f"Saved after step {state.step}.")
 
+    def finish_early(self, state: RunState) -> None:
+        """The model of a finished run is never pruned, should the run be taken further."""
+        self.save(state)
+        self._finished.add(state.step)
+        self._lead(lambda: self.run.write_manifest({**self._manifest, "finished": sorted(self._finished)}))
+
     def prune(self, state: RunState) -> None:
         """Only while the present weights are on the disk, since an older checkpoint may yet be resumed from."""
         if self._saved == state.step:
-            self._lead(lambda: self._checkpoints.prune(self._keep, best_step(self._evals)))
+            self._lead(lambda: self._checkpoints.prune(self._keep, {best_step(self._evals), *self._finished}))

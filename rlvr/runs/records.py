@@ -8,6 +8,7 @@ from typing import Any
 from rlvr.data.problems import identity
 from rlvr.errors import UserError
 from rlvr.runs.folder import ROLLOUTS, open_run
+from rlvr.runs.shapes import RolloutLine
 from rlvr.types import Advantage, Completion, Episode, Group, Problem, Prompt, Record, Rollout, Turn, Verdict
 
 
@@ -78,7 +79,7 @@ def stored_group(records: Sequence[Record]) -> Group:
 def verified_rollouts(path: str) -> dict[str, dict[str, tuple[int, ...]]]:
     """By problem, each distinct right response of a run and its ids."""
     found: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
-    for record in open_run(path).stream(ROLLOUTS):
+    for record in open_run(path).stream(ROLLOUTS, RolloutLine):
         if "turns" in record:
             raise UserError(f"sft.rollouts={path} is a run of episodes, which cannot be targets. Name another.")
         if record["success"] and not record["truncated"]:

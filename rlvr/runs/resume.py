@@ -1,50 +1,41 @@
 """Where a stored run picks up again, and whether it is still the same run."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from rlvr.config import Config, flatten
 from rlvr.config.schema import as_settings
 from rlvr.console import say, warn
 from rlvr.errors import UserError
+from rlvr.models.folder import content_sha256
 from rlvr.runs.checkpoints import Checkpoints
-from rlvr.runs.folder import METRICS, REWOUND, RunFolder
+from rlvr.runs.folder import EVALS, METRICS, REWOUND, ROLLOUTS, RunFolder
 from rlvr.runs.settings import differences, frozen, recorded_settings
+from rlvr.runs.shapes import EvalLine
+from rlvr.runs.stored import StoredRun
 
 
 @dataclass(frozen=True)
 class Resume:
-    manifest: dict[str, Any]
+    stored: StoredRun
     checkpoints: Checkpoints
     step: int  # of the newest sound checkpoint; 0 if there is none
     logged: int  # the last step in the logs
     unusable: dict[int, str]  # newer checkpoints, and what is wrong with each
+    reread: Sequence[str] = ()  # what this release reads differently from the one that took the last step
 
     @property
-    def latest(self) -> dict[str, Any]:
-        """The set-up and reward under which the run last went on."""
-        return [self.manifest, *self.manifest["resumes"]][-1]
+    def rows_renumbered(self) -> bool:
+        """Whether the checkpoint counts the problems otherwise than they are counted now."""
+        return bool({"rows", "targets"} & {*self.reread}) or self.step <= self.stored.steps_on_other_rows
 
-    def check_same(self, found: Mapping[str, Any]) -> None:
-        """Refuse if one of the manifest's entries in `found` has changed."""
-        if changes := differences({key: self.manifest[key] for key in found}, found):
-            raise _refusal(self.checkpoints.run, changes)
-
-    def check_code(self, code: Mapping[str, Any], allow_change: bool) -> None:
-        """`code` identifies the reward, and the user's own advantages and loss."""
-        recorded = {key: self.latest[key] for key in code if key in self.latest}
-        changes = differences(recorded, code)
-        before, now = (
-            {key: value for key, value in flatten(each).items() if not key.endswith("source_hash")}
-            for each in (recorded, code)
-        )
-        if "components" in code["reward"]:  # its fingerprint covers the source hashes too
-            before["reward.fingerprint"] = now["reward.fingerprint"]
-        repairable = before == now  # only the user's own code has changed
-        if changes and not (repairable and allow_change):
-            hint = " If you have only repaired your code, add reward.allow_change=true." if repairable else ""
-            raise _refusal(self.checkpoints.run, changes, hint)
+    def check_start(self, source: Path) -> None:
+        """A local starting model is known by its hash. A checkpoint can do without it, but not contradict it."""
+        first = self.stored.manifest["model"]
+        if first["sha256"] and source.is_dir() and (found := content_sha256(source)) != first["sha256"]:
+            raise self.stored.refusal(differences({"model.sha256": first["sha256"]}, {"model.sha256": found}))
 
     def go_back(self) -> None:
         """Leave the folder as it was after `step`. What came later is moved aside, not deleted."""
@@ -53,20 +44,28 @@ class Resume:
             warn(f"The checkpoint of step {step} cannot be used: {fault}. It is now called {aside.name}.")
         self.checkpoints.run.rewind(self.step)
         say(f"Resuming after step {self.step}")
+        if self.reread:
+            warn(
+                f"This release reads the run's {' and '.join(self.reread)} differently, after a correction. The run "
+                "goes on under the new reading, and its manifest records that."
+            )
         if self.logged > self.step:
             say(f"Steps {self.step + 1} to {self.logged} have no checkpoint. Their log lines are now in {REWOUND}/.")
 
 
 def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
     """Changes nothing on the disk, since the resume may yet be refused."""
-    manifest = run.read_manifest()
+    stored = StoredRun(run, manifest := run.read_manifest(), "resumed")
     if manifest["command"] != command:
         raise UserError(
             f"{run.path} is a run of rlvr {manifest['command']}, and only that resumes it. To start a new run from "
             "its weights, give a checkpoint as model.name."
         )
-    if changes := differences(frozen(recorded_settings(manifest)), flatten(as_settings(config))):
-        raise _refusal(run, changes)
+    recorded = frozen(recorded_settings(manifest))
+    if manifest["model"]["sha256"] and Path(config.model.name).is_absolute() and Path(config.model.name).is_dir():
+        del recorded["model.name"]  # it may have moved, and is compared by its hash
+    if changes := differences(recorded, flatten(as_settings(config))):
+        raise stored.refusal(changes)
     checkpoints = Checkpoints(run, manifest["run_id"])
     step, unusable = 0, {}
     for candidate in reversed(checkpoints.steps()):
@@ -82,17 +81,23 @@ def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
         )
     if step > config.train.steps:
         raise UserError(f"{run.path} is at step {step}, past train.steps={config.train.steps}. Raise train.steps.")
-    logged = {record["step"] for record in run.stream(METRICS)}
-    if missing := set(range(1, step + 1)) - logged:
-        raise UserError(
-            f"{run.path / METRICS} lacks step {min(missing)}, though the run reached step {step}. Restore it, or "
-            f"start a new run with model.name={checkpoints.path(step)}."
-        )
-    return Resume(manifest, checkpoints, step, max(logged, default=0), unusable)
+    if record := checkpoints.record(step):
+        # Checkpoints of earlier releases do not count the evaluations, but the first came before any step.
+        at_start = manifest["data"]["dev"]["problems"] and flatten(manifest["config"]).get("eval.every")
+        _check_logs(run, step, record.get("evaluations", int(bool(at_start))))
+    logged = max((metrics["step"] for metrics in run.between(METRICS, step + 1, math.inf)), default=step)
+    return Resume(stored, checkpoints, step, logged, unusable)
 
 
-def _refusal(run: RunFolder, changes: list[str], hint: str = "") -> UserError:
-    return UserError(
-        f"{run.path} cannot be resumed: {'; '.join(changes)}. Restore that, or start a new run from a checkpoint "
-        f"with model.name.{hint}"
-    )
+def _check_logs(run: RunFolder, step: int, evaluations: int) -> None:
+    """Without the evaluations, the best checkpoint would be taken for any other and pruned."""
+    if (run.path / METRICS).is_file():
+        with (run.path / METRICS).open("rb") as file:
+            lines = sum(1 for _ in file)
+        if lines < step:
+            logged = {metrics["step"] for metrics in run.stream(METRICS)}
+            raise run.incomplete(METRICS, f"step {min(set(range(1, step + 1)) - logged)}", step)
+    for log in (METRICS, ROLLOUTS):
+        run.check_reaches(log, step)
+    if (found := sum(1 for _ in run.between(EVALS, 0, step, EvalLine))) < evaluations:
+        raise run.incomplete(EVALS, f"{evaluations - found} of its evaluations", step)

@@ -1,7 +1,10 @@
 """A run's settings as it stores them, and which of them are frozen once it has started."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -12,7 +15,7 @@ from rlvr.config.training import LossConfig
 from rlvr.errors import MissingObject
 from rlvr.types import OBJECT, Objects
 
-# What a resume may change. Data files may move, because their content is compared instead.
+# What a resume may change. Files may move, because their content is compared instead.
 _RESUMABLE = (
     "checkpoint.",
     "data.dev_path",
@@ -24,6 +27,7 @@ _RESUMABLE = (
     "eval.by",
     "eval.every",
     "eval.k",
+    "judge.",
     "log.",
     "probe.",
     "resume",
@@ -35,11 +39,15 @@ _RESUMABLE = (
     "rollout.cuda_graphs",
     "rollout.kernels",
     "run.dir",
+    "sft.rollouts",
     "train.micro_batch_tokens",
     "train.recompute",
     "train.steps",
     "wandb.",
 )
+_PATHS = ("model.name", "data.path", "data.dev_path", "data.sealed", "judge.", "sft.rollouts")
+# A stored run keeps these, though its command would now mean another value.
+FORMER_DEFAULTS: Mapping[str, Any] = {"deterministic": False, "prompt.chat": False, "reward.version": 1}
 
 
 def as_yaml(config: Config) -> str:
@@ -52,6 +60,22 @@ def recorded_settings(manifest: Mapping[str, Any]) -> dict[str, Any]:
     for resume in manifest["resumes"]:
         recorded |= resume["changed"]
     return recorded
+
+
+def relocated(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
+    """If the run has moved to `run`, a file that is gone is looked for where it would be had it moved along."""
+
+    def found(path: Any) -> Any:
+        if isinstance(path, list):
+            return list(map(found, path))
+        if not (isinstance(path, str) and Path(path).is_absolute() and not Path(path).exists()):
+            return path
+        with suppress(ValueError):  # on Windows, another drive
+            moved = os.path.normpath(run.absolute() / os.path.relpath(path, settings.get("run.dir") or run))
+            return moved if Path(moved).exists() else path
+        return path
+
+    return {key: found(value) if key.startswith(_PATHS) else value for key, value in settings.items()}
 
 
 def objects_named(config: Config) -> list[str]:
@@ -77,6 +101,12 @@ def check_objects(command: str, config: Config, objects: Objects) -> None:
 
 def frozen(flat: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flat.items() if not key.startswith(_RESUMABLE)}
+
+
+def comparable(config: Config) -> dict[str, Any]:
+    """By dotted key, the settings that do not depend on the machine."""
+    local = (*_PATHS, "device", "log.", "resume", "run.dir", "wandb.")
+    return {key: value for key, value in flatten(as_settings(config)).items() if not key.startswith(local)}
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -92,7 +92,9 @@ def test_a_sealed_problem_typed_with_single_backslashes_is_still_recognised():
         load(write("a.jsonl", ["a", r"2 \times 3"]), sealed=("sealed.jsonl",))
 
 
-@pytest.mark.parametrize(("split", "scored"), [("auto", {"a", "s"}), ("dev", {"b", "s"}), ("sealed", {"s", "t"})])
+@pytest.mark.parametrize(
+    ("split", "scored"), [("all", {"a", "s"}), ("auto", {"b", "s"}), ("dev", {"b", "s"}), ("sealed", {"s", "t"})]
+)
 def test_sealed_problems_are_scored_only_when_unsealed(split, scored):
     files = {"path": write("a.jsonl", "as"), "dev_path": write("b.jsonl", "bs"), "sealed": (write("s.jsonl", "st"),)}
     with pytest.raises(UserError, match=r"eval\.unseal=true"):

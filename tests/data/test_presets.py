@@ -1,10 +1,14 @@
 import random
 
+import datasets
 import pytest
 
 from rlvr.algo.curriculum import batch_at
+from rlvr.config.inputs import DataConfig
+from rlvr.data.dataset import Past, load_dataset
 from rlvr.data.problems import identity
 from rlvr.errors import UserError
+from rlvr.rewards.boxed import BoxedReward
 from tests.data.loading import evaluation, preset, stand_in, texts, write
 
 MATH, MATH_500 = "rasbt/math_full_minus_math500", "HuggingFaceH4/MATH-500"
@@ -94,3 +98,11 @@ def test_every_epoch_meets_each_problem_once():
 
 def test_without_shuffling_problems_come_in_file_order():
     assert [batch_at("abc", step, 2, None) for step in (1, 2, 3)] == [["a", "b"], ["c", "a"], ["b", "c"]]
+
+
+@pytest.mark.parametrize("source", [{"name": "math"}, {"hub": MATH}])
+def test_a_stored_run_reads_the_commit_that_it_recorded(math, monkeypatch, source):
+    asked, load = [], datasets.load_dataset
+    monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append((a[0], k["revision"])) or load(*a, **k))
+    load_dataset(DataConfig(**source), BoxedReward(), {}, Past(sources=[{"id": MATH, "revision": "a" * 40}]))
+    assert asked[0] == (MATH, "a" * 40)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import rlvr
 from rlvr.cli.main import main
 from rlvr.runtime import Runtime
 from tests import tiny
@@ -67,7 +68,7 @@ def test_the_newest_and_the_best_on_the_development_set_are_kept(train, tmp_path
     run = train("data.dev_path=dev.jsonl", "eval.every=1", "checkpoint.every=2", "checkpoint.keep=2", "train.steps=5")
     assert tiny.saved_steps(run) == [3, 4, 5]
     assert main(["train", f"resume={run}", "train.steps=9"]) == 0
-    assert tiny.saved_steps(run) == [3, 8, 9]
+    assert tiny.saved_steps(run) == [3, 5, 8, 9]  # the run had ended at 5
     assert f"development set is {run / 'step-000003'}" in capsys.readouterr().out
 
 
@@ -86,7 +87,7 @@ def test_pruning_deletes_only_what_the_run_wrote_and_follows_no_link(train, tmp_
     archived = sorted((tmp_path / "archived").iterdir())
 
     assert main(["train", f"resume={run}", "train.steps=6", "checkpoint.keep=1"]) == 0
-    assert tiny.saved_steps(run) == [1, 3, 6]
+    assert tiny.saved_steps(run) == [1, 3, 5, 6]
     assert [each.name for each in (run / "step-000002").iterdir()] == ["notes.txt"]
     assert sorted((tmp_path / "archived").iterdir()) == archived
     assert (run / "config.yaml").is_file()
@@ -104,3 +105,16 @@ def test_a_checkpoint_that_was_moved_and_linked_back_is_resumed_from(train, tmp_
 def test_a_dangling_link_in_place_of_the_checkpoints_folder_is_named(refusal, tmp_path):
     (tmp_path / "checkpoints").symlink_to(tmp_path / "unmounted")
     assert "checkpoints cannot be used" in refusal()
+
+
+def test_the_model_of_a_finished_run_is_never_pruned(train, model_folder):
+    train("train.steps=2", "checkpoint.keep=1", "checkpoint.every=1")
+    for steps in (4, 6):
+        assert main(["train", "resume=run", f"train.steps={steps}"]) == 0
+    assert tiny.saved_steps(Path("run")) == [2, 4, 6]
+
+    settings = {"prompt": "plain", "rollout.max_new_tokens": 2, "wandb.mode": "disabled", "checkpoint.keep": 1}
+    run = rlvr.train(model=model_folder, data="problems.jsonl", callbacks=[lambda _: True], settings=settings)
+    assert main(["train", f"resume={run.path}", "train.steps=3"]) == 0
+    assert tiny.saved_steps(run.path) == [1, 3]
+    assert main(["audit", str(run.path)]) == 0

@@ -1,12 +1,16 @@
+import hashlib
 import importlib
 import json
 import shutil
 import sys
+import types
 
 import pytest
 import torch
 
+import rlvr
 from rlvr.cli.main import main
+from rlvr.errors import UserError
 from tests import tiny
 
 SIGNAL = "reward.function=tests.rewards.examples.starts_with_a_digit"
@@ -144,3 +148,81 @@ def test_a_failing_reward_stops_the_run_with_its_progress_saved(refusal, tmp_pat
     assert "problems.jsonl, row 3" in message
     assert len(tiny.read_log(tmp_path / "run", "metrics")) == 2
     assert (tmp_path / "run/step-000002").is_dir()
+
+
+@pytest.mark.parametrize("log", ["evals", "rollouts"])
+def test_a_resume_refuses_a_log_that_is_missing_or_cut(train, refusal, tmp_path, log):
+    run = train(f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 2, start=50)}", "eval.every=1")
+    file, saved = run / f"{log}.jsonl", tiny.saved_steps(run)
+    for lose in (lambda: file.write_text(file.read_text().splitlines(keepends=True)[0]), file.unlink):
+        lose()
+        assert f"{log}.jsonl lacks" in refusal(f"resume={run}", "train.steps=9", base=[])
+    assert tiny.saved_steps(run) == saved
+
+
+def test_a_reward_whose_helper_was_edited_is_known_by_its_scores(train, refusal, tmp_path, capsys, monkeypatch):
+    (tmp_path / "with_helper.py").write_text("import helper\ndef reward(response, task): return helper.worth(response)")
+    monkeypatch.setitem(sys.modules, "helper", helper := types.ModuleType("helper"))
+    helper.worth = lambda response: len(response) % 2
+    run = train("reward.function=with_helper.reward")
+    helper.worth = lambda response: len(response) % 3
+    assert "its reward has changed" in refusal(f"resume={run}", "train.steps=6", base=[])
+    assert main(["eval", f"eval.run={run}"]) == 1
+    assert main(["train", f"resume={run}", "train.steps=6", "reward.allow_change=true"]) == 0
+    assert main(["train", f"resume={run}", "train.steps=7"]) == 0
+    capsys.readouterr()
+    assert main(["audit", str(run)]) == 0
+    assert "scores of steps 1 to 4 are from before a resume with reward.allow_change" in capsys.readouterr().out
+    helper.worth = len
+    assert main(["audit", str(run)]) == 1
+    assert main(["train", f"resume={run}", "train.steps=8", "reward.repeatable=false"]) == 0
+
+
+def test_a_reward_given_as_an_object_is_known_by_its_scores_and_its_audit_says_what_it_skipped(
+    overrides, model_folder, capsys
+):
+    def resume(scale, steps):
+        settings = {"prompt": "plain", "rollout.max_new_tokens": 4, "wandb.mode": "disabled", "train.steps": steps}
+        settings |= {"run.dir": "run", "resume": "auto"}
+        rewards = [lambda completions, **_: [scale * len(text) for text in completions]]
+        return rlvr.train(model=model_folder, data="problems.jsonl", rewards=rewards, settings=settings)
+
+    resume(1, steps=1)
+    assert len(resume(1, steps=2).metrics) == 2
+    with pytest.raises(UserError, match="its reward has changed"):
+        resume(2, steps=3)
+    capsys.readouterr()
+    assert main(["audit", "run"]) == 0
+    assert "[skip] Every rollout scores as recorded\n       reward.name is lambda" in capsys.readouterr().out
+
+
+def test_a_sweep_records_the_code_that_it_ran_though_the_file_is_edited(overrides, tmp_path):
+    source = "import pathlib\ndef reward(response, task):\n    return pathlib.Path(__file__).write_text('x = 0')\n"
+    (tmp_path / "edited_meanwhile.py").write_text(source)
+    sweep = ["--multirun", "reward.function=edited_meanwhile.reward", "seed=0,1", "train.steps=1", "run.dir=sweep"]
+    assert main(["train", *overrides, *sweep]) == 0
+    hashes = {json.loads(file.read_text())["reward"]["source_hash"] for file in tmp_path.glob("sweep/*/manifest.json")}
+    assert hashes == {hashlib.sha256(source.encode()).hexdigest()[:16]}
+
+
+def test_a_run_with_a_kl_term_knows_its_moved_starting_model_by_its_hash(train, refusal, model_folder, tmp_path):
+    unbroken = train(SIGNAL, "loss.kl=0.1", name="unbroken")
+    shutil.copytree(model_folder, "project/base")
+    shutil.copy("problems.jsonl", "project")
+    train(
+        SIGNAL,
+        "loss.kl=0.1",
+        "model.name=project/base",
+        "data.path=project/problems.jsonl",
+        "train.steps=2",
+        name="project/run",
+    )
+    (tmp_path / "project").rename("moved")
+    assert main(["train", "resume=moved/run", "train.steps=3"]) == 0
+    (tmp_path / "moved/base").rename("elsewhere")
+    assert "model.name=FOLDER" in refusal("resume=moved/run", base=[])
+    tiny.write_model("other", rms_norm_eps=1e-3)
+    assert "model.sha256 was" in refusal("resume=moved/run", "model.name=other", base=[])
+    assert main(["train", "resume=moved/run", "model.name=elsewhere", "train.steps=4"]) == 0
+    tiny.assert_same_run(tmp_path / "moved/run", unbroken)
+    assert main(["audit", "moved/run"]) == 0

@@ -1,3 +1,6 @@
+import asyncio
+import importlib
+import itertools
 import os
 import random
 import signal
@@ -6,8 +9,14 @@ import time
 
 import psutil
 import pytest
+import torch
 
+import rlvr
+from rlvr import trainer
 from rlvr.cli.main import main
+from rlvr.errors import RewardError, Stopped
+from rlvr.learner.learner import Learner
+from rlvr.rollout import RolloutWorker
 from tests import tiny
 
 if sys.platform == "win32":
@@ -97,3 +106,80 @@ def test_two_processes_cannot_write_one_run(command, refusal, moment):
         os.kill(first.pid, signal.SIGKILL)
         first.join()
     assert main(["train", *command("run")]) == 0
+
+
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [
+        (signal.SIGTERM, ["reward.function=tests.runs.catching.plain"]),
+        (signal.SIGINT, ["reward.function=tests.runs.catching.renaming"]),
+        (signal.SIGTERM, ["reward.function=tests.runs.catching.awaited"]),
+        (signal.SIGINT, ["reward.function=tests.runs.catching.plain", "reward.concurrency=2"]),
+        (signal.SIGTERM, ["env.name=tests.runs.catching.Game", "env.max_turns=1", "env.max_tokens=20"]),
+    ],
+)
+def test_a_signal_that_a_users_code_catches_abandons_the_step(overrides, tmp_path, number, code):
+    (tmp_path / "signal").write_text(f"{number:d}")  # at the second call of the second step
+    assert main(["train", *overrides, *code, "run.dir=run"]) == 128 + number
+    assert tiny.saved_steps(tmp_path / "run") == [len(tiny.read_log("run", "metrics"))] == [1]
+    if len(code) != 2 and "awaited" not in code[0]:
+        assert len((tmp_path / "calls").read_text()) == 10  # it stops at once
+
+
+@pytest.mark.parametrize("command", ["eval", "probe"])
+def test_a_ctrl_c_that_a_reward_catches_gives_no_result(overrides, tmp_path, capsys, command):
+    (tmp_path / "signal").write_text(f"{signal.SIGINT:d}")
+    assert main([command, *overrides, "reward.function=tests.runs.catching.plain"]) == 130
+    assert "{" not in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_that_a_reward_has_forked_can_be_terminated(train):
+    run = train("reward.function=tests.runs.catching.ends_its_child", "train.steps=1", "rollout.group_size=2")
+    assert {rollout["reward"] for rollout in tiny.read_log(run, "rollouts")} == {1}
+
+
+def train_with(model, **arguments):
+    settings = {"prompt": "plain", "rollout.max_new_tokens": 2, "wandb.mode": "disabled", "run.dir": "run"}
+    return rlvr.train(model=model, data=[{"problem": "1 + 1", "answer": 2}], settings=settings, **arguments)
+
+
+def test_a_signal_during_a_callback_is_not_raised_in_it(model_folder, tmp_path):
+    ended = []
+    with pytest.raises(Stopped):
+        train_with(model_folder, callbacks=[lambda _: ended.append(signal.raise_signal(signal.SIGTERM))])
+    assert (len(ended), tiny.saved_steps(tmp_path / "run")) == (1, [1])
+
+
+@pytest.mark.parametrize("fault", [asyncio.CancelledError, SystemExit, KeyboardInterrupt, 1e308])
+def test_whatever_an_async_reward_fails_with_is_named_and_the_run_is_saved(model_folder, tmp_path, fault):
+    async def failing(completions, trainer_state, **_):
+        if trainer_state.global_step and isinstance(fault, type):
+            raise fault
+        return [fault if trainer_state.global_step else 0] * len(completions)
+
+    with pytest.raises(RewardError, match=r"failing (raised|returned)"):
+        train_with(model_folder, rewards=failing)
+    assert tiny.saved_steps(tmp_path / "run") == [1]
+
+
+@pytest.mark.parametrize("line", ["import sys; sys.exit(0)", "import asyncio; raise asyncio.CancelledError"])
+def test_a_module_that_exits_on_import_fails_the_run(refusal, tmp_path, line):
+    (tmp_path / "exits.py").write_text(line)
+    importlib.invalidate_caches()
+    assert "cannot be imported" in refusal("reward.function=exits.reward")
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "saved"),
+    [(RolloutWorker, "roll_out", [2]), (Learner, "step", [2]), (trainer, "update_metrics", [])],
+)
+def test_a_lack_of_memory_saves_the_run_unless_the_weights_are_between_two_steps(
+    refusal, monkeypatch, tmp_path, owner, method, saved
+):
+    calls, work = itertools.count(1), getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *given: torch.empty(2**58) if next(calls) == 3 else work(*given))
+    message = refusal("run.dir=run")
+    assert "ran out of memory" in message
+    assert "rlvr train resume=" in message
+    assert tiny.saved_steps(tmp_path / "run") == saved

@@ -1,0 +1,183 @@
+"""What a checkpoint knows of the runs that made it. Every command opens its models through `open_checked`."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, StringConstraints, TypeAdapter, ValidationError
+
+from rlvr.config import Config, nest
+from rlvr.console import warn
+from rlvr.data.overlap import ProblemSet, Wrapper
+from rlvr.errors import UserError
+from rlvr.models.folder import ModelFolder, open_model
+from rlvr.models.loaded import LoadedModel
+from rlvr.runs.checksums import RECORD, altered_file, read_record
+from rlvr.runs.folder import ROLLOUTS, RunFolder
+from rlvr.runs.settings import recorded_settings, relocated
+from rlvr.runs.shapes import RolloutLine
+from rlvr.runs.stored import StoredRun
+
+HISTORY, OPTIMIZER, ORDER = "history.json", "optimizer.pt", "order.json"
+_REMEMBERED = "rlvr_history"  # an attribute of a loaded model that a run has trained
+_Mark = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}(:[0-9]{1,10}:[0-9]{1,10})?$")]
+
+
+class Stage(BaseModel, frozen=True):
+    """One run's part in a model. Problems are hashes, so a checkpoint gives away no data."""
+
+    run_id: str
+    command: str
+    step: int
+    prompt: dict[str, Any]
+    max_new_tokens: int
+    reward: dict[str, Any]
+    sealed: tuple[_Mark, ...]
+    trained: tuple[_Mark, ...] = ()
+
+
+@dataclass(frozen=True)
+class History:
+    stages: tuple[Stage, ...] = ()  # the oldest first; none for a model that rlvr has not trained
+
+    @cached_property
+    def sealed(self) -> ProblemSet:
+        return ProblemSet({mark: _made_by(stage) for stage in self.stages for mark in stage.sealed})
+
+    @cached_property
+    def trained(self) -> ProblemSet:
+        return ProblemSet({mark: _made_by(stage) for stage in self.stages for mark in stage.trained})
+
+    def before(self, run_id: str) -> "History":
+        return History(tuple(takewhile(lambda stage: stage.run_id != run_id, self.stages)))
+
+    def write(self, folder: Path) -> None:
+        content = {"stages": [stage.model_dump() for stage in self.stages]}
+        (folder / HISTORY).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+class Ledger:
+    """The history of a model that is being trained."""
+
+    def __init__(self, history: History, stage: Stage, problems: Iterable[str]) -> None:
+        """If the run of `stage` resumes, `history` has its earlier steps. `problems` are all that it may train on."""
+        self._inherited, self._wrapper = history.before(stage.run_id), Wrapper.around(problems)
+        earlier = History(history.stages[len(self._inherited.stages) :])
+        self._stage = stage.model_copy(update={"sealed": tuple(sorted({*stage.sealed, *earlier.sealed.origins}))})
+        self._trained = set(earlier.trained.origins)
+
+    def add(self, problems: Iterable[str]) -> None:
+        self._trained.update(*map(self._wrapper.marks, set(problems)))
+
+    def history(self, step: int) -> History:
+        own = self._stage.model_copy(update={"step": step, "trained": tuple(sorted(self._trained))})
+        return History((*self._inherited.stages, own))
+
+
+def open_checked(name: str, revision: str | None = None) -> tuple[ModelFolder, History]:
+    """A model and its history. If rlvr wrote it, it is refused unless its bytes are the ones that were written."""
+    if Path(name).is_dir():
+        verify(Path(name))
+    folder = open_model(name, revision)
+    if folder.commit:
+        verify(folder.path, partly_downloaded=True)
+    return folder, _history_or_warning(folder.path)
+
+
+def verify(folder: Path, partly_downloaded: bool = False) -> None:
+    """The optimiser's state is needed only by a resume, so a checkpoint may be handed on without it."""
+    if (record := read_record(folder)) is None:
+        in_run = folder.name.startswith("step-") and RunFolder(folder.parent).started
+        ours = in_run or ((folder / RECORD).exists() and (folder / HISTORY).exists())
+        fault = f"its {RECORD} is missing or damaged" if ours else None
+    else:
+        names = [name for name in record["files"] if name not in (OPTIMIZER, ORDER)]
+        names = [name for name in names if not partly_downloaded or (folder / name).exists()]
+        fault = altered_file(folder, {name: record["files"][name] for name in names})
+    if fault:
+        raise UserError(
+            f"{folder} cannot be used: {fault}. Restore it, or name another checkpoint. If you changed it on purpose, "
+            f"use a copy outside its run, without {RECORD}."
+        )
+
+
+def verify_judges(config: Config) -> None:
+    for name in filter(None, (config.judge.model, config.judge.reward_model)):
+        verify(Path(name))
+
+
+def read_history(folder: Path) -> History:
+    if not (folder / HISTORY).is_file():
+        return History(tuple(reversed(list(_stages_from_runs(folder)))))
+    try:
+        content = TypeAdapter(dict[str, tuple[Stage, ...]]).validate_json((folder / HISTORY).read_bytes())
+        return History(content["stages"])
+    except (ValidationError, KeyError) as error:
+        raise UserError(f"{folder / HISTORY} is cut or altered. Restore it, or name another checkpoint.") from error
+
+
+def loaded_history(loaded: LoadedModel) -> History:
+    """What a run has left on the model, or else the history of the folder that it was loaded from."""
+    if history := getattr(loaded.model, _REMEMBERED, None):
+        return history
+    if not (loaded.model.name_or_path and (source := Path(loaded.model.name_or_path)).is_dir()):
+        return History()
+    verify(source)
+    return _history_or_warning(source)
+
+
+def remember(loaded: LoadedModel, history: History) -> None:
+    setattr(loaded.model, _REMEMBERED, history)
+
+
+def runs_at_hand(folder: Path) -> Iterator[tuple[StoredRun, dict[str, Any]]]:
+    """The run that a checkpoint lies in, with the checkpoint's record; then those of its starting model, and so on."""
+    seen = set()
+    while (record := read_record(folder)) and record["run_id"] not in seen:
+        seen.add(record["run_id"])
+        homes = (RunFolder(path.parent) for path in (folder.absolute(), folder.resolve()))
+        runs = (StoredRun(home, home.read_manifest()) for home in homes if home.started)
+        if not (run := next((run for run in runs if run.manifest["run_id"] == record["run_id"]), None)):
+            return
+        yield run, record
+        folder = Path(relocated(recorded_settings(run.manifest), run.folder.path)["model.name"])
+
+
+def _stages_from_runs(folder: Path) -> Iterator[Stage]:
+    """The newest first. Checkpoints from before `history.json` have theirs in their run's folder."""
+    for run, record in runs_at_hand(folder):
+        settings, step = nest(recorded_settings(run.manifest)), record["step"]
+        if not next(run.folder.between(ROLLOUTS, step, step), None):
+            warn(
+                f"{run.folder.path / ROLLOUTS} is incomplete, so not all that the run trained on is known. Restore it."
+            )
+        rollouts = run.folder.between(ROLLOUTS, 1, step, RolloutLine)
+        trained = ProblemSet.of({rollout["problem"]: "" for rollout in rollouts})
+        yield Stage(
+            run_id=record["run_id"],
+            command=run.manifest["command"],
+            step=step,
+            prompt=settings["prompt"],
+            max_new_tokens=settings["rollout"]["max_new_tokens"],
+            reward=run.at(step, "reward"),
+            sealed=tuple(sorted(run.sealed())),
+            trained=tuple(sorted(trained.origins)),
+        )
+
+
+def _history_or_warning(folder: Path) -> History:
+    history = read_history(folder)
+    if not history.stages and read_record(folder):
+        warn(
+            f"{folder} is from an earlier release, which kept its prompt and its sealed and trained problems only in "
+            "its run's folder. Put it back there, or give its prompt and data.sealed yourself."
+        )
+    return history
+
+
+def _made_by(stage: Stage) -> str:
+    return f"in the {stage.command} run {stage.run_id}, which trained this model"

@@ -102,7 +102,9 @@ def test_without_shuffling_problems_come_in_file_order():
 
 @pytest.mark.parametrize("source", [{"name": "math"}, {"hub": MATH}])
 def test_a_stored_run_reads_the_commit_that_it_recorded(math, monkeypatch, source):
-    asked, load = [], datasets.load_dataset
-    monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append((a[0], k["revision"])) or load(*a, **k))
+    asked, load = [], datasets.load_dataset_builder
+    monkeypatch.setattr(
+        datasets, "load_dataset_builder", lambda *a, **k: asked.append((a[0], k["revision"])) or load(*a, **k)
+    )
     load_dataset(DataConfig(**source), BoxedReward(), {}, Past(sources=[{"id": MATH, "revision": "a" * 40}]))
     assert asked[0] == (MATH, "a" * 40)

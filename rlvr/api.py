@@ -78,7 +78,7 @@ def prepare(command: Literal["train", "sft", "eval"], arguments: Arguments) -> t
         raise UserError(f"{twice[0]} is set by an argument, and again in settings. Leave one of the two out.")
     settings = given.settings | settings
     with file_errors_explained():
-        config = configure(command, with_presets(command, settings), settings)
+        config = configure(command, with_presets(command, settings), settings, given.models)
     callbacks = _listed(arguments.get("callbacks"))
     if odd := [callback for callback in callbacks if not callable(callback)]:
         raise UserError(f"callbacks holds a {type(odd[0]).__name__}. Each must be a function of a step's metrics.")

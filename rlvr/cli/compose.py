@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,7 +16,6 @@ from omegaconf.errors import OmegaConfBaseException
 from rlvr.cli.overrides import expand_jobs, key_of, quoted
 from rlvr.config import Config, flatten
 from rlvr.config.inputs import check_typed_template
-from rlvr.config.outputs import RunConfig
 from rlvr.config.presets import CONFIGS, unknown_preset
 from rlvr.config.schema import GROUPS, KEYS, as_settings, unknown_key
 from rlvr.configure import absolute, configure
@@ -37,20 +35,21 @@ def compose_jobs(
     """Every job's config, so that a mistake in the last is found before the first has run."""
     own = _own_configs(config_dir, config_name)
     base = ("command=sft",) if command == "sft" else ()
-    jobs = [
-        configure(command, _compose([*base, *job], own, config_name, multirun), set(map(key_of, job)))
+    composed = [
+        (_compose([*base, *job], own, config_name, multirun), set(map(key_of, job)))
         for job in expand_jobs(overrides, multirun)
     ]
+    jobs = [configure(command, settings, named) for settings, named in composed]
     shared = Counter(config.run.dir for config in jobs)
     if stored := [
         config.resume for config in jobs if config.resume not in (None, "auto") and shared[config.run.dir] > 1
     ]:
         raise UserError(f"The sweep would resume {stored[0]} several times. Resume each run once.")
     return [
-        replace(config, run=RunConfig(str(Path(config.run.dir, str(index)))))
+        configure(command, {**settings, "run.dir": str(Path(config.run.dir, str(index)))}, named)
         if config.run.dir and shared[config.run.dir] > 1
         else config
-        for index, config in enumerate(jobs)
+        for index, (config, (settings, named)) in enumerate(zip(jobs, composed, strict=True))
     ]
 
 

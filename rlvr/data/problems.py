@@ -112,10 +112,6 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
     return entries
 
 
-def sealed_identities(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[tuple[str, str]]:
-    return ((identity(text), origin) for text, origin in sealed_texts(source, rows, fields))
-
-
 def sealed_texts(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[tuple[str, str]]:
     """(text, origin) of whatever a row may state as its problem: sealing too much does no harm."""
     wanted = {column_key(fields.prompt or ""), *PROMPT_COLUMNS, *_BARE_COLUMNS}

@@ -29,7 +29,7 @@ class LoadedModel:
         decoder_spec(model.config, self.name)
         if trained and (frozen := [name for name, each in model.named_parameters() if not each.requires_grad]):
             raise UserError(f"{frozen[0]} of the model is frozen, but every weight is trained. Unfreeze it.")
-        self._model: Any = model
+        self.model = self._model = model
         self._tokenizer, self.dtype = tokenizer, model.dtype
 
     def __call__(self, folder: Path) -> None:

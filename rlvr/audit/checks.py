@@ -18,6 +18,7 @@ from rlvr.data.overlap import ProblemSet
 from rlvr.errors import MissingObject, UserError, first_line
 from rlvr.models.folder import ModelFolder, open_model
 from rlvr.rewards.composite import Composite
+from rlvr.rewards.contracts import CORRECTION, corrected
 from rlvr.rewards.loading import open_reward
 from rlvr.runs.checkpoints import Checkpoints, provenance
 from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, UNSEALINGS, RunFolder
@@ -112,7 +113,8 @@ class _Audit:
                 yield f"{self._checkpoints.path(step).name} was written under another"
 
     def contract(self) -> Iterator[str]:
-        return iter(differences(self.logs.stored.at(self._last_step + 1, "reward"), self._reward.contract))
+        recorded, current = self.logs.stored.at(self._last_step + 1, "reward"), self._reward.contract
+        return iter(differences(corrected(recorded, current), current))
 
     def counts(self) -> Iterator[str]:
         yield from audit_logs.counts(self.logs, reached=max(self._checkpoints.steps(), default=0))
@@ -132,6 +134,8 @@ class _Audit:
     def rewards(self) -> Iterator[str]:
         if not self.config.reward.repeatable:
             raise _NotCheckable("The run has reward.repeatable=false, so the same score is not expected again.")
+        if corrected(latest := self.logs.stored.latest("reward"), self._reward.contract) != latest:
+            raise _NotCheckable(f"{CORRECTION}.")
         if not self.config.reads_rows:
             return audit_logs.rewards(self.logs, self._reward, None)
         if isinstance(self._data, str):

@@ -58,7 +58,8 @@ def _prompt_key(shown: Collection[str]) -> Callable[[Problem], Hashable]:
 
     def key(problem: Problem) -> Hashable:
         cells = sorted(str(cell) for cell in problem.row.items() if column_key(cell[0]) in columns) if columns else ()
-        return known(problem.text), *((role, known(content)) for role, content in problem.messages), *cells
+        turns = ((role, known(content)) for role, content in problem.messages)
+        return known(problem.text), *turns, *cells, *map(str, problem.message_extras)
 
     return key
 

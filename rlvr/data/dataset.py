@@ -212,7 +212,7 @@ def content_hash(problems: Sequence[Problem], whole_rows: bool = False) -> str:
     """Covers what the model and the verifier see; with `whole_rows`, all that a user's reward function can."""
     digest, spelt = hashlib.sha256(), lru_cache(2**16)(lambda *parts: ascii(parts).encode())  # rows repeat
     for problem in problems:
-        digest.update(spelt(problem.text, problem.reference, *problem.messages))
+        digest.update(spelt(problem.text, problem.reference, *problem.messages, *map(str, problem.message_extras)))
         if whole_rows:
             digest.update(json.dumps(dict(problem.row), sort_keys=True, default=str).encode())
     return digest.hexdigest()

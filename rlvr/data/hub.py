@@ -80,7 +80,7 @@ def download(
             check_row_count(name, len(rows))
     else:
         rows = arrow_rows(name, content.data.table)
-    record = {"id": source.id, "subset": source.subset, "split": split, "revision": source.revision or commit}
+    record = {"id": source.id, "subset": source.subset, "split": split, "revision": commit or source.revision}
     return rows, {key: str(value) for key, value in record.items() if value}
 
 

@@ -53,9 +53,12 @@ class ModelFolder:
 
     def export(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         """Write this model with other weights, as a folder that transformers opens."""
-        dtype = str(next(iter(weights.values())).dtype).removeprefix("torch.")
-        write_small_files(folder, self.files, dtype, self.tokenizer.stop_ids, self.tokenizer.backend.eos_token_id)
+        self.write_small_files(folder, next(iter(weights.values())).dtype)
         write_weights(folder, self.spec, weights)
+
+    def write_small_files(self, folder: Path, dtype: torch.dtype) -> None:
+        stop_ids, eos_id = self.tokenizer.stop_ids, self.tokenizer.backend.eos_token_id
+        write_small_files(folder, self.files, str(dtype).removeprefix("torch."), stop_ids, eos_id)
 
 
 def open_model(name: str, revision: str | None = None) -> ModelFolder:

@@ -40,7 +40,7 @@ class Tokenizer:
         # A base model may ship a chat template too. An instruct model is one that was taught to stop where turns end.
         self.is_instruct = bool(named & {*backend.encode(closing, add_special_tokens=False)})
         self._end_of_turn = end_of_turn
-        self.stop_ids = tuple(sorted(named | {end_of_turn} - {None}))
+        self.stop_ids = tuple(sorted(token for token in named | {end_of_turn} if token is not None))
 
         framing = {text for text in added if text.strip() and text in opening + asking + closing}
         framing -= {*REASONING_TAGS, *REASONING_TAGS.values()}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, repeat
 from statistics import fmean
 from typing import Any
 
@@ -142,8 +143,9 @@ def function_reward(code: UserFunction) -> FunctionReward:
     return FunctionReward(code)
 
 
-def _prompt(problem: Problem) -> str | list[dict[str, str]]:
-    return [{"role": role, "content": content} for role, content in problem.messages] or problem.text
+def _prompt(problem: Problem) -> str | list[dict[str, Any]]:
+    turns = zip(problem.messages, chain(copy.deepcopy(problem.message_extras), repeat({})), strict=False)
+    return [{"role": role, "content": content, **extras} for (role, content), extras in turns] or problem.text
 
 
 def _completion(case: Case) -> str | list[dict[str, str]]:

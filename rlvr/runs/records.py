@@ -25,6 +25,7 @@ def rollout_records(
                 "origin": problem.origin,
                 "problem": problem.text,
                 **({"messages": problem.messages} if problem.messages else {}),
+                **({"message_extras": problem.message_extras} if problem.message_extras else {}),
                 **({"fields": problem.fields} if problem.fields else {}),
                 **({"in_reasoning": True} if problem.in_reasoning else {}),
                 "response": rollout.response,
@@ -52,7 +53,14 @@ def stored_problem(record: Record) -> Problem:
     """Without its data row, which the log does not have."""
     messages, fields = (tuple((name, text) for name, text in record.get(key, ())) for key in ("messages", "fields"))
     return Problem(
-        record["problem"], record["reference"], {}, record["origin"], messages, fields, "in_reasoning" in record
+        record["problem"],
+        record["reference"],
+        {},
+        record["origin"],
+        messages,
+        fields,
+        "in_reasoning" in record,
+        tuple(record.get("message_extras", ())),
     )
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from rlvr.config import Config, flatten
 from rlvr.config.schema import build_config
+from rlvr.console import warn
 from rlvr.errors import UserError
+from rlvr.rewards.contracts import CORRECTION, corrected
 from rlvr.runs.folder import SEALED, RunFolder
 from rlvr.runs.settings import differences, recorded_settings, relocated
 from rlvr.types import Record
@@ -77,6 +79,9 @@ class StoredRun:
     def check_code(self, code: Mapping[str, Any], allow_change: bool) -> None:
         """`code` identifies the reward, and the user's own advantages and loss."""
         recorded = {key: self.entries[-1][key] for key in code if key in self.entries[-1]}
+        if (current := corrected(recorded["reward"], code["reward"])) != recorded["reward"]:
+            warn(f"{CORRECTION}, and goes on under that.")
+            recorded["reward"] = current
         changes = differences(recorded, code)
         before, now = (
             {key: value for key, value in flatten(record).items() if not key.endswith("source_hash")}

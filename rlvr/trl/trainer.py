@@ -27,6 +27,9 @@ from rlvr.distributed import Ranks, join_ranks
 from rlvr.errors import UserError, file_errors_explained, first_line
 from rlvr.hardware import memory_errors_explained
 from rlvr.learner.optimizer import learning_rate
+from rlvr.models.folder import open_model
+from rlvr.models.loaded import LoadedModel
+from rlvr.runs.history import loaded_history
 from rlvr.session import open_session
 from rlvr.trl.config import GRPOConfig
 from rlvr.trl.flow import Flow
@@ -366,8 +369,11 @@ class GRPOTrainer:
         return work() if self._ranks.main else None
 
     def _write_model(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
-        self.processing_class.save_pretrained(folder)
+        flow, loaded = self._flow, LoadedModel(self.model, self.processing_class, trained=False)
+        loaded(folder)
+        open_model(str(folder)).write_small_files(folder, self.model.dtype)  # so that other tools read it rightly
+        history = flow.runtime.state.ledger.history(flow.runtime.state.step) if flow else loaded_history(loaded)
+        history.write(folder)
 
     @contextmanager
     def _hub(self, token: str | None = None, private: bool | None = None) -> Iterator[tuple[HfApi, str]]:

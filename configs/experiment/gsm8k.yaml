@@ -1,5 +1,5 @@
 # @package _global_
-# A 360M model on grade-school word problems. About half of its groups carry signal from the first step.
+# A 360M model on grade-school word problems. About a third of its groups carry signal.
 defaults:
   - override /data: gsm8k
   - override /prompt: worked_problem

@@ -4,9 +4,9 @@ from itertools import product
 import pytest
 
 from rlvr.cli.main import main
-from rlvr.data.presets import preset_splits
 from rlvr.errors import RewardError
 from rlvr.lab import strict_json
+from rlvr.lab.json_task import json_splits
 from rlvr.lab.strict_json import JsonReward, check
 from rlvr.types import Problem
 from tests import tiny
@@ -82,8 +82,7 @@ def test_contracts_are_frozen():
 
 
 def test_preset_holds_out_ranges_and_its_references_pass():
-    splits = preset_splits("json")
-    parts = splits.train, splits.dev, splits.sealed
+    parts = json_splits()
     ranges = [{each.row["b"] for each in part} for part in parts]
     assert list(map(len, parts)) == [340, 60, 100] and len(set.union(*ranges)) == sum(map(len, ranges))
     assert all(JsonReward(False).score(f'{{"n": {each.reference}}}', each).right for part in parts for each in part)

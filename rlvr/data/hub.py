@@ -80,7 +80,8 @@ def download(
             check_row_count(name, len(rows))
     else:
         rows = arrow_rows(name, content.data.table)
-    record = {"id": source.id, "subset": source.subset, "split": split, "revision": commit or source.revision}
+    revision = pinned[0] if pinned else source.revision or commit  # a branch is recorded as its commit
+    record = {"id": source.id, "subset": source.subset, "split": split, "revision": revision}
     return rows, {key: str(value) for key, value in record.items() if value}
 
 

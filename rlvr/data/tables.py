@@ -154,7 +154,9 @@ def _read(text: str, delimiter: str, quoted: bool) -> Iterator[_Record]:
     width = 0
     for record in csv.reader(io.StringIO(text), delimiter=delimiter, quoting=csv.QUOTE_NONE):
         width = width or len(record)
-        if 0 < len(record) < width and record[-1].startswith('"'):
+        last = next((cell for cell in reversed(record) if cell.strip()), "")
+        short = len(record) < width or (not record[-1].strip() and last.count('"') % 2)
+        if short and last.startswith('"'):
             raise csv.Error("a quoted cell goes on in the next line")
         yield record
 

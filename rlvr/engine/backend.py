@@ -17,6 +17,7 @@ from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.engine.scheduler import Engine
 from rlvr.errors import first_line
 from rlvr.hardware import release_freed_memory
+from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.models.policy import Policy
 from rlvr.models.spec import DecoderSpec
@@ -29,6 +30,7 @@ class Kernels:
     name: Literal["triton", "c", "torch"] = "torch"
     runner: type[ModelRunner] = ModelRunner
     logprobs: LogprobKernels = field(default_factory=LogprobKernels)
+    layer: LayerKernels = REFERENCE_LAYER
     fallback: str | None = None  # why faster ones were wanted and are not used
 
 
@@ -39,7 +41,7 @@ class Backend:
         # Made once: torch deals out only 32 streams, so a later one could be the one that training's graphs use.
         graphs = on_gpu and config.cuda_graphs
         self._streams = {purpose: torch.cuda.Stream() for purpose in ("train", "eval")} if graphs else {}
-        self.logprob_kernels = self._kernels.logprobs
+        self.logprob_kernels, self.layer_kernels = self._kernels.logprobs, self._kernels.layer
 
     @property
     def record(self) -> dict[str, object]:
@@ -68,9 +70,10 @@ def triton_kernels(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) 
     if cause := _objection("TRITON", needs, lambda: triton_differences(spec, device, dtype)):
         return Kernels(fallback=cause)
     from rlvr.engine.triton_runner import TritonRunner
+    from rlvr.kernels.triton.layer import TRITON_LAYER
     from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 
-    return Kernels("triton", TritonRunner, TRITON_LOGPROBS)
+    return Kernels("triton", TritonRunner, TRITON_LOGPROBS, TRITON_LAYER)
 
 
 def c_kernels(spec: DecoderSpec) -> Kernels:

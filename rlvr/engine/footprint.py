@@ -1,4 +1,4 @@
-"""Upper estimates of the bytes that each part of a run holds."""
+"""Upper estimates of the bytes that each part of a run holds. They hold for torch's kernels, which need the most."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,7 +56,7 @@ class Footprint:
         kept = tokens * (spec.layers * (inputs if recompute else self._layer_kept) + 4 * spec.hidden * FLOAT)
         mask = step.suffix_span * (step.prompt_span + step.suffix_span) * FLOAT if self.device.type == "cpu" else 0
         # Backward goes through these three in turn.
-        chunk = min(tokens, chunk_tokens(self.device))
+        chunk = chunk_tokens(self.device, tokens)
         head = spec.vocab * (chunk * size + 3 * min(chunk, block_rows(self.device)) * FLOAT)
         layer = tokens * (2 * self._layer_kept + 4 * spec.mlp * size)
         embedding = 0 if size == FLOAT else spec.vocab * spec.hidden * size  # if there are no masters
@@ -64,8 +64,8 @@ class Footprint:
 
     @property
     def _head_product(self) -> int:
-        """Only CUDA adds a bfloat16 product straight to a float32 gradient."""
-        return 0 if self.device.type == "cuda" else self.spec.vocab * self.spec.hidden * (self.dtype.itemsize + FLOAT)
+        """torch's kernels add a bfloat16 product to a float32 gradient in two steps, and the CPU widens it between."""
+        return self.spec.vocab * self.spec.hidden * (self.dtype.itemsize + (FLOAT if self.device.type == "cpu" else 0))
 
     @property
     def _layer_forward(self) -> int:
@@ -78,8 +78,8 @@ class Footprint:
         """What backward needs of a layer, for each token of a micro-batch."""
         spec, size = self.spec, self.dtype.itemsize
         query, key, _ = spec.qkv_widths
-        # On CUDA, float32 rules flash attention out, and the other kernel needs keys and values for each query head.
-        keys_and_values = 2 * (query if self.device.type == "cuda" and size == FLOAT else key) * size
+        # On CUDA, torch's attention is given keys and values for each query head.
+        keys_and_values = 2 * (query if self.device.type == "cuda" else key) * size
         fed = (2 * spec.hidden + 2 * spec.mlp + 3 * query) * size + keys_and_values + spec.heads * FLOAT
         if spec.qk_norm:
             fed += (query + key) * 2 * FLOAT + key * size + (spec.heads + spec.kv_heads) * FLOAT

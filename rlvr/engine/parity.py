@@ -5,7 +5,7 @@ much a trained model magnifies rounding.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,12 +14,14 @@ from torch import Tensor
 from rlvr.engine.c_runner import CRunner
 from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.models.decoder import Decoder
 from rlvr.models.spec import DecoderSpec
 
 _GROUP_SIZE, _DRAWS = 4, 12
 _FLOAT32_LIMIT = 1e-4
+_LENGTHS = (70, 1, 0, 66), (3, 9)  # of two prompts and their completions: within a tile of attention, and across two
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ def triton_differences(spec: DecoderSpec, device: torch.device, dtype: torch.dty
     """Runs every kernel, so one that cannot be built raises here."""
     from rlvr.engine.triton_runner import TritonRunner
     from rlvr.kernels.triton import attention
+    from rlvr.kernels.triton.layer import TRITON_LAYER
     from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 
     generator = torch.Generator(device).manual_seed(0)
@@ -51,6 +54,7 @@ def triton_differences(spec: DecoderSpec, device: torch.device, dtype: torch.dty
         *_draw(TritonRunner, model, "top-p", Sampling(0.8, 0.7, 1.0, (0,)), generator),
         *_draw(TritonRunner, model, "greedy", Sampling(0.0, 1.0, 1.0, (0,)), generator),
         *_update(TRITON_LOGPROBS, model, rounding, generator),
+        *_layer(TRITON_LAYER, model, rounding / 2, generator),
     ]
 
 
@@ -145,9 +149,49 @@ def _update(fast: LogprobKernels, model: Decoder, limit: float, generator: torch
     yield Difference("gradients in the update", backward, limit / 4)
 
 
+def _layer(fast: LayerKernels, model: Decoder, limit: float, generator: torch.Generator) -> Iterator[Difference]:
+    """Each operation of the update's layers, with its gradients."""
+    spec, tokens = model.spec, sum(map(sum, _LENGTHS))
+
+    def normal(*shape: int) -> Tensor:
+        return model.embedding.new_empty(shape).normal_(generator=generator)
+
+    def compare(name: str, operation: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> Difference:
+        found, upstream = [], None
+        for kernels in (fast, REFERENCE_LAYER):
+            with torch.enable_grad():
+                outputs = operation(kernels, *(x.requires_grad_() for x in inputs))
+            upstream = upstream or [normal(*output.shape) for output in outputs]
+            found.append([*outputs, *torch.autograd.grad(outputs, inputs, upstream)])
+        worst = torch.tensor([relative_error(*pair) for pair in zip(*found, strict=True)]).max()  # NaN, if any is
+        return Difference(f"results and gradients of the update's {name}", float(worst), limit)
+
+    cos, sin = normal(2, tokens, 1, spec.head_dim // 2)
+    angles = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
+    yield compare(
+        "RoPE",
+        lambda kernels, qkv, *norms: kernels.split_heads(qkv, spec.kv_heads, *angles, norms or None, spec.norm_eps),
+        normal(tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim),
+        *(normal(spec.head_dim) for _ in range(2 * spec.qk_norm)),
+    )
+    yield compare(
+        "attention",
+        lambda kernels, *heads: (kernels.attention(_LENGTHS, model.device)(*heads),),
+        *(normal(tokens, heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads)),
+    )
+    yield compare("SwiGLU", lambda kernels, gate_up: (kernels.swiglu(gate_up),), normal(_DRAWS, 2 * spec.mlp))
+
+    left, right = normal(tokens, spec.mlp).T, normal(tokens, spec.hidden)
+    total = normal(spec.mlp, spec.hidden).float() * tokens**0.5
+    expected = total + left.float() @ right.float()
+    fast.add_product(total, left, right)
+    yield Difference("sums of the update's matmul", relative_error(total, expected), limit)
+
+
 def _hidden(model: Decoder, generator: torch.Generator) -> Tensor:
     return model.embedding.new_empty(_DRAWS, model.spec.hidden).normal_(generator=generator)
 
 
+@torch.no_grad()
 def relative_error(result: Tensor, expected: Tensor) -> float:
     return float((result.double() - expected.double()).norm() / expected.double().norm())

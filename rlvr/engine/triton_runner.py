@@ -1,4 +1,4 @@
-"""The model runner on Triton kernels. It keeps the reference runner's prefill; matmuls stay with cuBLAS."""
+"""The model runner on Triton kernels. Matmuls stay with cuBLAS."""
 
 from typing import cast
 
@@ -11,6 +11,7 @@ from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.kernels.reference.linear import project
 from rlvr.kernels.triton.append import append
 from rlvr.kernels.triton.attention import attend
+from rlvr.kernels.triton.layer import TRITON_LAYER
 from rlvr.kernels.triton.pointwise import add_norm, swiglu
 from rlvr.kernels.triton.rope import rotate_and_cache
 from rlvr.kernels.triton.softmax import summarise
@@ -19,6 +20,8 @@ from rlvr.models.decoder import Decoder, Layer
 
 
 class TritonRunner(ModelRunner):
+    _prefill_kernels = TRITON_LAYER
+
     def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling) -> None:
         super().__init__(model, state, sampling)
         self._rotation = model.rotation(state.span)

@@ -1,1 +1,1 @@
-"""The arithmetic of a decode step, as pure functions of fixed shape that never wait for the host."""
+"""The arithmetic of decoding and of the update, as pure functions. Each fast kernel has a reference in torch."""

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlvr.kernels.reference.linear import add_weight_gradient
+from rlvr.kernels.reference.linear import gradient_of
 from rlvr.kernels.reference.logprobs import LogprobKernels
 
 CHUNK_TOKENS = 512  # 297 MiB of float32 logits at Qwen3's vocabulary
-# Each chunk reads and writes the head's whole gradient. At this size, an H100 hides that behind the matmul.
-CHUNK_TOKENS_CUDA = 2048
+# Each chunk reads and writes the head's whole gradient, which a GPU hides only behind a long matmul.
+CHUNK_TOKENS_CUDA = 1024, 4096
 
 
 def token_logprobs(
@@ -54,21 +54,23 @@ class _ChunkedLogprobs(torch.autograd.Function):
             logits, kept = _logits(own, ctx.head, buffer) if kept is None else kept[: len(own)], None
             logit_grad = ctx.kernels.backward(logits, mask, targets[chunk], ctx.temperature, upstream[chunk])
             hidden_grad[chunk] = logit_grad @ ctx.head
-            add_weight_gradient(ctx.head, logit_grad, own)
+            ctx.kernels.add_product(gradient_of(ctx.head), logit_grad.T, own)
         return hidden_grad, None, None, None, None, None
 
 
-def chunk_tokens(device: torch.device) -> int:
-    return CHUNK_TOKENS if device.type == "cpu" else CHUNK_TOKENS_CUDA
+def chunk_tokens(device: torch.device, tokens: int) -> int:
+    """On a GPU it grows with the micro-batch, so that a small one keeps a small peak of memory."""
+    least, most = CHUNK_TOKENS_CUDA
+    return min(tokens, CHUNK_TOKENS if device.type == "cpu" else min(most, max(least, tokens // 1024 * 256)))
 
 
 def _chunks(hidden: Tensor) -> list[slice]:
-    size = chunk_tokens(hidden.device)
+    size = chunk_tokens(hidden.device, len(hidden))
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
 def _buffer(hidden: Tensor, head: Tensor) -> Tensor:
-    return hidden.new_empty(min(chunk_tokens(hidden.device), len(hidden)), len(head))
+    return hidden.new_empty(chunk_tokens(hidden.device, len(hidden)), len(head))
 
 
 def _logits(hidden: Tensor, head: Tensor, buffer: Tensor) -> Tensor:

@@ -63,11 +63,13 @@ class Optimizer:
             if norm > self._max_norm:
                 nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, total)
             self.adamw.step()
-            for name, master in self.masters.items():
-                if master is not self._parameters[name]:
-                    self._parameters[name].copy_(master)  # in place: the sampler's graphs point here
-        self.adamw.zero_grad(set_to_none=False)
+            if self.has_masters:  # in place, since the engine's graphs point here, and on a GPU in a few launches
+                torch._foreach_copy_(list(self._parameters.values()), list(self.masters.values()))
+        self.clear_gradients()
         return norm if math.isfinite(norm) else None
+
+    def clear_gradients(self) -> None:
+        self.adamw.zero_grad(set_to_none=False)
 
     def state_dict(self) -> dict[str, Any]:
         """AdamW's moments and step counts, by parameter name."""

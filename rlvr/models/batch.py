@@ -1,16 +1,17 @@
 """Samples as the native decoder reads them: end to end, with no padding, and one copy of a prompt for its group."""
 
 import math
+from array import array
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain, compress
 
 import torch
 from torch import Tensor
 
-from rlvr.kernels.reference.ragged import RaggedAttention
+from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.types import TrainSample
 
-# Attention keeps a copy of the prompt's keys and values for each completion. This many positions count as a token.
+# torch's attention keeps a copy of the prompt's keys and values for each completion. This many count as a token.
 COPIES_PER_TOKEN = 8
 
 
@@ -22,39 +23,33 @@ def completion_cost(prompt_length: int, length: int) -> int:
 class PackedBatch:
     """Each group as its prompt, and then every completion but for its last token."""
 
-    def __init__(self, groups: Sequence[Sequence[TrainSample]], device: torch.device) -> None:
+    def __init__(
+        self, groups: Sequence[Sequence[TrainSample]], device: torch.device, kernels: LayerKernels = REFERENCE_LAYER
+    ) -> None:
         tokens: list[int] = []
         positions: list[int] = []
         sources: list[int] = []
         targets: list[int] = []
-        # Each prompt and each completion is a sequence to attention: how many queries and keys it has, and which keys.
-        queries: list[int] = []
-        keys: list[int] = []
-        visible: list[int] = []
 
-        def feed(ids: Sequence[int], after: range) -> range:
-            own = range(len(tokens), len(tokens) + len(ids))
-            if ids:
-                tokens.extend(ids)
-                positions.extend(range(len(after), len(after) + len(ids)))
-                queries.append(len(ids))
-                keys.append(len(after) + len(ids))
-                visible.extend([*after, *own])
-            return own
+        def feed(ids: Sequence[int], first_position: int) -> range:
+            tokens.extend(ids)
+            positions.extend(range(first_position, first_position + len(ids)))
+            return range(len(tokens) - len(ids), len(tokens))
 
         for group in groups:
-            prompt = feed(group[0].prompt_ids, after=range(0))
+            prompt = feed(group[0].prompt_ids, 0)
             for sample in group:
                 # The prompt's last position predicts the first token of all its completions.
-                sources += compress([prompt[-1], *feed(sample.ids[:-1], after=prompt)], sample.loss_mask)
+                sources += compress([prompt[-1], *feed(sample.ids[:-1], len(prompt))], sample.loss_mask)
                 targets += compress(sample.ids, sample.loss_mask)
 
-        def tensor(values: list[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.long, device=device)
-
-        self.tokens, self.positions = tensor(tokens), tensor(positions)
-        self.sources, self.targets = tensor(sources), tensor(targets)  # for each trained token: where it is predicted
-        self._visible, self._attention = tensor(visible), RaggedAttention(queries, keys, device)
+        lengths = [[len(group[0].prompt_ids), *(len(sample.ids[:-1]) for sample in group)] for group in groups]
+        self._attention = kernels.attention(lengths, device)
+        # In one copy, since the host waits for the device at each. torch reads an array faster than a list.
+        parts = tokens, positions, sources, targets
+        joined = torch.frombuffer(array("q", chain(*parts)), dtype=torch.long).to(device)
+        # For each trained token, `sources` says where it is predicted.
+        self.tokens, self.positions, self.sources, self.targets = joined.split([len(part) for part in parts])
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self._attention(query, key.index_select(0, self._visible), value.index_select(0, self._visible))
+        return self._attention(query, key, value)

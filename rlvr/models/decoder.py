@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlvr.kernels.reference.linear import Prepare, embed, project, unchanged
+from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels, NormWeights
+from rlvr.kernels.reference.linear import AddProduct, Prepare, add_product, embed, project, unchanged
 from rlvr.models.spec import DecoderSpec
 
 # (layer, query [tokens, heads, dim], key and value [tokens, kv_heads, dim]) -> [tokens, heads, dim]
@@ -16,8 +16,8 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor, prepare: Prepare = unchanged) -> Tensor:
-        return project(x, self.weight, self.bias, prepare)
+    def forward(self, x: Tensor, prepare: Prepare = unchanged, add: AddProduct = add_product) -> Tensor:
+        return project(x, self.weight, self.bias, prepare, add)
 
 
 class Layer(nn.Module):
@@ -34,19 +34,17 @@ class Layer(nn.Module):
         self.down = Linear(spec.mlp, spec.hidden, bias=spec.mlp_bias)
 
     @property
-    def norm_weights(self) -> tuple[Tensor, Tensor] | None:
-        """The weights of the query norm and the key norm."""
+    def norm_weights(self) -> NormWeights:
         if not self.spec.qk_norm:
             return None
         return cast(tuple[Tensor, Tensor], (self.query_norm.weight, self.key_norm.weight))
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        heads = self.qkv(x, self.attention_norm).unflatten(1, (-1, self.spec.head_dim))
-        query, key, value = heads.split([self.spec.heads, self.spec.kv_heads, self.spec.kv_heads], dim=1)
-        query = _rotate(self.query_norm(query), cos, sin)
-        key = _rotate(self.key_norm(key), cos, sin)
-        x = x + self.out(attend(self.index, query, key, value).flatten(1))
-        return x + self.down(self.gate_up(x, self.mlp_norm), _swiglu)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, kernels: LayerKernels) -> Tensor:
+        spec, add = self.spec, kernels.add_product
+        qkv = self.qkv(x, self.attention_norm, add).unflatten(1, (-1, spec.head_dim))
+        heads = kernels.split_heads(qkv, spec.kv_heads, cos, sin, self.norm_weights, spec.norm_eps)
+        x = x + self.out(attend(self.index, *heads).flatten(1), unchanged, add)
+        return x + self.down(self.gate_up(x, self.mlp_norm, add), kernels.swiglu, add)
 
 
 class Decoder(nn.Module):
@@ -89,7 +87,14 @@ class Decoder(nn.Module):
         angles = torch.arange(positions, device=self.device)[:, None] * self.rope_frequencies
         return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.spec.rope_scale).to(self.dtype)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        recompute: bool = False,
+        kernels: LayerKernels = REFERENCE_LAYER,
+    ) -> Tensor:
         """Final hidden states [tokens, hidden] of tokens and positions [tokens].
 
         With `recompute`, only each layer's input is kept, and backward runs the layer again.
@@ -102,17 +107,7 @@ class Decoder(nn.Module):
             x = torch.where((tokens == self.spec.pad_id)[:, None], x.detach(), x)
         for layer in self.layers:
             if recompute:
-                x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False, preserve_rng_state=False)
+                x = checkpoint(layer, x, cos, sin, attend, kernels, use_reentrant=False, preserve_rng_state=False)
             else:
-                x = layer(x, cos, sin, attend)
+                x = layer(x, cos, sin, attend, kernels)
         return self.norm(x)
-
-
-def _swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=1)
-    return F.silu(gate) * up
-
-
-def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    """RoPE in Hugging Face's layout: component i pairs with component i + dim / 2."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin)

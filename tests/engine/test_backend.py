@@ -13,11 +13,11 @@ from rlvr.engine.backend import Backend, Kernels, triton_kernels
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.kernels.cpu.library import Library
+from rlvr.kernels.reference.layer import REFERENCE_LAYER
 from rlvr.kernels.reference.logprobs import LogprobKernels
-from rlvr.kernels.triton import attention
+from rlvr.kernels.triton import attention, layer
+from rlvr.kernels.triton.layer import TRITON_LAYER
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
-from rlvr.models.policy import NativePolicy
-from tests import tiny
 from tests.kernels.triton.fixtures import kernels_run  # noqa: F401
 from tests.kernels.triton.interpreter import DEVICE
 
@@ -32,6 +32,7 @@ def backend_of(model, config):
 @pytest.fixture
 def check(model, monkeypatch):
     monkeypatch.setattr(attention, "PROGRAMS", 8)  # fewer rows then reach the unsplit kernel
+    monkeypatch.setattr("rlvr.engine.parity._LENGTHS", [(5, 2, 3)])
     return lambda: triton_kernels(model.spec, DEVICE, model.dtype)
 
 
@@ -42,14 +43,16 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(backend, "CudaCapture", lambda stream: stream)
     monkeypatch.setattr(backend, "Engine", lambda *arguments: arguments[-2:])
     monkeypatch.setattr(
-        backend, "triton_kernels", lambda *_: Kernels("triton", triton_runner.TritonRunner, TRITON_LOGPROBS)
+        backend,
+        "triton_kernels",
+        lambda *_: Kernels("triton", triton_runner.TritonRunner, TRITON_LOGPROBS, TRITON_LAYER),
     )
     return MagicMock(device=torch.device("cuda"))
 
 
 def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, capsys):
     seed = torch.get_rng_state()
-    assert check() == Kernels("triton", triton_runner.TritonRunner, TRITON_LOGPROBS)
+    assert check() == Kernels("triton", triton_runner.TritonRunner, TRITON_LOGPROBS, TRITON_LAYER)
     assert capsys.readouterr().err == ""
     assert torch.equal(torch.get_rng_state(), seed)
 
@@ -72,6 +75,26 @@ def test_a_kernel_that_disagrees_is_replaced_by_the_references_with_a_warning(
     assert replace(kernels, fallback=None) == Kernels("torch", ModelRunner, LogprobKernels())
     assert named in kernels.fallback
     assert f"NOT USED: {kernels.fallback}" in capsys.readouterr().err
+
+
+def with_wrong_gradient(x):
+    return x + 0.01 * (x - x.detach())
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (
+            {"attention": lambda *given: lambda *heads: with_wrong_gradient(TRITON_LAYER.attention(*given)(*heads))},
+            "attention",
+        ),
+        ({"add_product": lambda total, left, right: total.copy_(left @ right)}, "matmul"),
+    ],
+)
+def test_a_fault_in_the_updates_attention_or_matmul_is_found_at_start_up(check, monkeypatch, capsys, fault, named):
+    monkeypatch.setattr(layer, "TRITON_LAYER", replace(TRITON_LAYER, **fault))
+    assert check().layer == REFERENCE_LAYER
+    assert f"the update's {named} differ" in capsys.readouterr().err
 
 
 def test_a_kernel_that_cannot_be_built_is_replaced_and_the_root_cause_is_named(check, monkeypatch):
@@ -127,22 +150,11 @@ def test_kernels_and_graphs_are_switched_off_separately(pretend_gpu):
     )
     assert eager.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": False}
     assert eager.engine("train", MagicMock(), *SAMPLER) == (None, triton_runner.TritonRunner)
-    assert eager.logprob_kernels == TRITON_LOGPROBS
+    assert (eager.logprob_kernels, eager.layer_kernels) == (TRITON_LOGPROBS, TRITON_LAYER)
+    assert references.layer_kernels == REFERENCE_LAYER
 
 
 def test_evaluations_share_one_stream_that_is_not_trainings(pretend_gpu):
     gpu = backend_of(pretend_gpu, CONFIG)
     train, first, second = (gpu.engine(purpose, MagicMock(), *SAMPLER)[0] for purpose in ("train", "eval", "eval"))
     assert first is second is not train
-
-
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-def test_trainings_graphs_outlive_more_evaluations_than_torch_has_streams(model):
-    gpu = backend_of(model.cuda(), CONFIG)
-    assert gpu.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": True}
-    training = gpu.engine("train", NativePolicy(None, model), *SAMPLER)
-    expected = tiny.sample(training, [[5, 6, 7]], (0,))
-    for _ in range(40):
-        assert tiny.sample(gpu.engine("eval", NativePolicy(None, model), *SAMPLER), [[5, 6, 7]], (0,)) == expected
-        torch.cuda.empty_cache()
-        assert tiny.sample(training, [[5, 6, 7]], (0,)) == expected

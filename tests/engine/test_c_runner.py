@@ -13,7 +13,7 @@ from rlvr.engine.scheduler import Engine
 from rlvr.errors import UserError
 from tests import tiny
 from tests.engine.recording import assert_same
-from tests.kernels.triton.shapes import SHAPES
+from tests.shapes import SHAPES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the C kernels are for Linux")
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30))]

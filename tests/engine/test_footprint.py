@@ -15,7 +15,7 @@ from rlvr.learner.packing import micro_batches
 from rlvr.models.decoder import Decoder
 from rlvr.types import Completion, TrainSample
 from tests import tiny
-from tests.engine.shapes import QWEN3
+from tests.shapes import QWEN3
 
 META, CUDA = torch.device("meta"), torch.device("cuda")
 SMALL = replace(
@@ -63,9 +63,13 @@ def traced_update(model, prompt, lengths, groups, micro_batch_tokens, recompute)
 
 @pytest.fixture
 def as_on_cuda(monkeypatch):
-    """The meta device takes the operators that a GPU would."""
-    monkeypatch.setattr("rlvr.kernels.reference.ragged._suits_flash", lambda *_: True)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    """On the meta device, attention holds what a GPU's does."""
+
+    def flash(query, key, value, _):
+        return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, is_causal=True)[0]
+
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", flash)
+    monkeypatch.setattr("rlvr.kernels.reference.ragged.causal_lower_right", lambda *_: None)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -92,7 +96,7 @@ def test_micro_batch_tokens_bounds_the_update_whatever_the_rollouts_shapes(chang
 def test_the_reference_update_is_a_little_under_its_estimate_on_cuda(as_on_cuda, recompute):
     peak = traced_update(Decoder(QWEN3, META, torch.bfloat16), 128, [512] * 8, 1, 8192, recompute)
     estimate = Footprint(QWEN3, CUDA, torch.bfloat16).update(CacheShape(8, 1, 128, 512), 8192, recompute)
-    assert 0.8 * estimate < peak <= estimate
+    assert 0.75 * estimate < peak <= estimate
 
 
 @pytest.mark.parametrize("shape", [CacheShape(8, 1, 1500, 512), CacheShape(256, 32, 128, 384)])

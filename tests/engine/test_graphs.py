@@ -14,7 +14,7 @@ from rlvr.errors import UserError
 from rlvr.models.decoder import Decoder
 from tests import tiny
 from tests.engine.recording import Recording, assert_same
-from tests.engine.shapes import QWEN3
+from tests.shapes import QWEN3
 
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30)), [9, 9], [4, 5, 6, 7, 8]]
 OPTIONS = {"stop_ids": (0, 3), "rows": 7, "prompts": 3, "suffix_span": 30}
@@ -59,11 +59,6 @@ def test_the_recording_exposes_a_rebound_tensor(model):
     model.norm.weight.data = model.norm.weight.data * 2
     with pytest.raises(AssertionError):
         assert_same(tiny.sample(graphed, PROMPTS, (0,)), tiny.sample(eager, PROMPTS, (0,)))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_cuda_graph_equals_eager_across_retirement_refill_and_updates(model):
-    compare_across_an_update(model.cuda(), CudaCapture(torch.cuda.Stream()))
 
 
 @pytest.mark.parametrize(

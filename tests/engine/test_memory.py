@@ -11,7 +11,7 @@ from rlvr.engine.cache import CacheShape
 from rlvr.engine.footprint import Footprint
 from rlvr.engine.memory import GIB, Sizes, capacity, choose_sizes, evaluation_cache_gib, training_needs
 from rlvr.errors import UserError
-from tests.engine.shapes import QWEN3
+from tests.shapes import QWEN3
 
 CUDA, BF16 = torch.device("cuda"), torch.bfloat16
 # The reference run, if the longest of its prompts has 1,700 tokens and the longest for development 900.

@@ -1,14 +1,11 @@
 """The whole sampler on Triton's kernels: on the GPU if there is one, else in the interpreter."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 from rlvr.engine.cache import CacheShape, DecodeState
-from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.parity import random_decoder, random_state, triton_differences
 from rlvr.engine.runner import ModelRunner, Sampling
 from rlvr.engine.scheduler import Engine
@@ -19,10 +16,9 @@ from tests import tiny
 from tests.engine.recording import TritonRecording, assert_same
 from tests.kernels.triton.fixtures import generator, kernels_run  # noqa: F401
 from tests.kernels.triton.interpreter import DEVICE, HALF
-from tests.kernels.triton.shapes import SHAPES
+from tests.shapes import SHAPES
 
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30))]
-needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [("small", HALF), ("odd", torch.float32)])
@@ -106,25 +102,3 @@ def test_idle_rows_write_nothing_whatever_they_last_held(generator):  # noqa: F8
     before = {name: each.clone() for name, each in vars(state).items() if isinstance(each, torch.Tensor)}
     TritonRunner(model, state, Sampling(0.8, 0.9, 0.8, ())).decode(shape)
     torch.testing.assert_close({name: getattr(state, name) for name in before}, before, atol=0, rtol=0, equal_nan=True)
-
-
-@needs_gpu
-@pytest.mark.parametrize("dtype", [torch.float32, HALF])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_every_kernel_agrees_with_its_reference_at_real_shapes(shape, dtype):
-    assert [each for each in triton_differences(SHAPES[shape], DEVICE, dtype) if not each.acceptable] == []
-
-
-@needs_gpu
-@pytest.mark.parametrize("temperature", [0.0, 0.8])
-def test_a_cuda_graph_equals_the_reference_across_retirement_refill_and_updates(model, temperature):
-    sampling, capture = Sampling(temperature, 0.9, 1.0, (0, 3)), CudaCapture(torch.cuda.Stream())
-    compare_across_an_update(model, capture, PROMPTS * 2, sampling, 4, CacheShape(7, 3, 27, 100))
-
-
-@needs_gpu
-def test_sampling_repeats_bit_for_bit(generator):  # noqa: F811
-    model = random_decoder(replace(SHAPES["qwen3"], layers=2), HALF, generator)
-    sampling, capture = Sampling(0.8, 0.9, 0.8, tuple(range(2000))), CudaCapture(torch.cuda.Stream())
-    engine = Engine(model, sampling, 8, CacheShape(64, 16, 27, 200), capture, TritonRunner)
-    assert tiny.sample(engine, PROMPTS * 4, (0,)) == tiny.sample(engine, PROMPTS * 4, (0,))

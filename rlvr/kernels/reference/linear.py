@@ -10,20 +10,31 @@ from torch import Tensor
 _FEW_ROWS = 64  # up to here, BLAS on a CPU is up to twice as fast with the weight as its left operand
 
 Prepare = Callable[[Tensor], Tensor]
+AddProduct = Callable[[Tensor, Tensor, Tensor], None]
 
 
 def unchanged(x: Tensor) -> Tensor:
     return x
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None = None, prepare: Prepare = unchanged) -> Tensor:
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where `total` may have more digits than the others."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+def project(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, prepare: Prepare = unchanged, add: AddProduct = add_product
+) -> Tensor:
     """`F.linear` of prepare(x) [rows, inputs]. The weight's gradient goes straight to `weight.grad`.
 
     Backward runs `prepare` again instead of keeping its results. For norms and SwiGLU, that saves a third of
     a layer's activations and repeats no matmul.
     """
     if weight.requires_grad and torch.is_grad_enabled():
-        return _Projection.apply(x, weight, bias, prepare)
+        return _Projection.apply(x, weight, bias, prepare, add)
     if x.is_cpu and len(x) <= _FEW_ROWS and bias is None:
         return (weight @ prepare(x).T).T.contiguous()
     return F.linear(prepare(x), weight, bias)
@@ -36,18 +47,7 @@ def embed(tokens: Tensor, weight: Tensor) -> Tensor:
     return F.embedding(tokens, weight)
 
 
-def add_weight_gradient(weight: Tensor, upstream: Tensor, x: Tensor) -> None:
-    """weight.grad += upstream.T @ x, with no temporary of the weight's size, and on CUDA no rounding to bfloat16."""
-    gradient = _gradient(weight)
-    if gradient.dtype == x.dtype:
-        gradient.addmm_(upstream.T, x)
-    elif x.is_cuda:
-        torch.addmm(gradient, upstream.T, x, out_dtype=gradient.dtype, out=gradient)
-    else:
-        gradient += upstream.T @ x
-
-
-def _gradient(weight: Tensor) -> Tensor:
+def gradient_of(weight: Tensor) -> Tensor:
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
     return weight.grad
@@ -61,16 +61,16 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, None]:
-        _gradient(ctx.weight).index_add_(0, ctx.tokens, upstream.float())
+        gradient_of(ctx.weight).index_add_(0, ctx.tokens, upstream.float())
         return None, None
 
 
 class _Projection(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, prepare: Prepare) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, prepare: Prepare, add: AddProduct) -> Tensor:
         ctx.save_for_backward(x)
         # The parameter itself: under recomputation, a saved tensor comes back as an alias.
-        ctx.weight, ctx.prepare = weight, prepare
+        ctx.weight, ctx.prepare, ctx.add = weight, prepare, add
         return F.linear(prepare(x), weight, bias)
 
     @staticmethod
@@ -78,6 +78,6 @@ class _Projection(torch.autograd.Function):
         x = ctx.saved_tensors[0].detach().requires_grad_()
         with torch.enable_grad():
             prepared = ctx.prepare(x)
-        add_weight_gradient(ctx.weight, upstream, prepared)
+        ctx.add(gradient_of(ctx.weight), upstream.T, prepared)
         prepared.backward(upstream @ ctx.weight)
-        return x.grad, None, upstream.sum(dim=0) if ctx.needs_input_grad[2] else None, None
+        return x.grad, None, upstream.sum(dim=0) if ctx.needs_input_grad[2] else None, None, None

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rlvr.kernels.reference.linear import AddProduct, add_product
+
 
 def chosen_logprobs(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """Float32 log-probabilities [tokens] of the targets, under softmax(logits / temperature + mask)."""
@@ -40,3 +42,4 @@ def _blocks(logits: Tensor) -> list[slice]:
 class LogprobKernels:
     forward: Callable[[Tensor, Tensor, Tensor, float], Tensor] = chosen_logprobs
     backward: Callable[[Tensor, Tensor, Tensor, float, Tensor], Tensor] = logit_gradient
+    add_product: AddProduct = add_product  # to the head's gradient

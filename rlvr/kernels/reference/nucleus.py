@@ -16,7 +16,7 @@ def over_nucleus(kernels: LogprobKernels, top_p: float) -> LogprobKernels:
         restricted = _restrict(logits, mask, targets, temperature, top_p)
         return kernels.backward(restricted, mask, targets, temperature, upstream)
 
-    return LogprobKernels(forward, backward)
+    return LogprobKernels(forward, backward, kernels.add_product)
 
 
 def _restrict(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float, top_p: float) -> Tensor:

@@ -2,50 +2,52 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+
+Lengths = Sequence[Sequence[int]]  # of each group: its prompt's, and then its completions'
+# All but cuDNN, which plans anew for every length.
+_GPU_KERNELS = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 
 
 class RaggedAttention:
-    """A sequence may have more keys than queries. Its last query sees them all: the mask is aligned lower right."""
+    """A token sees its group's prompt, and its own sequence up to itself. Each completion gets a copy of the prompt."""
 
-    def __init__(self, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> None:
-        self._queries, self._keys, self._device = list(queries), list(keys), device
+    def __init__(self, groups: Lengths, device: torch.device) -> None:
+        self._queries: list[int] = []  # how many each sequence has
+        self._keys: list[int] = []
+        visible, end = [], 0
+        for prompt_length, *lengths in groups:
+            prompt = torch.arange(end, end + prompt_length)
+            for shared, length in [(0, prompt_length), *((prompt_length, length) for length in lengths if length)]:
+                self._queries.append(length)
+                self._keys.append(shared + length)
+                visible += [prompt[:shared], torch.arange(end, end + length)]
+                end += length
+        self._device, self._visible = device, None if self._queries == self._keys else torch.cat(visible).to(device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Query [queries, heads, dim], key and value [keys, kv_heads, dim] -> [queries, heads, dim]."""
-        if _suits_flash(query, key, value):
-            return self._flash(query, key, value)
+        """Query [tokens, heads, dim], key and value [tokens, kv_heads, dim] -> [tokens, heads, dim]."""
+        if self._visible is not None:
+            key, value = key.index_select(0, self._visible), value.index_select(0, self._visible)
         parts = zip(query.split(self._queries), key.split(self._keys), value.split(self._keys), strict=True)
         return torch.cat([self._one(*map(_as_batch, own)).squeeze(0).transpose(0, 1) for own in parts])
 
-    def _flash(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """One launch. SDPA would take one a sequence, and may pick cuDNN, which plans anew for every shape."""
-        # These are upper bounds. At 1, flash would switch to its layout for decoding.
-        longest = max(2, *self._queries), max(2, *self._keys)
-        return torch.ops.aten._flash_attention_forward(
-            query, key, value, *self._offsets, *longest, dropout_p=0.0, is_causal=True, return_debug_mask=False
-        )[0]
-
     def _one(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The last query sees all the keys: the mask is aligned lower right."""
         queries, keys = query.shape[2], key.shape[2]
         if not query.is_cpu:
             # The memory-efficient kernel has no grouped heads, and the fallback would keep every score.
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-            return F.scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys))
+            with sdpa_kernel(list(_GPU_KERNELS)):
+                return F.scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys))
         if queries == keys:
             return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
         return F.scaled_dot_product_attention(query, key, value, self._mask[-queries:, -keys:], enable_gqa=True)
-
-    @cached_property
-    def _offsets(self) -> Tensor:
-        offsets = [[0, *accumulate(lengths)] for lengths in (self._queries, self._keys)]
-        return torch.tensor(offsets, dtype=torch.int32, device=self._device)
 
     @cached_property
     def _mask(self) -> Tensor:
@@ -53,13 +55,6 @@ class RaggedAttention:
         queries = max(own for own, keys in zip(self._queries, self._keys, strict=True) if own < keys)
         keys = max(self._keys)
         return torch.full((queries, keys), -torch.inf, device=self._device).triu_(keys - queries + 1)
-
-
-def _suits_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    if not query.is_cuda or query.shape[2] % 8:
-        return False
-    query, key, value = map(_as_batch, (query, key, value))
-    return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True))
 
 
 def _as_batch(x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlvr.kernels.reference.logprobs import LogprobKernels
+from rlvr.kernels.triton.layer import add_product
 from rlvr.kernels.triton.softmax import TILE, load_scores, normaliser, summarise
 
 
@@ -46,4 +47,4 @@ def _gradient(logits, mask, summaries, targets, upstream, scale, VOCAB: tl.const
     tl.store(logits + row * VOCAB + ids, gradient, ids < VOCAB)
 
 
-TRITON_LOGPROBS = LogprobKernels(chosen_logprobs, logit_gradient)
+TRITON_LOGPROBS = LogprobKernels(chosen_logprobs, logit_gradient, add_product)

@@ -20,16 +20,24 @@ from triton.runtime import driver
 from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.runner import Sampling
 from rlvr.engine.triton_runner import TritonRunner
+from rlvr.kernels.triton.layer import TRITON_LAYER
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 from rlvr.models.decoder import Decoder
 from tests.kernels.triton.launches import intercepted
-from tests.kernels.triton.shapes import SHAPES
+from tests.shapes import SHAPES
 
 META = torch.device("meta")
 
 
-@torch.no_grad()
 def launch_all(model, capacity, group_size, row_counts, first_row):
+    lengths = [capacity.prompt_span, capacity.suffix_span]
+    attention, tokens = TRITON_LAYER.attention([lengths], META), torch.zeros(sum(lengths), dtype=int, device=META)
+    model(tokens, tokens, lambda _, *heads: attention(*heads), kernels=TRITON_LAYER).sum().backward()
+    launch_sampling(model, capacity, group_size, row_counts, first_row)
+
+
+@torch.no_grad()
+def launch_sampling(model, capacity, group_size, row_counts, first_row):
     state = DecodeState(model.spec, capacity, group_size, META, model.dtype)
     for sampling in (Sampling(0.8, 0.9, 0.8, (0,)), Sampling(0.0, 1.0, 1.0, (0,))):
         runner = TritonRunner(model, state, sampling)

@@ -14,7 +14,7 @@ from rlvr.kernels.triton.pointwise import add_norm, swiglu
 from rlvr.kernels.triton.rope import rotate_and_cache
 from rlvr.models.decoder import Decoder
 from tests.kernels.triton.interpreter import DEVICE, HALF
-from tests.kernels.triton.shapes import SHAPES
+from tests.shapes import SHAPES
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["float32", "half"])
 HEADS = pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 128), (9, 3, 24), (2, 2, 8), (18, 1, 64)])
@@ -103,7 +103,7 @@ def test_attention_reads_its_groups_prompt_and_its_own_suffix(generator, dtype, 
 
 @pytest.mark.parametrize("programs", [1, 18, 256])
 def test_attention_is_right_around_each_block_size_however_it_is_split(generator, dtype, monkeypatch, programs):
-    """Trap 17. Some shares get several blocks, and some none."""
+    """Some shares get several blocks, and some none."""
     monkeypatch.setattr(attention, "PROGRAMS", programs)
     state = decoding(generator, dtype, 2, 1, 128, CacheShape(6, 3, 65, 130))
     assert_attends(generator, dtype, state, 2, [1, 64, 65], [63, 7, 130, 64, 1, 33])

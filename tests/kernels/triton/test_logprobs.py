@@ -6,7 +6,7 @@ from rlvr.kernels.head import token_logprobs
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 from tests.kernels.triton.interpreter import DEVICE, HALF
-from tests.kernels.triton.shapes import SHAPES
+from tests.shapes import SHAPES
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])

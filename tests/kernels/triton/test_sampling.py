@@ -15,7 +15,7 @@ from rlvr.kernels.random import uniform
 from rlvr.kernels.triton.top_p import _inverse_cdf, _uniform
 from rlvr.models.decoder import Decoder
 from tests.kernels.triton.interpreter import DEVICE
-from tests.kernels.triton.shapes import SHAPES
+from tests.shapes import SHAPES
 from tests.top_p_reference import nucleus
 
 FIELDS = ("tokens", "length", "draws", "active", "logprobs", "entropies")

@@ -2,9 +2,9 @@
 # Submit with `sbatch examples/slurm.sh` from a shared folder, with rlvr's venv active.
 #SBATCH --job-name=rlvr
 #SBATCH --nodes=2
-#SBATCH --ntasks-per-node=1
+#SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
-#SBATCH --cpus-per-task=16
+#SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -13,14 +13,15 @@ set -u
 
 # A requeued job keeps its id, and so its run folder.
 run="checkpoints/job-$SLURM_JOB_ID"
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=270  # seconds to finish the step and save it
 # Where the file system has no locks, a killed job leaves this file behind.
 [ "${SLURM_RESTART_COUNT:-0}" = 0 ] || rm -f "$run/.lock"
-first_node="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"
 
-srun --kill-on-bad-exit torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu \
-    --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:29500" \
-    -m rlvr train experiment=math "run.dir=$run" resume=auto &
+# Slurm starts one process for each GPU itself. torchrun would kill them 30 seconds after a signal, which may be too
+# soon to finish the step and save it, and in torch 2.11 that time cannot be changed.
+MASTER_ADDR="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"
+export MASTER_ADDR MASTER_PORT=29500 WORLD_SIZE="$SLURM_NTASKS" LOCAL_WORLD_SIZE="$SLURM_NTASKS_PER_NODE"
+srun --kill-on-bad-exit bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"' - \
+    python -m rlvr train experiment=math "run.dir=$run" resume=auto &
 step=$!
 
 requeue() {

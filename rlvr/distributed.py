@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlvr.errors import ResumableError, UserError, first_line
+from rlvr.hardware import gpu_count
 
 T = TypeVar("T")
 TIMEOUT = timedelta(minutes=30)  # the longest that a rank waits for the others: an evaluation or a save must fit
@@ -99,7 +100,7 @@ def join_ranks(device: str) -> Ranks:
         return Ranks()
     if device not in ("auto", "cpu", "cuda"):
         raise UserError(f"device={device} would put all {size} processes on one device. Set device=auto.")
-    on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.is_available())
+    on_cpu = device == "cpu" or (not gpu_count() and device == "auto")
     local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if not on_cpu and local > torch.cuda.device_count():
         raise UserError(f"{local} processes were started on {torch.cuda.device_count()} GPUs. Start one for each.")

@@ -9,7 +9,7 @@ from rlvr.algo.curriculum import PromptSampler
 from rlvr.config.training import CROSS_ENTROPY
 from rlvr.engine.backend import Backend, Purpose
 from rlvr.engine.memory import capacity
-from rlvr.hardware import computing_on
+from rlvr.hardware import Determinism, computing_on
 from rlvr.learner.learner import Learner
 from rlvr.learner.optimizer import Optimizer
 from rlvr.models.folder import ModelFolder
@@ -50,7 +50,7 @@ class Runtime:
             reference=self._load(plan.reference, frozen=True) if plan.reference else None,
             loss_function=plan.loss_function,
             ranks=plan.ranks,
-            deterministic=config.deterministic,
+            determinism=Determinism(config.deterministic),
         )
 
     @cached_property
@@ -81,14 +81,15 @@ class Runtime:
 
     def _load(self, folder: ModelFolder, frozen: bool = False) -> Policy:
         decoder = folder.load(self.plan.device, self.plan.dtype).requires_grad_(not frozen)
-        return NativePolicy(folder, decoder, self.backend.logprob_kernels, self.plan.sizes.recompute)
+        backend, recompute = self.backend, self.plan.sizes.recompute
+        return NativePolicy(folder, decoder, backend.logprob_kernels, recompute, backend.layer_kernels)
 
 
 @contextmanager
 def open_runtime(plan: Plan) -> Iterator[Runtime]:
     """A model that the user has loaded shares the policy's weights meanwhile, and keeps them afterwards."""
     with ExitStack() as stack:
-        stack.enter_context(computing_on(plan.device, plan.config.deterministic))
+        stack.enter_context(computing_on(plan.device))
         model = plan.objects.models.get(plan.config.model.name)
         loaded = stack.enter_context(model.lent()) if isinstance(model, LoadedModel) else None
         runtime = plan.ranks.together(lambda: _ready(plan))

@@ -54,6 +54,7 @@ class Session:
         """Ends a step: it is logged, saved and evaluated as far as each is due, and shown to the callbacks."""
         state, rollouts = self._state, list(rollouts)
         check_finite(metrics, state.optimizer.masters.values())
+        self.recorder.nondeterministic(self._runtime.learner.determinism.lacking)
         logged = self.recorder.step(metrics, rollouts)
         self._health.check(metrics, last=metrics["step"] == self._plan.config.train.steps)
         state.ledger.add(rollout["problem"] for rollout in rollouts)

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.contenders import book, generate, ours
 from benchmarks.limits import Limits
 from benchmarks.workload import Prompt, Work
-from tests.kernels.triton.shapes import SHAPES
+from tests.shapes import SHAPES
 
 
 @pytest.mark.parametrize("run", [ours.train, generate.sample, book.train], ids=["ours", "generate", "book"])

@@ -34,7 +34,7 @@ class Config:
 
     seed: Int = 0
     device: Text = "auto"
-    deterministic: Flag = False
+    deterministic: Flag = True
     resume: Text | None = None
     model: ModelConfig = field(default_factory=ModelConfig)
     tiny: TinyConfig = field(default_factory=TinyConfig)

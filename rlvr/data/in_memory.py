@@ -65,7 +65,7 @@ def _frame_records(name: str, frame: Any) -> list[dict[Any, Any]]:
 
 def _is_a(library: str, kind: str, data: Any) -> bool:
     """A library that nobody has imported has made no object."""
-    return library in sys.modules and isinstance(data, getattr(sys.modules[library], kind))
+    return isinstance(data, getattr(sys.modules.get(library), kind, ()))
 
 
 def _plain(value: Any) -> Any:

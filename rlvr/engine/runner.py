@@ -10,8 +10,8 @@ from torch import Tensor
 from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.kernels.random import uniform
 from rlvr.kernels.reference.attention import SlotMap, decode_attention
+from rlvr.kernels.reference.layer import REFERENCE_LAYER
 from rlvr.kernels.reference.linear import project
-from rlvr.kernels.reference.ragged import RaggedAttention
 from rlvr.kernels.reference.top_p import draw_top_p, rounds_for
 from rlvr.models.decoder import Decoder
 
@@ -27,6 +27,8 @@ class Sampling:
 class ModelRunner:
     """`decode` and `draw` read no value on the host and rebind no tensor, so a graph can capture them."""
 
+    _prefill_kernels = REFERENCE_LAYER
+
     def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling) -> None:
         self._model, self._state, self._sampling = model, state, sampling
         self._stop_ids = torch.tensor(sampling.stop_ids, dtype=torch.long, device=model.device)
@@ -39,14 +41,14 @@ class ModelRunner:
         tokens = [token for ids in prompts.values() for token in ids]
         positions = [position for length in lengths for position in range(length)]
         prompt_slot, token, position = torch.tensor([prompt_slots, tokens, positions], device=device)
-        attention = RaggedAttention(lengths, lengths, device)
+        attention = self._prefill_kernels.attention([[length] for length in lengths], device)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             state.prompt_cache[layer][:, prompt_slot, :, position] = torch.stack([key, value], dim=1)
             return attention(query, key, value)
 
         last = [end - 1 for end in accumulate(lengths)]
-        state.prompt_hidden[list(prompts)] = self._model(token, position, attend)[last]
+        state.prompt_hidden[list(prompts)] = self._model(token, position, attend, kernels=self._prefill_kernels)[last]
 
     def decode(self, shape: CacheShape) -> None:
         """Feed each active row its newest token and draw the next. Other rows change nothing."""

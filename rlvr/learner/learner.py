@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
 from statistics import fmean
 
@@ -21,7 +22,7 @@ from rlvr.algo.losses import (
 from rlvr.config.training import LossConfig, RolloutConfig
 from rlvr.distributed import Ranks
 from rlvr.errors import ResumableError, RewardError
-from rlvr.hardware import deterministic_algorithms
+from rlvr.hardware import Determinism
 from rlvr.learner.optimizer import Optimizer
 from rlvr.learner.packing import Siblings, micro_batches, minibatches, shuffled_minibatches
 from rlvr.models.policy import Policy
@@ -89,13 +90,12 @@ class Learner:
     reference: Policy | None = None  # the starting model, if there is a KL term
     loss_function: LossFunction = policy_loss
     ranks: Ranks = field(default_factory=Ranks)
-    deterministic: bool = False
+    determinism: Determinism = field(default_factory=Determinism)
 
     def step(self, groups: Sequence[Siblings], rate: float | Sequence[float]) -> Update:
         """Every rank is given all the groups, and runs its share of them. A list has each optimiser step's rate."""
         rates = rate if isinstance(rate, Sequence) else [rate] * (self.passes * self.minibatches)
-        # Only the update needs these: the sampler has no atomic sums, and their scatters might not be capturable.
-        with deterministic_algorithms(self.deterministic), torch.enable_grad():
+        with torch.enable_grad():
             return self._step(groups, rates)
 
     def _step(self, groups: Sequence[Siblings], rates: Sequence[float]) -> Update:
@@ -104,7 +104,7 @@ class Learner:
         batches = [self._minibatch(part, mean_tokens) for part in parts[: len(rates)]]
         with torch.no_grad():  # the weights will have moved by the time these have their turn
             for micro in (micro for batch in batches[1:] for micro in batch.micro_batches):
-                self._remember(micro, *self._logprobs(micro))
+                self._remember(micro, *self.determinism.run(partial(self._logprobs, micro)))
 
         steps: list[OptimizerStep] = []
         try:
@@ -125,9 +125,7 @@ class Learner:
         )
 
     def _optimizer_step(self, batch: _Minibatch, rate: float) -> OptimizerStep:
-        sums = torch.zeros(5, dtype=torch.float64, device=self.optimizer.device)
-        for micro in batch.micro_batches:
-            sums += self._backward(micro, batch.totals)
+        sums = self.determinism.run(partial(self._gradient, batch), undo=self.optimizer.clear_gradients)
         if batch.tokens:  # a rank with no share adds its zeros
             self.ranks.sum_([*self.optimizer.gradients, sums])
         return OptimizerStep(rate, self.optimizer.step(rate), batch.totals.tokens, batch.tokens, *sums.tolist())
@@ -144,6 +142,12 @@ class Learner:
     def _has_gradient(self, sample: TrainSample) -> bool:
         """A KL term has one with no advantage, and so may a loss of the user's own."""
         return sample.length > 0 and bool(any(sample.advantages) or self.reference or self.loss.function)
+
+    def _gradient(self, batch: _Minibatch) -> Tensor:
+        sums = torch.zeros(5, dtype=torch.float64, device=self.optimizer.device)
+        for micro in batch.micro_batches:
+            sums += self._backward(micro, batch.totals)
+        return sums
 
     def _backward(self, micro: _MicroBatch, totals: Totals) -> Tensor:
         """Adds the micro-batch's gradient. Returns its share of the sums of an `OptimizerStep`."""

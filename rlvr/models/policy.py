@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from rlvr.kernels.head import token_logprobs
+from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.reference.nucleus import over_nucleus
 from rlvr.models.batch import PackedBatch
@@ -50,6 +51,7 @@ class NativePolicy:
     decoder: Decoder
     kernels: LogprobKernels = field(default_factory=LogprobKernels)
     recompute: bool = False
+    layer_kernels: LayerKernels = REFERENCE_LAYER
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(self.decoder.named_parameters())
@@ -57,8 +59,9 @@ class NativePolicy:
     def logprobs(
         self, groups: Sequence[Sequence[TrainSample]], temperature: float, top_p: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        decoder, batch = self.decoder, PackedBatch(groups, self.decoder.device)
-        hidden = decoder(batch.tokens, batch.positions, batch.attend, self.recompute).index_select(0, batch.sources)
+        decoder, batch = self.decoder, PackedBatch(groups, self.decoder.device, self.layer_kernels)
+        hidden = decoder(batch.tokens, batch.positions, batch.attend, self.recompute, self.layer_kernels)
+        hidden = hidden.index_select(0, batch.sources)
 
         def with_kernels(kernels: LogprobKernels) -> Tensor:
             return token_logprobs(hidden, decoder.head, decoder.logit_mask, batch.targets, temperature, kernels)

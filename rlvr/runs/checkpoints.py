@@ -23,7 +23,7 @@ from rlvr.runs.folder import RunFolder, flush_to_disk
 from rlvr.runs.history import OPTIMIZER, ORDER, Ledger
 
 _PARTIAL = ".saving"
-_CHANGING = ("format_version", "resumes", "finished")  # of the manifest's keys
+_CHANGING = ("format_version", "resumes", "finished", "nondeterministic")  # of the manifest's keys
 
 
 @dataclass

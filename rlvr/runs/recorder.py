@@ -27,10 +27,16 @@ class Recorder:
         self.run, self._checkpoints, self._origin = run, Checkpoints(run, manifest["run_id"]), provenance(manifest)
         self._keep, self._saved, self._log, self._lead = keep, saved, log, ranks.lead
         self._manifest, self._finished = manifest, StoredRun(run, dict(manifest)).finished_steps
+        self._gather = ranks.gather
         self._evals: list[Record] = self._lead(lambda: list(run.stream(EVALS, EvalLine)))
 
     def step(self, metrics: Record, rollouts: Iterable[Record]) -> Record:
         return self._lead(lambda: self._log.step(metrics, rollouts) if self._log else metrics)
+
+    def nondeterministic(self, operation: str | None) -> None:
+        """The manifest names the first operation that had no deterministic form, on any rank."""
+        if "nondeterministic" not in self._manifest and (found := [*filter(None, self._gather(lambda: operation))]):
+            self._amend(nondeterministic=found[0])
 
     def has_evaluated(self, step: int) -> bool:
         return any(record["step"] == step for record in self._evals)
@@ -54,9 +60,13 @@ class Recorder:
         """The model of a finished run is never pruned, should the run be taken further."""
         self.save(state)
         self._finished.add(state.step)
-        self._lead(lambda: self.run.write_manifest({**self._manifest, "finished": sorted(self._finished)}))
+        self._amend(finished=sorted(self._finished))
 
     def prune(self, state: RunState) -> None:
         """Only while the present weights are on the disk, since an older checkpoint may yet be resumed from."""
         if self._saved == state.step:
             self._lead(lambda: self._checkpoints.prune(self._keep, {best_step(self._evals), *self._finished}))
+
+    def _amend(self, **entries: Any) -> None:
+        self._manifest = {**self._manifest, **entries}
+        self._lead(lambda: self.run.write_manifest(self._manifest))

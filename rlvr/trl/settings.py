@@ -76,7 +76,7 @@ def sampling_settings(args: GRPOConfig, dtype: torch.dtype) -> dict[str, Any]:
     return {
         "seed": args.seed,
         "device": "cpu" if args.use_cpu else "auto",
-        "deterministic": args.full_determinism,
+        "deterministic": True,  # whatever full_determinism says, since an exact resume rests on it
         "model.dtype": "auto" if args.bf16 or args.fp16 or dtype != torch.float32 else "float32",
         "prompt": "plain",
         "prompt.chat": False,  # a prompt of messages still gets the chat template, and one of text never does

@@ -13,7 +13,7 @@ from rlvr import lab
 from rlvr.config import Config, flatten
 from rlvr.config.inputs import PLACEHOLDER, DataConfig, ModelConfig
 from rlvr.config.outputs import RunConfig
-from rlvr.config.presets import with_presets
+from rlvr.config.presets import packaged_rates, with_presets
 from rlvr.config.rewards import JudgeConfig
 from rlvr.config.schema import KEYS, as_settings, build_config
 from rlvr.data.hub import names_hub
@@ -28,6 +28,7 @@ from rlvr.types import OBJECT
 
 MAX_TEMPLATE_BYTES = 2**20
 _CAP = "rollout.max_new_tokens"
+LORA_RATE_FACTOR = 30  # an adapter needs a far higher rate than the weights that it stands in for
 
 
 def configure(
@@ -59,6 +60,15 @@ def configure(
         merged = given | {key: taught[key] for key in _inheritable(changed, named) & taught.keys()}
         if absolute(config.model.name) == stored.get("model.name"):  # gone, it would be taken for a hub id
             merged["model.name"] = stored["model.name"]
+    if (
+        "optim.lr" not in named
+        and not (run and config.resume != "auto")
+        and config.optim.lr in packaged_rates(command, named)
+    ):
+        loaded = (models or {}).get(config.model.name)
+        stored_adapter = Path(config.model.name, "adapter_config.json").is_file()
+        adapted = config.lora.rank or stored_adapter or getattr(loaded, "has_adapter", False)
+        merged["optim.lr"] = float(f"{config.optim.lr * LORA_RATE_FACTOR:g}") if adapted else config.optim.lr
     if run and "reading" not in manifest:
         unset = {
             key: former for key, former in FORMER_DEFAULTS.items() if key not in named and given[key] == usual[key]

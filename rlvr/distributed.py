@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from rlvr.errors import ResumableError, UserError, first_line
 from rlvr.hardware import gpu_count
@@ -77,6 +78,14 @@ class Ranks:
                     f"Processes 0 and {rank} differ in {', '.join(keys[:5])}, so they would train on a mixture. Give "
                     "every machine the same settings, data, reward and model."
                 )
+
+    def collect(self, own: T) -> list[T]:
+        """The main rank gets what the others hold, with its tensors on the CPU. They get nothing."""
+        found: list[Any] = [None] * self.size
+        sent = None if self.main else tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), own)
+        with _peers_alive():
+            dist.gather_object(sent, found if self.main else None)
+        return found[1:] if self.main else []
 
     def sum_(self, tensors: Sequence[Tensor]) -> None:
         """Sum each over the ranks, in place and in at least float32."""

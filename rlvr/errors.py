@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 class UserError(Exception):
@@ -25,6 +26,11 @@ class Stopped(KeyboardInterrupt):
 
     def __init__(self, signal: int) -> None:
         self.signal = signal
+
+
+def require_extra(setting: str, module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise UserError(f"{setting} needs {module}. In rlvr's checkout, run: pip install '.[{extra}]'")
 
 
 def impossible(key: str, value: object, rule: str) -> UserError:

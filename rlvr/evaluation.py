@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from rlvr.config import Config
+from rlvr.config.inputs import ModelConfig
 from rlvr.config.schema import as_settings
 from rlvr.console import RolloutProgress, say, warn
 from rlvr.data.dataset import Dataset, Past, evaluated_split, load_evaluation
@@ -21,12 +22,13 @@ from rlvr.data.overlap import ProblemSet
 from rlvr.data.prompts import encode_dataset
 from rlvr.data.rows import look_up
 from rlvr.engine.backend import Backend
-from rlvr.engine.memory import capacity, evaluation_cache_gib
+from rlvr.engine.footprint import footprint_of
+from rlvr.engine.memory import evaluation_capacity
 from rlvr.errors import UserError, excerpt
 from rlvr.hardware import computing_on, pick_device, pick_dtype
 from rlvr.models.folder import ModelFolder, open_model
 from rlvr.models.loaded import LoadedModel
-from rlvr.models.policy import NativePolicy
+from rlvr.models.policies import load_policy
 from rlvr.monitor.metrics import eval_metrics
 from rlvr.monitor.scorecard import describe_scores
 from rlvr.monitor.scores import breakdown, comparison, majority_vote, pass_rates
@@ -65,11 +67,11 @@ def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
         stack.enter_context(computing_on(device))
         reward = open_reward(config, objects.code)
         if isinstance(loaded := objects.models.get(config.model.name), LoadedModel):
-            subjects = [_Subject(stack.enter_context(_written_out(loaded)), loaded_history(loaded))]
+            subjects = [_Subject(stack.enter_context(_written_out(loaded, config.model)), loaded_history(loaded))]
         else:
-            subjects = [_open(config.model.name, config.model.revision)]
+            subjects = [_open(config.model.name, config.model.revision, config.model)]
         if config.eval.baseline:
-            subjects.append(_open(config.eval.baseline, None))
+            subjects.append(_open(config.eval.baseline, None, config.model))
         split, data = evaluated_split(config.data, config.eval.split), _load(config, objects, reward, subjects)
         data, trained_on = _without_trained(config, data, subjects)
         encoded = [encode_dataset(data, config.prompt, own.folder, config.rollout.max_new_tokens) for own in subjects]
@@ -109,14 +111,14 @@ def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
 
 
 @contextmanager
-def _written_out(model: LoadedModel) -> Iterator[ModelFolder]:
+def _written_out(model: LoadedModel, options: ModelConfig) -> Iterator[ModelFolder]:
     with TemporaryDirectory() as scratch, model.lent():
         model(Path(scratch))
-        yield replace(open_model(scratch), name=model.name)
+        yield replace(open_model(scratch, None, options), name=model.name)
 
 
-def _open(name: str, revision: str | None) -> _Subject:
-    return _Subject(*open_checked(model_path(name), revision))
+def _open(name: str, revision: str | None, options: ModelConfig) -> _Subject:
+    return _Subject(*open_checked(model_path(name), revision, options))
 
 
 def _load(config: Config, objects: Objects, reward: Composite, subjects: Sequence[_Subject]) -> Dataset[Problem]:
@@ -127,7 +129,11 @@ def _load(config: Config, objects: Objects, reward: Composite, subjects: Sequenc
     split, unseal, shown = config.eval.split, config.eval.unseal, config.prompt.names_in_braces
     data = load_evaluation(config.data, reward, split, unseal, objects.data, past, shown)
     if stored:
-        own = subjects[0] if config.model.name == str(stored.folder.path) else _open(str(stored.folder.path), None)
+        own = (
+            subjects[0]
+            if config.model.name == str(stored.folder.path)
+            else _open(str(stored.folder.path), None, config.model)
+        )
         check_unchanged(stored, config, reward, objects.data, data, own.folder, own.history)
     return replace(data, dev=data.dev[: config.eval.limit])
 
@@ -198,13 +204,10 @@ def _roll_out(
 ) -> list[Group]:
     folder = subject.folder
     wanted = cache_shape(config, subject.prompts, len(subject.prompts), samples)
-    cache_gib = evaluation_cache_gib(config.rollout, folder.spec, device, dtype, wanted)
-    room = capacity(wanted, folder.spec, device, dtype, cache_gib)
+    room = evaluation_capacity(config.rollout, footprint_of(folder, device, dtype), wanted)
     say(f"Scoring {folder.name} on {len(subject.prompts)} problems")
-    backend, policy = (
-        Backend(folder.spec, device, dtype, config.rollout),
-        NativePolicy(folder, folder.load(device, dtype)),
-    )
+    backend = Backend(folder.spec, device, dtype, config.rollout)
+    policy = load_policy(folder, device, dtype, backend.logprob_kernels, frozen=True)
     sampling = sampling_rule(config, folder, config.eval_temperature)
     worker = RolloutWorker(
         backend.engine("eval", policy, sampling, wanted.siblings, room), samples, folder, reward, config

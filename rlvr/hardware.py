@@ -104,9 +104,11 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "bfloat16" and device.type == "cuda" and not native:
         raise UserError(
             f"model.dtype=bfloat16, but the {torch.cuda.get_device_name(device)} has no bfloat16 arithmetic, which "
-            "came with Ampere. Set model.dtype=auto, which chooses float32 on this card."
+            "came with Ampere. Set model.dtype=auto, which chooses float16 on this card."
         )
-    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and native) else torch.float32
+    if name == "auto":
+        return torch.bfloat16 if native else torch.float16 if device.type == "cuda" else torch.float32
+    return getattr(torch, name)
 
 
 def check_memory(device: torch.device, needs: dict[str, int], free: int) -> None:

@@ -13,6 +13,7 @@ from rlvr.algo.advantages import AdvantageFunction, group_advantages
 from rlvr.algo.custom import custom_advantages, custom_loss
 from rlvr.algo.losses import LossFunction, policy_loss
 from rlvr.config import Config, flatten
+from rlvr.config.inputs import LoraConfig
 from rlvr.config.outputs import RunConfig
 from rlvr.config.schema import as_settings
 from rlvr.console import say, warn
@@ -20,11 +21,11 @@ from rlvr.data.dataset import Dataset, load_dataset
 from rlvr.data.prompts import training_prompts
 from rlvr.data.targets import build_targets
 from rlvr.distributed import Ranks
-from rlvr.engine.footprint import Footprint
+from rlvr.engine.footprint import Footprint, footprint_of
 from rlvr.engine.memory import Sizes, choose_sizes
-from rlvr.errors import UserError
+from rlvr.errors import UserError, require_extra
 from rlvr.hardware import computing_on, pick_device, pick_dtype
-from rlvr.models.folder import ModelFolder, content_sha256
+from rlvr.models.folder import ModelFolder, content_sha256, with_lora
 from rlvr.models.loaded import LoadedModel
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward
@@ -57,7 +58,7 @@ class Plan:
     dtype: torch.dtype
     folder: ModelFolder  # the checkpoint, when a run resumes from one
     history: History  # of that folder
-    reference: ModelFolder | None  # the starting model, under a KL term
+    reference: ModelFolder | None  # the starting model, under a KL term; an adapter is switched off instead
     reward: Composite
     advantage_function: AdvantageFunction
     loss_function: LossFunction
@@ -65,6 +66,7 @@ class Plan:
     data: Dataset[Prompt]
     targets: Sequence[Group]  # of rlvr sft
     inputs: Mapping[str, Any]  # identifies those two
+    footprint: Footprint
     sizes: Sizes
 
     @property
@@ -95,7 +97,7 @@ class Plan:
             "sizes": asdict(self.sizes),
             **backend,
         }
-        entry, dropped = {**setup, **self.code, **self.inputs}, self.data.dropped
+        entry, dropped = {"backend": self.folder.backend, **setup, **self.code, **self.inputs}, self.data.dropped
         if self.resume:
             warn_of_new_setup(self.resume, setup)
             manifest = resumed_manifest(self.resume, config, entry, self.config.reward.allow_change, dropped)
@@ -131,6 +133,10 @@ def announce(plan: Plan) -> None:
     data, machine = plan.data, describe_machine(plan.device, plan.dtype)
     processes = f", in {plan.ranks.size} processes" if plan.ranks.size > 1 else ""
     say(f"Model: {plan.folder.name}, in {machine['dtype']} on {machine['device_name']}{processes}")
+    why = f"the model {plan.folder.objection}" if plan.folder.objection else "it is tuned for this family"
+    say(f"Back end: {plan.folder.backend}, since {why}")
+    if lora := plan.folder.lora:
+        say(f"LoRA: rank {lora.rank}, with {lora.size:,} parameters at the rate {plan.config.optim.lr:g}")
     say(f"Problems: {len(data.train)} for training, {len(data.dev)} for development, {len(data.sealed)} sealed")
     if inherited := plan.history.before(plan.run_id).stages:
         say(f"The model was trained by {len(inherited)} earlier run(s), and what they sealed stays sealed")
@@ -156,6 +162,10 @@ def _plan(
     reward: Composite,
 ) -> Plan:
     dtype = pick_dtype(config.model.dtype, device)
+    if dtype == torch.float16 and not config.optim.master_weights:
+        raise UserError("float16 is too narrow for AdamW. Set optim.master_weights=true, or model.dtype=float32.")
+    if config.optim.state == "8bit":
+        require_extra("optim.state=8bit", "bitsandbytes", "quantize")
     advantages, loss, functions = _algorithm(command, config, objects)
     code = {"reward": reward.contract, **({"functions": functions} if functions else {})}
     # A mistake in a file is named before a model is fetched, while a preset may take longer to download than that.
@@ -163,8 +173,8 @@ def _plan(
     load = partial(load_dataset, config.data, reward, objects.data, shown=config.prompt.names_in_braces)
     problems = load() if early else None
     folder, history = current_model(config, objects, run, resume)
-    reference = None
-    if config.loss.kl and command != "sft":
+    folder, reference = with_lora(folder, config.lora, config.seed), None
+    if config.loss.kl and command != "sft" and not folder.lora:
         reference = starting_model(config, objects, run, resume)[0] if resume else folder
     if problems is None or history.stages:
         problems = load(past_of(history.before(run_id), resume.stored if resume else None))
@@ -188,9 +198,11 @@ def _plan(
         evaluation = cache_shape(config, data.train, config.probe.problems, config.probe_samples)
     elif config.eval.every and data.dev:
         evaluation = cache_shape(config, data.dev, ranks.most(len(data.dev)), data.samples(config.eval.samples))
-    footprint = Footprint(folder.spec, device, dtype, config.optim.master_weights, reference is not None)
+    footprint = footprint_of(folder, device, dtype, optim=config.optim, has_reference=bool(reference), ranks=ranks.size)
     before = resume.stored.latest("sizes") if resume else None
-    sizes = choose_sizes(config.rollout, config.train, footprint, training, evaluation, before)
+    sizes = choose_sizes(
+        config.rollout, config.train, footprint, training, evaluation, before, partial(_smaller, folder, footprint)
+    )
     return Plan(
         run_id=run_id,
         command=command,
@@ -210,8 +222,24 @@ def _plan(
         data=data,
         targets=targets,
         inputs=inputs,
+        footprint=footprint,
         sizes=sizes,
     )
+
+
+def _smaller(folder: ModelFolder, footprint: Footprint) -> dict[str, Footprint]:
+    """What the run would take under the settings that save the most, by those settings."""
+    adapted = folder if folder.lora else with_lora(folder, LoraConfig(rank=16), seed=0)
+    quantised = replace(adapted, general=replace(folder.general, quantize="nf4"), objection="is quantised")
+    lora, of = (
+        "" if folder.lora else "lora.rank=16 ",
+        partial(footprint_of, device=footprint.device, dtype=footprint.dtype),
+    )
+    return {
+        "optim.state=8bit": replace(footprint, optim=replace(footprint.optim, state="8bit")),
+        **({lora.strip(): of(adapted)} if lora else {}),
+        f"{lora}model.quantize=nf4": of(quantised),
+    }
 
 
 def _algorithm(

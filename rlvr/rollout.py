@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from rlvr.config import Config
 from rlvr.distributed import Ranks
 from rlvr.engine.cache import CacheShape
-from rlvr.engine.runner import Sampling
-from rlvr.engine.scheduler import Engine
+from rlvr.engine.requests import Requests
+from rlvr.engine.sampling import Sampling
 from rlvr.envs.environment import Play
 from rlvr.kernels.random import stream_key
 from rlvr.models.folder import ModelFolder
@@ -41,7 +41,7 @@ class _Trajectory:
 
 @dataclass(frozen=True)
 class RolloutWorker:
-    engine: Engine
+    engine: Requests
     group_size: int
     folder: ModelFolder
     reward: Composite

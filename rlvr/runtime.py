@@ -8,13 +8,13 @@ from functools import cached_property
 from rlvr.algo.curriculum import PromptSampler
 from rlvr.config.training import CROSS_ENTROPY
 from rlvr.engine.backend import Backend, Purpose
-from rlvr.engine.memory import capacity
 from rlvr.hardware import Determinism, computing_on
 from rlvr.learner.learner import Learner
 from rlvr.learner.optimizer import Optimizer
 from rlvr.models.folder import ModelFolder
 from rlvr.models.loaded import LoadedModel
-from rlvr.models.policy import NativePolicy, Policy
+from rlvr.models.policies import LoraPolicy, load_policy
+from rlvr.models.policy import Policy
 from rlvr.monitor.metrics import by_problem, eval_metrics
 from rlvr.plan import Plan
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
@@ -28,7 +28,7 @@ class Runtime:
         self.plan, config, supervised = plan, plan.config, plan.command == "sft"
         self.backend = Backend(plan.folder.spec, plan.device, plan.dtype, config.rollout)
         policy = self._load(plan.folder)
-        optimizer = Optimizer(policy.parameters(), config.optim)
+        optimizer = Optimizer(policy.parameters(), config.optim, plan.ranks)
         if optimizer.has_masters:
             policy.read(optimizer.masters)
         problems = len(plan.targets if supervised else plan.data.train)
@@ -47,7 +47,7 @@ class Runtime:
             passes=1 if supervised else config.train.updates_per_batch,
             minibatches=1 if supervised else config.train.minibatches,
             shuffled=config.train.split == "rollouts" and not supervised,
-            reference=self._load(plan.reference, frozen=True) if plan.reference else None,
+            reference=self._reference(policy),
             loss_function=plan.loss_function,
             ranks=plan.ranks,
             determinism=Determinism(config.deterministic),
@@ -74,15 +74,19 @@ class Runtime:
         """For groups of `size` on `count` of the prompts at a time."""
         plan = self.plan
         wanted = cache_shape(plan.config, prompts, plan.ranks.most(count), size)
-        room = capacity(wanted, plan.folder.spec, plan.device, plan.dtype, plan.sizes.cache_gib)
+        room = plan.footprint.capacity(wanted, plan.sizes.cache_gib)
         sampling = sampling_rule(plan.config, plan.folder, temperature)
         engine = self.backend.engine(purpose, self.state.policy, sampling, wanted.siblings, room)
         return RolloutWorker(engine, size, plan.folder, plan.reward, plan.config, plan.ranks)
 
     def _load(self, folder: ModelFolder, frozen: bool = False) -> Policy:
-        decoder = folder.load(self.plan.device, self.plan.dtype).requires_grad_(not frozen)
-        backend, recompute = self.backend, self.plan.sizes.recompute
-        return NativePolicy(folder, decoder, backend.logprob_kernels, recompute, backend.layer_kernels)
+        plan, kernels = self.plan, (self.backend.logprob_kernels, self.backend.layer_kernels)
+        return load_policy(folder, plan.device, plan.dtype, *kernels, plan.sizes.recompute, frozen)
+
+    def _reference(self, policy: Policy) -> Policy | None:
+        if isinstance(policy, LoraPolicy) and self.plan.config.loss.kl and self.plan.command != "sft":
+            return replace(policy, off=True)
+        return self._load(self.plan.reference, frozen=True) if self.plan.reference else None
 
 
 @contextmanager
@@ -94,12 +98,22 @@ def open_runtime(plan: Plan) -> Iterator[Runtime]:
         loaded = stack.enter_context(model.lent()) if isinstance(model, LoadedModel) else None
         runtime = plan.ranks.together(lambda: _ready(plan))
         if loaded:
-            policy, state = runtime.state.policy, runtime.state
+            state = runtime.state
             stack.callback(lambda: remember(loaded, state.ledger.history(state.step)))
-            loaded.share(policy.in_transformers(policy.parameters()))
-            if loaded.dtype.itemsize > plan.dtype.itemsize:  # it has room for the digits that only the masters hold
-                stack.callback(loaded.share, policy.in_transformers(runtime.state.optimizer.masters))
+            _share_weights(loaded, runtime, stack)
         yield runtime
+
+
+def _share_weights(loaded: LoadedModel, runtime: Runtime, stack: ExitStack) -> None:
+    policy, optimizer = runtime.state.policy, runtime.state.optimizer
+    if isinstance(policy, LoraPolicy) and not runtime.plan.folder.general.quantize:  # else its own wait on the CPU
+        loaded.share(policy.base.in_transformers(policy.base.parameters()))
+    if isinstance(policy, LoraPolicy) and not loaded.has_adapter:
+        stack.callback(lambda: loaded.merge(policy.adapter.lora, policy.in_transformers(optimizer.masters)))
+        return
+    loaded.share(policy.in_transformers(policy.parameters()))
+    if loaded.has_adapter or loaded.dtype.itemsize > runtime.plan.dtype.itemsize:  # it has room for the masters' digits
+        stack.callback(lambda: loaded.share(policy.in_transformers(optimizer.masters)))
 
 
 def _ready(plan: Plan) -> Runtime:

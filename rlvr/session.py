@@ -52,8 +52,9 @@ class Session:
 
     def record(self, metrics: Record, rollouts: Iterable[Record]) -> None:
         """Ends a step: it is logged, saved and evaluated as far as each is due, and shown to the callbacks."""
+        metrics = {**metrics, **self._state.optimizer.metrics}
         state, rollouts = self._state, list(rollouts)
-        check_finite(metrics, state.optimizer.masters.values())
+        check_finite(metrics, state.policy.parameters().values())
         self.recorder.nondeterministic(self._runtime.learner.determinism.lacking)
         logged = self.recorder.step(metrics, rollouts)
         self._health.check(metrics, last=metrics["step"] == self._plan.config.train.steps)
@@ -76,10 +77,9 @@ class Session:
             self.recorder.evaluation(record, self._state)
         self.recorder.prune(self._state)
 
-    def _count_updates(self) -> tuple[int, float]:
+    def _count_updates(self) -> tuple[int, int]:
         """Rounds of problems dealt, and steps of the optimiser."""
-        moments = next(iter(self._state.optimizer.state_dict().values()), {})
-        return self._state.prompts.drawn, float(moments.get("step", 0))
+        return self._state.prompts.drawn, self._state.optimizer.steps
 
     def _call_back(self, metrics: Record) -> bool:
         """Only true asks for a stop. A callback that ends in `file.write(...)` returns a count."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rlvr
-from rlvr.models.policy import NativePolicy
+from rlvr.models.policies import NativePolicy
 from rlvr.types import Completion, TrainSample
 from tests import tiny
 from tests.shapes import QWEN3, write_random_model

@@ -10,14 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from rlvr.config.training import LossConfig, OptimConfig, RolloutConfig
 from rlvr.engine.cache import CacheShape
-from rlvr.engine.runner import Sampling
+from rlvr.engine.sampling import Sampling
 from rlvr.engine.scheduler import Engine
 from rlvr.kernels.random import stream_key
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.learner.learner import Learner
 from rlvr.learner.optimizer import Optimizer
 from rlvr.models.folder import open_model
-from rlvr.models.policy import NativePolicy
+from rlvr.models.policies import NativePolicy
 from rlvr.types import Completion, Group, Problem, Prompt, Rollout, TrainSample, Verdict
 
 CPU = torch.device("cpu")
@@ -153,7 +153,8 @@ def assert_same_run(run, other):
     for log in ("metrics", "rollouts", "evals"):
         assert untimed(run, log) == untimed(other, log)
     ours, theirs = (max(each.glob("step-*")) for each in (run, other))
-    assert (ours / "model.safetensors").read_bytes() == (theirs / "model.safetensors").read_bytes()
+    (weights,) = ours.glob("*.safetensors")
+    assert weights.read_bytes() == (theirs / weights.name).read_bytes()
     torch.testing.assert_close(torch.load(ours / "optimizer.pt"), torch.load(theirs / "optimizer.pt"), atol=0, rtol=0)
 
 

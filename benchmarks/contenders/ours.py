@@ -13,7 +13,7 @@ import torch
 from benchmarks.workload import GROUP_SIZE, LEARNING_RATE, TEMPERATURE, TOP_P, Batch, Timing, Work, reward
 from rlvr.cli.main import main
 from rlvr.engine.cache import CacheShape
-from rlvr.engine.footprint import Footprint
+from rlvr.engine.footprint import footprint_of
 from rlvr.engine.memory import GIB, Sizes, training_needs
 from rlvr.models.folder import open_model
 
@@ -46,7 +46,7 @@ def _timings(work: Work, batches: Sequence[Batch], clock: str) -> list[Timing]:
 
 
 def _planned_bytes(work: Work, batches: Sequence[Batch], sizes: Sizes) -> int:
-    footprint = Footprint(open_model(work.model).spec, torch.device(work.device), getattr(torch, work.dtype))
+    footprint = footprint_of(open_model(work.model), torch.device(work.device), getattr(torch, work.dtype))
     prompts, longest = len(batches[0]), max(len(each.ids) for batch in batches for each in batch)
     step = CacheShape(prompts * GROUP_SIZE, prompts, longest, work.new_tokens)
     return sum(training_needs(footprint, step, None, sizes).values())

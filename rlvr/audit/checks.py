@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch.utils._pytree import tree_leaves
 
 from rlvr.algo.custom import custom_advantages
 from rlvr.audit import logs as audit_logs
@@ -17,6 +17,7 @@ from rlvr.data.dataset import Dataset
 from rlvr.data.overlap import ProblemSet
 from rlvr.errors import MissingObject, UserError, first_line
 from rlvr.models.folder import ModelFolder, open_model
+from rlvr.models.policies import load_merged
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.contracts import CORRECTION, corrected
 from rlvr.rewards.loading import open_reward
@@ -173,11 +174,10 @@ class _Audit:
         faults = {step: fault for step in steps if (fault := checkpoints.fault(step))}
         yield from (f"{checkpoints.path(step).name}: {fault}" for step, fault in faults.items())
         if last not in faults:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(checkpoints.path(last), output_loading_info=True)
-            model, report = loaded
-            yield from (f"transformers reports {kind}: {min(keys)}" for kind, keys in report.items() if keys)
+            model = load_merged(self._folder, torch.float32)
             yield from (f"{name} is not finite" for name, each in model.named_parameters() if not each.isfinite().all())
-            if not all(torch.isfinite(each["exp_avg_sq"]).all() for each in checkpoints.read_optimizer(last).values()):
+            moments = tree_leaves(checkpoints.read_optimizer(last))
+            if not all(moment.isfinite().all() for moment in moments if isinstance(moment, torch.Tensor)):
                 yield "the optimiser's state is not finite"
 
     def extent(self) -> str:
@@ -201,7 +201,7 @@ class _Audit:
 
     @cached_property
     def _folder(self) -> ModelFolder:
-        return open_model(str(self._checkpoints.path(self._last_checkpoint)))
+        return open_model(str(self._checkpoints.path(self._last_checkpoint)), None, self.config.model)
 
     @cached_property
     def _history(self) -> History:

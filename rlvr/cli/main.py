@@ -39,6 +39,10 @@ def _run(command: str, options: Namespace) -> int:
     match command:
         case "train" | "eval" | "probe" | "sft":
             _run_jobs(command, options)
+        case "export":
+            from rlvr.exporting import export
+
+            export(options.run, options.output, options.step, options.dtype)
         case "verify":
             from rlvr.cli.verify import verify_file
 

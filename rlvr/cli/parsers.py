@@ -9,6 +9,7 @@ _COMMANDS = {
     "probe": "forecast how many groups will carry signal, and the run's time",
     "sft": "warm a model up on worked solutions",
     "reward-model": "train a reward model on a run's passes and failures",
+    "export": "write a run's model as a plain Hugging Face folder",
     "verify": "score responses against references, with no model",
     "audit": "check a run folder against itself",
     "report": "write one HTML page for one run or several",
@@ -86,6 +87,14 @@ def _parser(command: str) -> ArgumentParser:
             add("--lr", type=float, metavar="RATE", help="the decoder's learning rate (default: the run's)")
             add("--seed", type=int, default=0, metavar="N", help="decides the order of groups (default: 0)")
             add("--device", default="auto", help="cpu, cuda or cuda:N (default: auto)")
+        case "export":
+            add("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+            add("output", metavar="OUT", help="a new folder")
+            add("--step", metavar="N|best", help="which checkpoint (default: the newest)")
+            dtypes = ["float32", "bfloat16", "float16"]
+            add(
+                "--dtype", choices=dtypes, default="float32", help="16 bits round small updates away (default: float32)"
+            )
         case "verify":
             add("file", metavar="FILE", help="JSON Lines with response and reference; - for standard input")
             add("--version", dest="contract", type=int, default=2, metavar="N", help="of the boxed contract (2)")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import ConfigDict
 
-from rlvr.config.inputs import DataConfig, ModelConfig, PromptConfig
+from rlvr.config.inputs import DataConfig, LoraConfig, ModelConfig, PromptConfig
 from rlvr.config.lab import GymConfig, TinyConfig
 from rlvr.config.outputs import CheckpointConfig, EvalConfig, ProbeConfig, RunConfig
 from rlvr.config.rewards import CodeConfig, JudgeConfig, RewardConfig
@@ -37,6 +37,7 @@ class Config:
     deterministic: Flag = True
     resume: Text | None = None
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     tiny: TinyConfig = field(default_factory=TinyConfig)
     data: DataConfig = field(default_factory=DataConfig)
     prompt: PromptConfig = field(default_factory=PromptConfig)
@@ -73,6 +74,8 @@ class Config:
             raise UserError(
                 f"train.minibatches={self.train.minibatches} exceeds a step's {rollouts} rollouts. Lower it."
             )
+        if self.lora.targets and not self.lora.rank:
+            raise UserError("lora.targets needs lora.rank, which switches LoRA on. Add lora.rank=16.")
         if self.env.name and self.env.max_tokens < self.rollout.max_new_tokens:
             raise UserError(
                 f"env.max_tokens={self.env.max_tokens} is for a whole episode, and one action may take "

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+from annotated_types import Le
 from pydantic import JsonValue
 
-from rlvr.config.values import Flag, Many, Text
+from rlvr.config.values import Count, Flag, Many, Positive, Text
 from rlvr.errors import UserError
 
 PLACEHOLDER = "{problem}"
@@ -22,7 +23,17 @@ _ESCAPE = re.compile(
 class ModelConfig:
     name: Text = "Qwen/Qwen3-0.6B-Base"
     revision: Text | None = "da87bfb608c14b7cf20ba1ce41287e8de496c0cd"  # dropped when the name is another model's
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    backend: Literal["auto", "native", "transformers"] = "auto"
+    quantize: Literal["nf4"] | None = None
+    trust_remote_code: Flag = False
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: Annotated[Count, Le(1024)] | None = None
+    alpha: Positive = 32.0  # fixed, so that the best rate hardly depends on the rank
+    targets: Many[Text] = ()  # by default, every linear layer but the head
 
 
 @dataclass(frozen=True)

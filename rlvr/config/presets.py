@@ -4,7 +4,7 @@ Hydra reads the same files, but it keeps its search path in a global, which a sc
 application has already taken. A test holds the two readings equal.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import yaml
 
 from rlvr.config import flatten
 from rlvr.config.schema import GROUPS
+from rlvr.config.training import OptimConfig
 from rlvr.errors import UserError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -29,6 +30,14 @@ def with_presets(command: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     for group in GROUPS:
         found |= _read(group, chosen[group])[0] if group in chosen else {}
     return found | own
+
+
+def packaged_rates(command: str, named: Collection[str]) -> set[float]:
+    """The learning rates that a run may have been given by us and not by its user. They are for full training."""
+    experiments = [file.stem for file in (CONFIGS / "experiment").glob("*.yaml")] if "experiment" in named else []
+    return {
+        with_presets(command, {"experiment": name}).get("optim.lr", OptimConfig.lr) for name in (None, *experiments)
+    }
 
 
 def unknown_preset(group: str, name: object, options: list[str]) -> UserError:

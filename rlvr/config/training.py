@@ -133,6 +133,7 @@ class OptimConfig:
     warmup_steps: Natural = 0
     decay: Literal["none", "linear", "cosine"] = "none"
     betas: Annotated[Many[Float], _BETAS] = (0.9, 0.999)
+    state: Literal["float32", "8bit"] = "float32"
     eps: Positive = 1e-8
     weight_decay_on: Literal["all", "matrices"] = "all"
     scheduler: Scheduler | None = None

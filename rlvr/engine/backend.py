@@ -13,14 +13,18 @@ from rlvr.engine.c_runner import CRunner
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.parity import Difference, c_differences, triton_differences
-from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.requests import Requests
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.sampling import Sampling
 from rlvr.engine.scheduler import Engine
+from rlvr.engine.waves import WaveEngine
 from rlvr.errors import first_line
 from rlvr.hardware import release_freed_memory
 from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.models.policy import Policy
-from rlvr.models.spec import DecoderSpec
+from rlvr.models.spec import DecoderSpec, TransformersSpec
+from rlvr.models.transformers import TransformersDecoder
 
 Purpose = Literal["train", "eval"]
 
@@ -35,11 +39,14 @@ class Kernels:
 
 
 class Backend:
-    def __init__(self, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, config: RolloutConfig) -> None:
-        on_gpu = device.type == "cuda"
-        self._kernels = _fastest_kernels(spec, device, dtype) if config.kernels == "auto" else Kernels()
+    def __init__(
+        self, spec: DecoderSpec | TransformersSpec, device: torch.device, dtype: torch.dtype, config: RolloutConfig
+    ) -> None:
+        native, self._kernels = isinstance(spec, DecoderSpec), Kernels()
+        if isinstance(spec, DecoderSpec) and config.kernels == "auto":
+            self._kernels = _fastest_kernels(spec, device, dtype)
         # Made once: torch deals out only 32 streams, so a later one could be the one that training's graphs use.
-        graphs = on_gpu and config.cuda_graphs
+        graphs = native and device.type == "cuda" and config.cuda_graphs
         self._streams = {purpose: torch.cuda.Stream() for purpose in ("train", "eval")} if graphs else {}
         self.logprob_kernels, self.layer_kernels = self._kernels.logprobs, self._kernels.layer
 
@@ -51,9 +58,11 @@ class Backend:
 
     def engine(
         self, purpose: Purpose, policy: Policy, sampling: Sampling, siblings: int, capacity: CacheShape
-    ) -> Engine:
+    ) -> Requests:
         """Drop a purpose's engine before asking for its next one, since they capture on the same stream."""
         release_freed_memory()
+        if isinstance(policy.decoder, TransformersDecoder):
+            return WaveEngine(policy.decoder, sampling, siblings, capacity)
         capture = CudaCapture(self._streams[purpose]) if self._streams else None
         return Engine(policy.decoder, sampling, siblings, capacity, capture, self._kernels.runner)
 

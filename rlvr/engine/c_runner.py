@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlvr.engine.cache import CacheShape, DecodeState
-from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.sampling import Sampling
 from rlvr.kernels.cpu.library import build
+from rlvr.kernels.reference.linear import unchanged
 from rlvr.models.decoder import Decoder, Layer, Linear
 
 _DRAW_ROWS = 16  # drawing makes a dozen passes over the logits, and this many rows of them stay in the cache
@@ -23,7 +25,8 @@ class CRunner(ModelRunner):
         x, update, eps = F.embedding(state.newest(rows), model.embedding), None, model.spec.norm_eps
 
         def linear(layer: Linear, x: Tensor) -> Tensor:
-            return kernels.linear(x, layer.weight, layer.bias)
+            y = kernels.linear(x, layer.weight, layer.bias)
+            return layer.branch(y, x, unchanged) if layer.branch else y
 
         for index, layer in enumerate(cast(list[Layer], model.layers)):
             qkv = linear(layer.qkv, kernels.add_norm(x, update, layer.attention_norm.weight, eps))
@@ -35,5 +38,5 @@ class CRunner(ModelRunner):
     def draw(self, rows: slice, hidden: Tensor) -> None:
         first = rows.start or 0
         for logits in self._kernels.linear(hidden, self._model.head).split(_DRAW_ROWS):
-            self._append(slice(first, first + len(logits)), logits)
+            self._sampler.append(slice(first, first + len(logits)), logits)
             first += len(logits)

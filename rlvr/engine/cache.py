@@ -1,12 +1,15 @@
 """Everything a decode step reads or writes. It is allocated once, so a captured graph stays valid."""
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rlvr.errors import UserError
-from rlvr.models.spec import DecoderSpec
+from rlvr.models.spec import DecoderSpec, TransformersSpec
+from rlvr.types import Completion
 
 # Beyond these, more rows cost memory and gain no throughput.
 MAX_ROWS_CPU, MAX_ROWS_CUDA = 64, 256
@@ -31,7 +34,7 @@ class CacheShape:
         return self.prompts * self.prompt_span + self.rows * self.suffix_span
 
 
-def token_bytes(spec: DecoderSpec, dtype: torch.dtype) -> int:
+def token_bytes(spec: DecoderSpec | TransformersSpec, dtype: torch.dtype) -> int:
     return 2 * spec.layers * spec.kv_heads * spec.head_dim * dtype.itemsize
 
 
@@ -49,26 +52,13 @@ def plan_capacity(wanted: CacheShape, bytes_per_token: int, budget_gib: float, d
     )
 
 
-class DecodeState:
-    """Live rows are kept at the front, so a step over n rows works on slices and gathers no cache."""
+class RowState:
+    """What each row has drawn. Live rows are kept at the front, so a step over n rows works on slices."""
 
-    def __init__(
-        self, spec: DecoderSpec, capacity: CacheShape, group_size: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, rows: int, span: int, device: torch.device) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        def cache(owners: int, span: int) -> Tensor:
-            """Keys and values. Zeroed, since masked positions are still multiplied by a zero weight."""
-            return zeros(spec.layers, 2, owners, spec.kv_heads, span, spec.head_dim, dtype=dtype)
-
-        rows, span = capacity.rows, capacity.suffix_span
-        self.group_size, self.span = group_size, capacity.prompt_span + span
-        self.prompt_cache = cache(capacity.prompts, capacity.prompt_span)
-        self.prompt_hidden = zeros(capacity.prompts, spec.hidden, dtype=dtype)  # predicts the first token
-        self.suffix_cache = cache(rows, span)
-        self.row_of_slot = zeros(capacity.prompts * group_size)
-        self.slot_of_row = zeros(rows)
         self.active = zeros(rows, dtype=torch.bool)
         self.prompt_length = zeros(rows)
         self.length = zeros(rows)  # tokens drawn so far
@@ -90,14 +80,49 @@ class DecodeState:
         self.draws[rows] = 0
         self.active[rows] = True
 
-    def move(self, source: int, target: int, length: int) -> None:
-        """Put a live row, of `length` tokens so far, in the place of a retired one."""
-        self.suffix_cache[:, :, target, :, :length] = self.suffix_cache[:, :, source, :, :length]
+    def completion(self, row: int, length: int, stop_ids: Collection[int]) -> Completion:
+        ids, logprobs, entropies = (
+            tuple(record[row, :length].tolist()) for record in (self.tokens, self.logprobs, self.entropies)
+        )
+        if not all(map(math.isfinite, logprobs)):
+            raise UserError(
+                "The model's logits are not finite, so its weights are damaged or have diverged. Check model.name, "
+                "or start again with a lower optim.lr, or with a wider model.dtype."
+            )
+        return Completion(ids, logprobs, entropies, truncated=ids[-1] not in stop_ids)
+
+    def move_row(self, source: int, target: int) -> None:
+        """Put a live row in the place of a retired one."""
         for field in (self.active, self.prompt_length, self.length, self.key, self.draws):
             field[target] = field[source]
         for record in (self.tokens, self.logprobs, self.entropies):
             record[target] = record[source]
         self.active[source] = False
+
+
+class DecodeState(RowState):
+    """With the native decoder's KV cache."""
+
+    def __init__(
+        self, spec: DecoderSpec, capacity: CacheShape, group_size: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        rows, span = capacity.rows, capacity.suffix_span
+        super().__init__(rows, span, device)
+
+        def cache(owners: int, span: int) -> Tensor:
+            """Keys and values. Zeroed, since masked positions are still multiplied by a zero weight."""
+            return torch.zeros(spec.layers, 2, owners, spec.kv_heads, span, spec.head_dim, dtype=dtype, device=device)
+
+        self.group_size, self.span = group_size, capacity.prompt_span + span
+        self.prompt_cache, self.suffix_cache = cache(capacity.prompts, capacity.prompt_span), cache(rows, span)
+        self.prompt_hidden = self.prompt_cache.new_zeros(capacity.prompts, spec.hidden)  # predicts the first token
+        self.row_of_slot = self.length.new_zeros(capacity.prompts * group_size)
+        self.slot_of_row = self.length.new_zeros(rows)
+
+    def move(self, source: int, target: int, length: int) -> None:
+        """With its keys and values, of `length` tokens so far."""
+        self.suffix_cache[:, :, target, :, :length] = self.suffix_cache[:, :, source, :, :length]
+        self.move_row(source, target)
 
     def assign_slots(self, slots: list[int]) -> None:
         """Tell the device which slot each live row has."""

@@ -4,7 +4,7 @@ Every choice is a power of two, so a little more or less free memory seldom chan
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,10 +12,10 @@ import torch
 
 from rlvr.config.training import RolloutConfig, TrainConfig
 from rlvr.console import warn
-from rlvr.engine.cache import CacheShape, plan_capacity, token_bytes
+from rlvr.engine.cache import CacheShape, token_bytes
 from rlvr.engine.footprint import Footprint, batch_tokens
+from rlvr.errors import UserError
 from rlvr.hardware import check_memory, free_bytes
-from rlvr.models.spec import DecoderSpec
 
 GIB = 2**30
 LIBRARIES_BYTES = GIB // 2  # workspaces, loaded kernels, and gaps in the allocator's heap
@@ -46,8 +46,12 @@ def choose_sizes(
     training: CacheShape,
     evaluation: CacheShape | None,
     stored: dict[str, Any] | None,
+    alternatives: Callable[[], Mapping[str, Footprint]] = dict,
 ) -> Sizes:
-    """`training` and `evaluation` would hold all their rollouts at once. Refuses a run that cannot fit."""
+    """`training` and `evaluation` would hold all their rollouts at once.
+
+    A run that cannot fit is refused. The message names those `alternatives`, by their settings, that would fit.
+    """
     device, free = footprint.device, free_bytes(footprint.device)
     cache, tokens, recompute = rollout.cache_gib, train.micro_batch_tokens, train.recompute
 
@@ -69,38 +73,39 @@ def choose_sizes(
         for size, again in _updates(device, training, may_recompute=recompute is not False)
         if recompute in (None, again)
     ]
-    sizes = _first_that_fits([Sizes(gib, *update) for gib in caches for update in updates], needs, device, free)
+    choices = [Sizes(gib, *update) for gib in caches for update in updates]
+
+    def fits(other: Footprint) -> bool:
+        return any(sum(training_needs(other, training, evaluation, own).values()) <= free for own in choices)
+
+    try:
+        sizes = _first_that_fits(choices, needs, device, free)
+    except UserError as error:
+        if cures := [settings for settings, other in alternatives().items() if fits(other)]:
+            raise UserError(f"{error} It would fit with {', or with '.join(cures)}.") from None
+        raise
     if before:
         warn("The run's cache and micro-batch no longer fit in memory. With smaller ones, sums will round differently.")
     return sizes
 
 
-def evaluation_cache_gib(
-    rollout: RolloutConfig, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, wanted: CacheShape
-) -> float:
-    """The cache of `rlvr eval`, which holds the weights and no optimiser. Refuses what cannot fit."""
-    footprint = Footprint(spec, device, dtype)
+def evaluation_capacity(rollout: RolloutConfig, footprint: Footprint, wanted: CacheShape) -> CacheShape:
+    """Of `rlvr eval`, which holds the weights and no optimiser. Refuses what cannot fit."""
 
     def needs(cache_gib: float) -> Needs:
-        shape = capacity(wanted, spec, device, dtype, cache_gib)
+        shape = footprint.capacity(wanted, cache_gib)
         sampling = footprint.engine(shape) + footprint.sampling(shape)
         return {"weights": footprint.weights, "sampling": sampling, "libraries": LIBRARIES_BYTES}
 
     caches = [rollout.cache_gib] if rollout.cache_gib else _caches(footprint, [wanted])
-    return _first_that_fits(caches, needs, device, free_bytes(device))
-
-
-def capacity(
-    wanted: CacheShape, spec: DecoderSpec, device: torch.device, dtype: torch.dtype, cache_gib: float
-) -> CacheShape:
-    return plan_capacity(wanted, token_bytes(spec, dtype), cache_gib, device)
+    return footprint.capacity(wanted, _first_that_fits(caches, needs, footprint.device, free_bytes(footprint.device)))
 
 
 def training_needs(footprint: Footprint, training: CacheShape, evaluation: CacheShape | None, sizes: Sizes) -> Needs:
     """What a run holds at its peak."""
 
     def held(wanted: CacheShape) -> CacheShape:
-        return capacity(wanted, footprint.spec, footprint.device, footprint.dtype, sizes.cache_gib)
+        return footprint.capacity(wanted, sizes.cache_gib)
 
     in_turn = {
         "sampling": footprint.sampling(held(training)),
@@ -133,7 +138,7 @@ def _first_that_fits(
 def _caches(footprint: Footprint, wanted: Sequence[CacheShape]) -> list[float]:
     """From a budget that holds all the rows worth having, down to one that holds a single rollout."""
     per_token = token_bytes(footprint.spec, footprint.dtype)
-    most = max(plan_capacity(each, per_token, math.inf, footprint.device).tokens for each in wanted)
+    most = max(footprint.capacity(each, math.inf).tokens for each in wanted)
     least = max(each.prompt_span + each.suffix_span for each in wanted)
     return _halving(*(max(tokens * per_token / GIB, SMALLEST_CACHE_GIB) for tokens in (most, least)))
 

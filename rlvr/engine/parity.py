@@ -13,7 +13,8 @@ from torch import Tensor
 
 from rlvr.engine.c_runner import CRunner
 from rlvr.engine.cache import CacheShape, DecodeState
-from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.sampling import Sampling
 from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.models.decoder import Decoder

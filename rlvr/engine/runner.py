@@ -1,27 +1,17 @@
 """The device's side of sampling: prefill a prompt, and advance rows by one token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from rlvr.engine.cache import CacheShape, DecodeState
-from rlvr.kernels.random import uniform
+from rlvr.engine.sampling import Sampler, Sampling
 from rlvr.kernels.reference.attention import SlotMap, decode_attention
 from rlvr.kernels.reference.layer import REFERENCE_LAYER
 from rlvr.kernels.reference.linear import project
-from rlvr.kernels.reference.top_p import draw_top_p, rounds_for
 from rlvr.models.decoder import Decoder
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float  # 0 is greedy
-    top_p: float
-    logprob_temperature: float  # of the full softmax that log-probabilities and entropies are taken from
-    stop_ids: tuple[int, ...]
 
 
 class ModelRunner:
@@ -31,7 +21,7 @@ class ModelRunner:
 
     def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling) -> None:
         self._model, self._state, self._sampling = model, state, sampling
-        self._stop_ids = torch.tensor(sampling.stop_ids, dtype=torch.long, device=model.device)
+        self._sampler = Sampler(state, model.logit_mask, sampling)
 
     def prefill(self, prompts: dict[int, Sequence[int]]) -> None:
         """Run prompts once each, in one pass, and keep their keys and values in the given prompt slots."""
@@ -73,34 +63,4 @@ class ModelRunner:
 
     def draw(self, rows: slice, hidden: Tensor) -> None:
         """Append a token to each active row. One whose draw top-p rejects stays put and draws again next time."""
-        self._append(rows, project(hidden, self._model.head))
-
-    def _append(self, rows: slice, logits: Tensor) -> None:
-        state, sampling = self._state, self._sampling
-        scores = torch.add(self._model.logit_mask, logits, alpha=1 / sampling.logprob_temperature)
-        scores -= scores.amax(dim=1, keepdim=True)
-        # By hand: on the CPU, `softmax` adds a large vocabulary up in one long sum, which loses the fifth digit.
-        probs = scores.exp()
-        mass = probs.sum(dim=1, keepdim=True)
-        entropy = mass[:, 0].log() - (probs.div_(mass) * scores).sum(dim=1)
-
-        advance = state.active[rows].clone()
-        if sampling.temperature == 0:
-            tokens = scores.argmax(dim=1)
-        else:
-            if sampling.temperature != sampling.logprob_temperature:
-                probs = (scores * (sampling.logprob_temperature / sampling.temperature)).softmax(dim=1)
-            lanes = torch.arange(2 * rounds_for(sampling.top_p), device=logits.device)
-            uniforms = uniform(state.key[rows, None], state.draws[rows, None] * len(lanes) + lanes)
-            tokens, accepted = draw_top_p(probs, uniforms.unflatten(1, (-1, 2)), sampling.top_p)
-            state.draws[rows] += advance
-            advance &= accepted
-
-        limit = state.tokens.shape[1]
-        at = state.length[rows, None].clamp(max=limit - 1)
-        logprob = (scores.gather(1, tokens[:, None]) - mass.log())[:, 0]
-        for record, new in ((state.tokens, tokens), (state.logprobs, logprob), (state.entropies, entropy)):
-            record[rows].scatter_(1, at, new[:, None].where(advance[:, None], record[rows].gather(1, at)))
-        state.length[rows] += advance
-        stopped = (tokens[:, None] == self._stop_ids).any(dim=1) | (state.length[rows] == limit)
-        state.active[rows] &= ~(advance & stopped)
+        self._sampler.append(rows, project(hidden, self._model.head))

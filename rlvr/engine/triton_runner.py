@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlvr.engine.cache import CacheShape, DecodeState
-from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.sampling import Sampling
 from rlvr.kernels.reference.linear import project
 from rlvr.kernels.triton.append import append
 from rlvr.kernels.triton.attention import attend

@@ -1,5 +1,6 @@
 """Log-probabilities of chosen tokens, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,7 +55,52 @@ class _ChunkedLogprobs(torch.autograd.Function):
             logits, kept = _logits(own, ctx.head, buffer) if kept is None else kept[: len(own)], None
             logit_grad = ctx.kernels.backward(logits, mask, targets[chunk], ctx.temperature, upstream[chunk])
             hidden_grad[chunk] = logit_grad @ ctx.head
-            ctx.kernels.add_product(gradient_of(ctx.head), logit_grad.T, own)
+            if ctx.head.requires_grad:
+                ctx.kernels.add_product(gradient_of(ctx.head), logit_grad.T, own)
+        return hidden_grad, None, None, None, None, None
+
+
+def head_logprobs(
+    hidden: Tensor,
+    head: Callable[[Tensor], Tensor],
+    mask: Tensor,
+    targets: Tensor,
+    temperature: float,
+    kernels: LogprobKernels,
+) -> Tensor:
+    """The same for a head that is any function from hidden states to logits, with parameters of its own."""
+    return _AnyHeadLogprobs.apply(hidden, head, mask, targets, temperature, kernels)
+
+
+class _AnyHeadLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Callable[[Tensor], Tensor],
+        mask: Tensor,
+        targets: Tensor,
+        temperature: float,
+        kernels: LogprobKernels,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, mask, targets)
+        ctx.head, ctx.temperature, ctx.kernels = head, temperature, kernels
+        return torch.cat([kernels.forward(head(hidden[at]), mask, targets[at], temperature) for at in _chunks(hidden)])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, mask, targets = ctx.saved_tensors
+        hidden_grad = torch.empty_like(hidden)
+        for chunk in _chunks(hidden):
+            own = hidden[chunk].detach().requires_grad_()
+            with torch.enable_grad():
+                logits = ctx.head(own)
+            # A copy, since the kernel overwrites it and a soft cap's backward pass reads it.
+            gradient = ctx.kernels.backward(
+                logits.detach().clone(), mask, targets[chunk], ctx.temperature, upstream[chunk]
+            )
+            logits.backward(gradient)
+            hidden_grad[chunk] = own.grad
         return hidden_grad, None, None, None, None, None
 
 

@@ -17,7 +17,8 @@ from rlvr.lab.tiny import random_decoder, tiny_folder
 from rlvr.learner.learner import Learner
 from rlvr.learner.optimizer import Optimizer, learning_rate
 from rlvr.models.folder import ModelFolder
-from rlvr.models.policy import NativePolicy
+from rlvr.models.policies import NativePolicy
+from rlvr.models.spec import decoder_spec
 from rlvr.rewards.loading import open_reward
 from rlvr.types import Completion, Objects, Prompt, TrainSample
 
@@ -38,7 +39,7 @@ def write_tiny(config: Config, objects: Objects, path: Path) -> None:
 
 def _warm_up(config: Config, prompts: Sequence[Prompt], folder: ModelFolder) -> None:
     """On the CPU in float32, so that the run's device plays no part."""
-    tiny, model = config.tiny, random_decoder(folder.spec, stream_key(config.seed, "tiny"))
+    tiny, model = config.tiny, random_decoder(decoder_spec(folder.general.config), stream_key(config.seed, "tiny"))
     size = sum(each.numel() for each in model.parameters())
     say(f"Warming up {size:,} parameters on {tiny.steps * tiny.batch:,} demonstrations")
     optim = OptimConfig(tiny.lr, master_weights=False, warmup_steps=tiny.steps // 10, decay="linear")

@@ -136,7 +136,7 @@ class Learner:
         totals = Totals(len(lengths), sum(lengths), mean_tokens, self.rollout.max_new_tokens)
         kept = [own for group in groups if (own := [sample for sample in group if self._has_gradient(sample)])]
         share = [kept[index] for index in self.ranks.share(len(kept))]
-        micros = [_MicroBatch(part) for part in micro_batches(share, self.micro_batch_tokens)]
+        micros = [_MicroBatch(part) for part in micro_batches(share, self.micro_batch_tokens, self.policy.costs)]
         return _Minibatch(totals, micros, sum(sample.length for group in kept for sample in group))
 
     def _has_gradient(self, sample: TrainSample) -> bool:
@@ -167,7 +167,7 @@ class Learner:
             kl = kl_penalty(logprobs, old_logprobs, kl_estimate(full, micro.reference_logprobs), config)
         weights = token_weights(lengths, totals, config).to(full.device)
         loss = (weights * (config.kl * kl + micro.importance * losses)).sum()
-        loss.backward()
+        loss.backward(loss.new_tensor(self.optimizer.loss_scale))
         figures = loss, torch.as_tensor(micro.gap, device=full.device), clipped, clipped * (advantages > 0), kl
         return torch.stack([figure.detach().sum(dtype=torch.float64) for figure in figures])
 

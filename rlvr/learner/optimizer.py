@@ -1,83 +1,160 @@
-"""AdamW on float32 master weights, with clipping, a guard against non-finite gradients and the rate's schedule."""
+"""AdamW on float32 master weights, with clipping, loss scaling, sharding over ranks, and the rate's schedule."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlvr.config.training import OptimConfig, TrainConfig
+from rlvr.distributed import Ranks
 from rlvr.errors import UserError, first_line
+
+State = dict[str, dict[str, Any]]  # AdamW's moments and step count, by parameter name
+LOSS_SCALE = "loss scale"  # its entry in a `State`
+# A step that overflows is lost with its rollouts, so the scale starts lower and grows sooner than is usual.
+_FIRST_SCALE, _STEPS_TO_GROW = 1024.0, 100
+
+
+class _MasterAdamW(torch.optim.Optimizer):
+    """AdamW for the parameters that it is given, which under sharding are one rank's share.
+
+    It updates their masters: the parameters themselves, unless they are too coarse. A step of 1e-6 is far below
+    bfloat16's spacing, and would be rounded away.
+    """
+
+    def __init__(self, parameters: Iterable[Any], config: OptimConfig, **_: Any) -> None:
+        super().__init__(parameters, {"lr": config.lr})
+        self.masters: dict[Tensor, Tensor] = {}
+        for parameter in self.param_groups[0]["params"]:
+            master = parameter if parameter.grad.dtype == parameter.dtype else parameter.detach().float()
+            self.masters[parameter], master.grad = master, parameter.grad
+        spared = {
+            master for master in self.masters.values() if config.weight_decay_on == "matrices" and master.ndim == 1
+        }
+        groups: list[dict[str, Any]] = [
+            {"params": [master for master in self.masters.values() if master not in spared]},
+            {"params": [master for master in self.masters.values() if master in spared], "weight_decay": 0.0},
+        ]
+        options: Any = {"lr": config.lr, "betas": config.betas, "eps": config.eps, "weight_decay": config.weight_decay}
+        if config.state == "8bit":
+            from bitsandbytes.optim import AdamW8bit
+
+            self.adamw: torch.optim.Optimizer = AdamW8bit(groups, **options)
+        else:
+            self.adamw = torch.optim.AdamW(groups, **options, fused=True)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.adamw.param_groups:
+            group["lr"] = self.param_groups[0]["lr"]
+        self.adamw.step()
+        if coarse := [parameter for parameter, master in self.masters.items() if master is not parameter]:
+            # In place, since the engine's graphs point here, and on a GPU in a few launches.
+            torch._foreach_copy_(coarse, [self.masters[parameter] for parameter in coarse])
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], config: OptimConfig) -> None:
-        self._max_norm = config.max_grad_norm
-        self._parameters = parameters
-        # What AdamW updates and checkpoints store: the parameters themselves, unless they are too coarse.
-        # A step of 1e-6 is far below bfloat16's spacing and would be rounded away.
-        self.masters: dict[str, Tensor] = {}
-        for name, parameter in self._parameters.items():
-            coarse = config.master_weights and parameter.dtype != torch.float32
-            master = self.masters[name] = parameter.detach().float() if coarse else parameter
-            parameter.grad_dtype = master.dtype
+    def __init__(self, parameters: Mapping[str, nn.Parameter], config: OptimConfig, ranks: Ranks | None = None) -> None:
+        self._parameters, self._max_norm, self._ranks = parameters, config.max_grad_norm, ranks or Ranks()
+        for parameter in parameters.values():
+            parameter.grad_dtype = torch.float32 if config.master_weights else parameter.dtype
             # One lasting buffer: backward adds to it, and a step with no backward still has its zeros.
-            parameter.grad = master.grad = torch.zeros_like(master)
-        named = self.masters.items()
-        spared = {name: master for name, master in named if config.weight_decay_on == "matrices" and master.ndim == 1}
-        decayed = {name: master for name, master in named if name not in spared}
-        self._order = [*decayed, *spared]
-        groups: list[dict[str, Any]] = [{"params": decayed.values()}, {"params": spared.values(), "weight_decay": 0.0}]
-        self.adamw = torch.optim.AdamW(
-            groups,
-            config.lr,
-            cast(tuple[float, float], config.betas),
-            config.eps,
-            config.weight_decay,
-            fused=True,
-        )
+            parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+        make: Any = partial(_MasterAdamW, config=config)
+        if self._ranks.size > 1:  # each rank updates its share, and sends the others the new parameters
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            self._stepper: Any = ZeroRedundancyOptimizer(list(parameters.values()), make, lr=config.lr)
+        else:
+            self._stepper = make(parameters.values())
+        self._own: _MasterAdamW = getattr(self._stepper, "optim", self._stepper)
+        self.adamw = self._own.adamw
+        names = {self._own.masters.get(parameter): name for name, parameter in parameters.items()}
+        # This rank's masters, in AdamW's order.
+        self._share = {names[master]: master for group in self.adamw.param_groups for master in group["params"]}
+        # float16's range is narrow, so its gradients are taken of a larger loss.
+        narrow = any(parameter.dtype == torch.float16 for parameter in parameters.values())
+        self._scaling = {"scale": _FIRST_SCALE, "sound": 0, "overflows": 0} if narrow else None
+        self.steps = 0  # that this object has applied
+
+    @property
+    def masters(self) -> dict[str, Tensor]:
+        """By name. Where another rank holds the master, the parameter stands in."""
+        return {name: self._own.masters.get(parameter, parameter) for name, parameter in self._parameters.items()}
 
     @property
     def has_masters(self) -> bool:
-        return any(master is not self._parameters[name] for name, master in self.masters.items())
+        return any(parameter.grad_dtype != parameter.dtype for parameter in self._parameters.values())
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self.masters.values())).device
+        return self.gradients[0].device
 
     @property
     def gradients(self) -> list[Tensor]:
-        return [master.grad for master in self.masters.values() if master.grad is not None]
+        return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+
+    @property
+    def loss_scale(self) -> float:
+        """What the loss is to be multiplied by before its backward pass."""
+        return self._scaling["scale"] if self._scaling else 1.0
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {"loss_scale": self.loss_scale, "overflows": self._scaling["overflows"]} if self._scaling else {}
 
     @torch.no_grad()
     def step(self, rate: float) -> float | None:
         """Apply and clear the gradient. Returns its norm, or None if it was not finite and was discarded."""
-        for group in self.adamw.param_groups:
-            group["lr"] = rate
+        if self._scaling:
+            torch._foreach_div_(self.gradients, self.loss_scale)
         # Row by row: on the CPU, one float32 norm over an embedding's gradient is off in the third digit.
         row_norms = [torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32).flatten() for each in self.gradients]
         total = torch.cat(row_norms).double().norm().float()
-        norm = total.item()
-        if math.isfinite(norm):
+        if finite := math.isfinite(norm := total.item()):
             if norm > self._max_norm:
-                nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, total)
-            self.adamw.step()
-            if self.has_masters:  # in place, since the engine's graphs point here, and on a GPU in a few launches
-                torch._foreach_copy_(list(self._parameters.values()), list(self.masters.values()))
+                nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_norm, total)
+            self._stepper.param_groups[0]["lr"] = rate
+            self.steps += 1
+            self._stepper.step()
+        if self._scaling and norm != 0:
+            self._rescale(self._scaling, finite)
         self.clear_gradients()
-        return norm if math.isfinite(norm) else None
+        return norm if finite else None
 
     def clear_gradients(self) -> None:
-        self.adamw.zero_grad(set_to_none=False)
+        torch._foreach_zero_(self.gradients)
 
-    def state_dict(self) -> dict[str, Any]:
-        """AdamW's moments and step counts, by parameter name."""
-        return {name: self.adamw.state[master] for name, master in self.masters.items() if master in self.adamw.state}
+    def state_dict(self) -> State:
+        """This rank's share."""
+        own = {name: self.adamw.state[master] for name, master in self._share.items() if master in self.adamw.state}
+        return own | ({LOSS_SCALE: self._scaling} if self._scaling else {})
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        by_index = {index: state[name] for index, name in enumerate(self._order) if state}
+    def load_state_dict(self, state: State) -> None:
+        """Of all ranks, however many there were."""
+        by_index = {index: state[name] for index, name in enumerate(self._share) if name in state}
         self.adamw.load_state_dict({**self.adamw.state_dict(), "state": by_index})
+        if self._scaling:
+            self._scaling = dict(state.get(LOSS_SCALE, self._scaling))
+
+    def collect(self) -> tuple[dict[str, Tensor], State]:
+        """Every rank calls this. The main one gets all the masters and all the state, in the parameters' order."""
+        masters, state = self.masters, self.state_dict()
+        if self._ranks.size > 1:
+            own = self._share if self.has_masters else {}, state
+            for their_masters, their_state in self._ranks.collect(own):
+                masters, state = masters | their_masters, state | their_state
+        return masters, {name: state[name] for name in (*masters, LOSS_SCALE) if name in state}
+
+    @staticmethod
+    def _rescale(scaling: dict[str, float], finite: bool) -> None:
+        scaling["sound"] = scaling["sound"] + 1 if finite else 0
+        if not finite:
+            scaling["scale"], scaling["overflows"] = scaling["scale"] / 2, scaling["overflows"] + 1
+        elif scaling["sound"] % _STEPS_TO_GROW == 0:
+            scaling["scale"] *= 2
 
 
 def learning_rates(step: int, train: TrainConfig, config: OptimConfig) -> list[float]:

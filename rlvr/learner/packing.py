@@ -1,12 +1,11 @@
 """Divides a step's samples: into minibatches for the optimiser, and those into micro-batches that fit in memory."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import TypeVar
 
-from rlvr.models.batch import completion_cost
 from rlvr.types import TrainSample
 
 T = TypeVar("T")
@@ -30,12 +29,14 @@ def shuffled_minibatches(groups: Sequence[Siblings], count: int) -> list[Sequenc
     ]
 
 
-def micro_batches(groups: Sequence[Siblings], max_tokens: int) -> Iterator[list[Siblings]]:
+def micro_batches(
+    groups: Sequence[Siblings], max_tokens: int, costs: Callable[[Siblings], list[int]]
+) -> Iterator[list[Siblings]]:
     """Fill batches up to `max_tokens`. Only a group that exceeds it alone is split, repeating its prompt."""
     batch: list[Siblings] = []
     used = 0
     for group in groups:
-        for part, tokens in _split(group, max_tokens):
+        for part, tokens in _split(group, max_tokens, costs(group)):
             if batch and used + tokens > max_tokens:
                 yield batch
                 batch, used = [], 0
@@ -45,11 +46,10 @@ def micro_batches(groups: Sequence[Siblings], max_tokens: int) -> Iterator[list[
         yield batch
 
 
-def _split(group: Siblings, max_tokens: int) -> Iterator[tuple[Siblings, int]]:
+def _split(group: Siblings, max_tokens: int, costs: list[int]) -> Iterator[tuple[Siblings, int]]:
     prompt = len(group[0].prompt_ids)
     start, tokens = 0, prompt
-    for index, sample in enumerate(group):
-        cost = completion_cost(prompt, len(sample.ids))
+    for index, cost in enumerate(costs):
         if index > start and tokens + cost > max_tokens:
             yield group[start:index], tokens
             start, tokens = index, prompt

@@ -16,8 +16,11 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Linear(nn.Linear):
+    branch: Callable[[Tensor, Tensor, Prepare], Tensor] | None = None  # an adapter's, which adds to the product
+
     def forward(self, x: Tensor, prepare: Prepare = unchanged, add: AddProduct = add_product) -> Tensor:
-        return project(x, self.weight, self.bias, prepare, add)
+        y = project(x, self.weight, self.bias, prepare, add)
+        return self.branch(y, x, prepare) if self.branch else y
 
 
 class Layer(nn.Module):

@@ -10,7 +10,7 @@ CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", 
 ADDED_STOPS = "added_eos_token_id"
 _KEPT = (
     *(CONFIG, GENERATION, "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("spiece.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *("*.py", "spiece.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
 _LOCAL_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
 

@@ -1,5 +1,6 @@
 """A transformers model that a script has loaded, and hands over to be trained or scored."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlvr.errors import UserError
-from rlvr.models.spec import FAMILIES, decoder_spec, unsupported
+from rlvr.models.folder import BASE_FOLDER, name_base
+from rlvr.models.lora import Lora
+from rlvr.models.spec import check_causal
+from rlvr.models.transformers import save_weights
 
 
 class LoadedModel:
@@ -18,41 +22,71 @@ class LoadedModel:
 
     def __init__(self, model: Any, tokenizer: Any, trained: bool) -> None:
         self.name = type(model).__name__
-        if not (isinstance(model, PreTrainedModel) and model.can_generate()):
+        self.has_adapter = hasattr(model, "get_base_model")  # PEFT has wrapped it
+        if not (
+            isinstance(model.get_base_model() if self.has_adapter else model, PreTrainedModel) and model.can_generate()
+        ):
             raise UserError(
                 f"model is a {self.name}. Give a hub id, a folder, or a model that AutoModelForCausalLM has loaded."
             )
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise UserError("A loaded model needs its tokenizer. Add tokenizer=AutoTokenizer.from_pretrained(...).")
-        if model.config.model_type not in FAMILIES:
-            raise unsupported(self.name, f"has the architecture {model.config.model_type}")
-        decoder_spec(model.config, self.name)
-        if trained and (frozen := [name for name, each in model.named_parameters() if not each.requires_grad]):
-            raise UserError(f"{frozen[0]} of the model is frozen, but every weight is trained. Unfreeze it.")
-        self.model = self._model = model
+        check_causal(model.config, self.name)
+        frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+        if trained and frozen and not self.has_adapter:
+            raise UserError(
+                f"{frozen[0]} of the model is frozen, but which weights are trained is up to lora.rank. Unfreeze it."
+            )
+        self.model: Any = model
         self._tokenizer, self.dtype = tokenizer, model.dtype
 
     def __call__(self, folder: Path) -> None:
-        self._model.save_pretrained(folder)
+        """Under an adapter, the full weights go into the subfolder `base`, and the adapter names that."""
         self._tokenizer.save_pretrained(folder)
+        if not self.has_adapter:
+            save_weights(self.model, folder)
+            return
+        base = self.model.get_base_model()
+        state = {_plain(name): weight for name, weight in base.state_dict().items() if ".lora_" not in name}
+        save_weights(base, folder / BASE_FOLDER, state)
+        self._tokenizer.save_pretrained(folder / BASE_FOLDER)
+        self.model.save_pretrained(folder, save_embedding_layers=False)
+        name_base(folder, folder / BASE_FOLDER)
+
+    def parameters(self) -> dict[str, Any]:
+        """By the names that they have in files."""
+        return {_plain(name): parameter for name, parameter in self.model.named_parameters()}
 
     @contextmanager
     def lent(self) -> Iterator[Self]:
         """Makes room on the model's device. It comes back with the weights that it last shared, and loses no digit."""
-        device = self._model.device
-        self._model.cpu()
+        device = self.model.device
+        self.model.cpu()
         try:
             yield self
         finally:
-            self._model.to(device)
-            for parameter in self._model.parameters():
+            self.model.to(device)
+            for parameter in self.model.parameters():
                 parameter.data = parameter.data.to(torch.promote_types(self.dtype, parameter.dtype))
 
     def share(self, weights: Mapping[str, Tensor]) -> None:
         """Drop the model's own weights for these, which are not copied."""
-        own = dict(self._model.named_parameters())
-        if {name: each.shape for name, each in own.items()} != {name: each.shape for name, each in weights.items()}:
+        own = self.parameters()
+        if any(name not in own or own[name].shape != weight.shape for name, weight in weights.items()):
             raise UserError(f"The run's weights do not fit this {self.name}. Give the model that it started from.")
-        for name, parameter in own.items():
-            parameter.grad, parameter.data = None, weights[name]
-        self._model.to(self._model.device)  # its buffers follow
+        for name, weight in weights.items():
+            own[name].grad, own[name].data = None, weight
+        self.model.to(self.model.device)  # its buffers follow
+
+    def merge(self, lora: Lora, weights: Mapping[str, Tensor]) -> None:
+        """The model is widened first, if it is to be, so that the adapter's small changes are not rounded away."""
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data.to(torch.promote_types(self.dtype, parameter.dtype))
+        lora.merge_into(self.model, weights)
+
+
+def _plain(name: str) -> str:
+    """Without what PEFT adds to a name in memory."""
+    if ".lora_" in name:
+        return re.sub(r"(lora_[AB])\.[^.]+\.weight$", r"\1.weight", name)
+    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")

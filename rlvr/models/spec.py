@@ -1,10 +1,14 @@
-"""The shape of a decoder, read from a transformers config."""
+"""A model's shape, read from its transformers config, and which back end can run it."""
 
+import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rlvr.errors import UserError
 
@@ -38,27 +42,103 @@ class DecoderSpec:
         return self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.head_dim
 
 
-def unsupported(name: str, feature: str) -> UserError:
-    return UserError(
-        f"model.name={name} is not supported: it {feature}. "
-        "Choose an unquantised Qwen3, Qwen2 or Llama model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
-    )
+@dataclass(frozen=True)
+class TransformersSpec:
+    """A model that transformers' own code runs. Its sizes serve to plan memory."""
+
+    config: Any
+    vocab: int
+    context: int
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    trust_remote_code: bool
+    quantize: str | None
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The model with no weights."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code
+            )
 
 
-def decoder_spec(config: Any, name: str) -> DecoderSpec:
-    """Refuses every feature of `config` that the decoder would otherwise silently ignore."""
+def native_objection(config: Any) -> str | None:
+    """Why our decoder cannot run this model. It names every feature that would otherwise be ignored in silence."""
+    if config.model_type not in FAMILIES or getattr(config, "auto_map", None):
+        return f"has the architecture {config.model_type}"
     rope_type = config.rope_parameters["rope_type"]
-    refusals = {
-        "is quantised": getattr(config, "quantization_config", None),
+    objections = {
         f"uses the activation {config.hidden_act}": config.hidden_act != "silu",
         f"uses {rope_type} RoPE scaling": rope_type not in ROPE_TYPES,
         "rotates only part of each head": config.rope_parameters.get("partial_rotary_factor", 1) != 1,
         "uses sliding-window attention": "sliding_attention" in (getattr(config, "layer_types", None) or ()),
     }
-    for feature, present in refusals.items():
-        if present:
-            raise unsupported(name, feature)
+    return next((feature for feature, present in objections.items() if present), None)
 
+
+def check_causal(config: Any, name: str) -> None:
+    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    known = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    )
+    if config.is_encoder_decoder or encoder or not known:
+        kind = (
+            "an encoder-decoder"
+            if config.is_encoder_decoder
+            else "an encoder"
+            if encoder
+            else "no causal language model"
+        )
+        raise UserError(
+            f"model.name={name} is {kind} ({config.model_type}), and only a model that continues text can be trained. "
+            "Choose a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    if getattr(config, "quantization_config", None):
+        raise UserError(
+            f"model.name={name} is stored quantised. Give its original, with model.quantize=nf4 and lora.rank=16."
+        )
+
+
+def transformers_spec(config: Any, trust_remote_code: bool, quantize: str | None) -> TransformersSpec:
+    text = config.get_text_config()
+
+    def size(*names: str, default: int) -> int:
+        found = next(filter(None, (getattr(text, name, None) for name in names)), default)
+        return max(found) if isinstance(found, list) else found
+
+    hidden, heads = text.hidden_size, size("num_attention_heads", default=1)
+    context, rope = (
+        size("max_position_embeddings", "max_seq_len", default=2**20),
+        getattr(text, "rope_parameters", None) or {},
+    )
+    if rope.get("rope_type") == "longrope":  # past this it switches its frequencies, and its cache would be wrong
+        context = rope.get("original_max_position_embeddings") or size(
+            "original_max_position_embeddings", default=context
+        )
+    return TransformersSpec(
+        config=config,
+        vocab=text.vocab_size,
+        context=context,
+        hidden=hidden,
+        mlp=size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+        * size("num_experts_per_tok", default=1),
+        layers=text.num_hidden_layers,
+        heads=heads,
+        kv_heads=size("num_key_value_heads", default=heads),
+        head_dim=size("head_dim", default=hidden // heads),
+        trust_remote_code=trust_remote_code,
+        quantize=quantize,
+    )
+
+
+def decoder_spec(config: Any) -> DecoderSpec:
+    """Of a config that `native_objection` has nothing against."""
+    rope_type = config.rope_parameters["rope_type"]
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if rope_type == "default":
         exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim

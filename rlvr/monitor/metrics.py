@@ -16,7 +16,7 @@ from rlvr.rewards.extraction import last_box
 from rlvr.types import Group, Verdict, last_action
 
 # Mean absolute log-probability differences that rounding alone does not reach.
-GAP_ALARM = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+GAP_ALARM = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}
 
 
 def batch_metrics(groups: Sequence[Group], mixed: Sequence[bool], config: TrainConfig) -> dict[str, Any]:

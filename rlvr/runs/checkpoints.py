@@ -16,8 +16,8 @@ import torch
 
 from rlvr.algo.curriculum import PromptSampler
 from rlvr.errors import ResumableError, UserError, first_line
-from rlvr.learner.optimizer import Optimizer
-from rlvr.models.policy import Policy
+from rlvr.learner.optimizer import Optimizer, State
+from rlvr.models.policy import Policy, Weights
 from rlvr.runs.checksums import RECORD, altered_file, read_record, write_record
 from rlvr.runs.folder import RunFolder, flush_to_disk
 from rlvr.runs.history import OPTIMIZER, ORDER, Ledger
@@ -77,15 +77,15 @@ class Checkpoints:
             return f"its {RECORD} is missing, damaged or another run's"
         return altered_file(self.path(step), record["files"])
 
-    def save(self, state: RunState, origin: Mapping[str, Any]) -> None:
+    def save(self, state: RunState, masters: Weights, moments: State, origin: Mapping[str, Any]) -> None:
         """The folder gets its name only when it, and the logs up to its step, are safely on the disk."""
         step, partial = state.step, self.run.path / _PARTIAL
         self.run.check_held()
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir()
-            state.policy.save(partial, state.optimizer.masters)
-            torch.save(state.optimizer.state_dict(), partial / OPTIMIZER)
+            state.policy.save(partial, masters)
+            torch.save(moments, partial / OPTIMIZER)
             (partial / ORDER).write_text(json.dumps(state.prompts.state()) + "\n", encoding="utf-8")
             state.ledger.history(step).write(partial)
             write_record(partial, {"step": step, **origin})

@@ -94,9 +94,6 @@ class RunFolder:
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
         self.replace(MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2) + "\n")
 
-    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
-        self.replace(MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2) + "\n")
-
     def replace(self, name: str, text: str) -> None:
         self.check_held()
         partial = self.path / f"{name}.partial"

@@ -39,13 +39,15 @@ class Health:
     def _note(self, metrics: Record) -> None:
         if metrics.get("trained_tokens"):  # a step with no signal says nothing either way
             for key, faults in self._faults.items():
-                faults.append(bool(metrics.get(key)))
+                # An overflow in float16 is how its loss scale is found, for as long as that can still fall.
+                expected = key == "update_skipped" and metrics.get("loss_scale", 0) >= 1
+                faults.append(bool(metrics.get(key)) and not expected)
 
 
 @torch.no_grad()
 def check_finite(metrics: Record, weights: Iterable[Tensor]) -> None:
     """The norm also overflows for weights that are finite, but far too large to compute with."""
-    if not math.isfinite(torch.nn.utils.get_total_norm(list(weights)).item()):
+    if not math.isfinite(torch.stack(torch._foreach_norm(list(weights), dtype=torch.float32)).norm().item()):
         raise UserError(f"Step {metrics['step']} left weights that are not finite, and they are not saved. {_LOWER}")
     if odd := [key for key, value in metrics.items() if isinstance(value, float) and not math.isfinite(value)]:
         raise UserError(f"The {odd[0]} of step {metrics['step']} is not finite, so the model is broken. {_LOWER}")

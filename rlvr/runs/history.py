@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, StringConstraints, TypeAdapter, ValidationError
 
 from rlvr.config import Config, nest
+from rlvr.config.inputs import ModelConfig
 from rlvr.console import warn
 from rlvr.data.overlap import ProblemSet, Wrapper
 from rlvr.errors import UserError
@@ -78,14 +79,19 @@ class Ledger:
         return History((*self._inherited.stages, own))
 
 
-def open_checked(name: str, revision: str | None = None) -> tuple[ModelFolder, History]:
+def open_checked(
+    name: str, revision: str | None = None, options: ModelConfig | None = None
+) -> tuple[ModelFolder, History]:
     """A model and its history. If rlvr wrote it, it is refused unless its bytes are the ones that were written."""
     if Path(name).is_dir():
         verify(Path(name))
-    folder = open_model(name, revision)
+    folder = open_model(name, revision, options)
+    if folder.base.path != folder.path and not folder.base.commit:
+        verify(folder.base.path)
     if folder.commit:
         verify(folder.path, partly_downloaded=True)
-    return folder, _history_or_warning(folder.path)
+    history = _history_or_warning(folder.path)
+    return folder, history if history.stages or not folder.lora else _history_or_warning(folder.base.path)
 
 
 def verify(folder: Path, partly_downloaded: bool = False) -> None:

@@ -50,7 +50,10 @@ class Recorder:
 
     def save(self, state: RunState, announced: bool = False) -> None:
         if self._saved != state.step:
-            self._lead(lambda: self._checkpoints.save(state, {**self._origin, "evaluations": len(self._evals)}))
+            collected = state.optimizer.collect()
+            self._lead(
+                lambda: self._checkpoints.save(state, *collected, {**self._origin, "evaluations": len(self._evals)})
+            )
             self._saved = state.step
             self.prune(state)
         if announced and state.step and self._log:

@@ -21,7 +21,7 @@ def current_model(
     if not (resume and resume.step):
         return starting_model(config, objects, run, resume)
     checkpoint = resume.checkpoints.path(resume.step)  # its bytes were checked when it was chosen
-    return open_model(str(checkpoint)), read_history(checkpoint)
+    return open_model(str(checkpoint), None, config.model), read_history(checkpoint)
 
 
 def starting_model(
@@ -34,6 +34,6 @@ def starting_model(
         cure = "Restore it." if name in objects.models else "If it has moved, say where with model.name=FOLDER."
         raise UserError(f"{source} is missing, and this resume needs the starting model. {cure}")
     if name not in objects.models:
-        return open_checked(name, first["commit"] if first else config.model.revision)
-    folder, history = open_checked(str(source))
+        return open_checked(name, first["commit"] if first else config.model.revision, config.model)
+    folder, history = open_checked(str(source), None, config.model)
     return replace(folder, name=name), history

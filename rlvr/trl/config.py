@@ -14,8 +14,8 @@ from rlvr.config.training import Scheduler
 from rlvr.errors import UserError, first_line, impossible
 
 NORMALISERS = {"dapo": "mean_tokens", "grpo": "length", "dr_grpo": "cap", "cispo": "mean_tokens", "luspo": "rollouts"}
-_ADAMW = ("adamw_torch", "adamw_torch_fused")
-_SMALLER_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
+_ADAMW = ("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit")
+ADAMW_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit")
 
 
 def _names(text: str) -> frozenset[str]:
@@ -71,7 +71,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "scale_rewards": ("group", "batch", "none", True, False),
     "importance_sampling_level": ("token", "sequence"),
     "lr_scheduler_type": get_args(Scheduler),
-    "optim": (*_ADAMW, *_SMALLER_ADAMW),
+    "optim": (*_ADAMW, *ADAMW_8BIT),
     "hub_strategy": ("every_save", "end"),
 }
 _COUNTS = {
@@ -244,7 +244,7 @@ class GRPOConfig(TrainingArguments):
     @property
     def ignored(self) -> list[str]:
         """The options that are set, and have no effect here."""
-        return sorted(filter(self._is_set, IGNORED & self._usual.keys())) + ["optim"] * (self.optim in _SMALLER_ADAMW)
+        return sorted(filter(self._is_set, IGNORED & self._usual.keys()))
 
     def _is_set(self, name: str) -> bool:
         """To None, 0 or an empty dict, an option that is off by default is still off."""

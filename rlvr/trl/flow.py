@@ -11,6 +11,7 @@ from rlvr.console import warn
 from rlvr.errors import ResumableError, UserError
 from rlvr.learner.learner import OptimizerStep, Update
 from rlvr.learner.optimizer import learning_rate
+from rlvr.models.loaded import LoadedModel
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runtime import Runtime
 from rlvr.session import Session
@@ -159,11 +160,12 @@ class Flow:
         """Callbacks get the run's own AdamW, and around its step they find the clipped gradients on the model."""
         trainer, optimizer, policy = self._trainer, self.runtime.state.optimizer, self.runtime.state.policy
         config, stack = self.runtime.plan.config.optim, ExitStack()
+        shown = LoadedModel(trainer.model, trainer.processing_class, trained=False).parameters()
 
         def before(*_: object) -> None:
             gradients = policy.in_transformers(dict(zip(optimizer.masters, optimizer.gradients, strict=True)))
-            for name, parameter in trainer.model.named_parameters():
-                parameter.grad_dtype, parameter.grad = None, gradients[name]
+            for name, gradient in gradients.items():
+                shown[name].grad_dtype, shown[name].grad = None, gradient
             trainer.fire("on_pre_optimizer_step")
 
         def after(*_: object) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlvr.data.in_memory import object_rows
@@ -18,7 +19,7 @@ Row = dict[str, Any]  # the prompt, and under `columns` the row as the data set 
 IGNORED_MODEL_KWARGS = ("attn_implementation", "device_map", "use_cache", "use_kernels")
 
 
-def load_model(model: Any, tokenizer: Any, args: GRPOConfig) -> tuple[Any, Any]:
+def load_model(model: Any, tokenizer: Any, args: GRPOConfig, peft_config: Any) -> tuple[Any, Any]:
     """A name is loaded too, since callbacks and `trainer.model` need an object. It shares the run's weights."""
     options: dict[str, Any] = {}
     if isinstance(model, str | os.PathLike):
@@ -35,8 +36,14 @@ def load_model(model: Any, tokenizer: Any, args: GRPOConfig) -> tuple[Any, Any]:
     if tokenizer is None:
         raise UserError("A loaded model needs its tokenizer. Add processing_class=AutoTokenizer.from_pretrained(...).")
     LoadedModel(model, tokenizer, trained=True)
-    if getattr(model.config, "attention_dropout", 0) and not args.disable_dropout:
-        raise UserError("The model has attention_dropout, and rlvr.trl trains without. Set disable_dropout=True.")
+    if peft_config is not None:
+        model = _with_adapter(model, peft_config)
+    dropouts = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
+    if any([getattr(model.config, "attention_dropout", 0), *dropouts]) and not args.disable_dropout:
+        raise UserError(
+            "The model has dropout, such as attention_dropout or lora_dropout, and rlvr.trl trains without. "
+            "Set disable_dropout=True."
+        )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return model.to(args.device), tokenizer
@@ -61,6 +68,17 @@ def stop_ids(model: Any, tokenizer: Any) -> tuple[int, ...]:
     """Those at which the run ends a completion. The token that closes a turn of the chat template is one."""
     named = [token for source in (model.config, model.generation_config) for token in as_list(source.eos_token_id)]
     return Tokenizer(tokenizer, named).stop_ids
+
+
+def _with_adapter(model: Any, peft_config: Any) -> Any:
+    from peft import LoraConfig, get_peft_model  # a script that has a peft_config has PEFT
+
+    if not isinstance(peft_config, LoraConfig):
+        raise UserError(f"peft_config is a {type(peft_config).__name__}, and rlvr.trl supports LoraConfig alone.")
+    try:
+        return get_peft_model(model, peft_config)
+    except ValueError as error:
+        raise UserError(f"peft_config cannot be used: {first_line(error)}.") from error
 
 
 def _fault(cells: Mapping[str, Any], tokenizer: Any) -> str | None:

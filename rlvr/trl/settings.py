@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rlvr.errors import UserError
-from rlvr.trl.config import NORMALISERS, GRPOConfig
+from rlvr.trl.config import ADAMW_8BIT, NORMALISERS, GRPOConfig
 
 # Keys whose values the config checks, and the options that a script knows them by.
 _OPTIONS = {
@@ -77,6 +77,7 @@ def sampling_settings(args: GRPOConfig, dtype: torch.dtype) -> dict[str, Any]:
         "seed": args.seed,
         "device": "cpu" if args.use_cpu else "auto",
         "deterministic": True,  # whatever full_determinism says, since an exact resume rests on it
+        "model.trust_remote_code": args.trust_remote_code,
         "model.dtype": "auto" if args.bf16 or args.fp16 or dtype != torch.float32 else "float32",
         "prompt": "plain",
         "prompt.chat": False,  # a prompt of messages still gets the chat template, and one of text never does
@@ -123,6 +124,7 @@ def training_settings(args: GRPOConfig, batches: Batching) -> dict[str, Any]:
         "train.updates_per_batch": args.num_iterations,
         "optim.lr": args.learning_rate,
         "optim.betas": [args.adam_beta1, args.adam_beta2],
+        "optim.state": "8bit" if args.optim in ADAMW_8BIT else "float32",
         "optim.eps": args.adam_epsilon,
         "optim.weight_decay": args.weight_decay,
         "optim.weight_decay_on": "matrices",

@@ -20,6 +20,7 @@ from transformers.trainer_utils import TrainOutput
 from rlvr import evaluation
 from rlvr.api import Arguments, prepare
 from rlvr.config import Config, flatten
+from rlvr.config.inputs import ModelConfig
 from rlvr.console import say
 from rlvr.data.dataset import load_evaluation
 from rlvr.data.prompts import encode_dataset
@@ -90,7 +91,6 @@ class GRPOTrainer:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         unsupported = {
-            "peft_config": peft_config,
             "quantization_config": quantization_config,
             "tools": tools or None,
             "environment_factory": environment_factory,
@@ -115,7 +115,7 @@ class GRPOTrainer:
             raise UserError("train_dataset is missing. Give a data set with a column called prompt.")
         set_seed(args.seed)
         self.train_dataset, self.eval_dataset, self._settings = train_dataset, eval_dataset, flatten(settings or {})
-        self.model, self.processing_class = load_model(model, processing_class, args)
+        self.model, self.processing_class = load_model(model, processing_class, args, peft_config)
         self.rewards = Rewards(reward_funcs, args.reward_weights, self.processing_class, lambda: self.state)
         self.output, self._ranks = Output(str(args.output_dir)), join_ranks("cpu" if args.use_cpu else "auto")
         self.state, self.control = self._new_state(), TrainerControl()
@@ -183,7 +183,7 @@ class GRPOTrainer:
         metrics |= unlogged
         self.log(metrics)
         if self.args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
-            self.model.load_state_dict(type(self.model).from_pretrained(best).state_dict())
+            self._load(best)
         self.fire("on_train_end")
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
@@ -368,10 +368,19 @@ class GRPOTrainer:
         """The other ranks do not wait, since a script may call these on the main one alone."""
         return work() if self._ranks.main else None
 
+    def _load(self, checkpoint: str) -> None:
+        if hasattr(self.model, "get_base_model"):
+            self.model.load_adapter(checkpoint, self.model.active_adapter, is_trainable=True)
+        else:
+            self.model.load_state_dict(type(self.model).from_pretrained(checkpoint).state_dict())
+
     def _write_model(self, folder: Path) -> None:
         flow, loaded = self._flow, LoadedModel(self.model, self.processing_class, trained=False)
-        loaded(folder)
-        open_model(str(folder)).write_small_files(folder, self.model.dtype)  # so that other tools read it rightly
+        self.model.save_pretrained(folder)
+        self.processing_class.save_pretrained(folder)
+        if not loaded.has_adapter:  # so that other tools read it rightly
+            options = ModelConfig(trust_remote_code=self.args.trust_remote_code)
+            open_model(str(folder), None, options).write_small_files(folder, self.model.dtype)
         history = flow.runtime.state.ledger.history(flow.runtime.state.step) if flow else loaded_history(loaded)
         history.write(folder)
 

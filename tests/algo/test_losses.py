@@ -13,7 +13,7 @@ from rlvr.cli.compose import compose_jobs
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.reference.nucleus import over_nucleus
 from rlvr.learner.optimizer import learning_rate
-from rlvr.models.policy import NativePolicy
+from rlvr.models.policies import NativePolicy
 from rlvr.models.weights import unfused
 from rlvr.types import Completion
 from tests import tiny

@@ -11,7 +11,8 @@ from rlvr.config.training import RolloutConfig
 from rlvr.engine import backend, c_runner, triton_runner
 from rlvr.engine.backend import Backend, Kernels, triton_kernels
 from rlvr.engine.cache import CacheShape
-from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.sampling import Sampling
 from rlvr.kernels.cpu.library import Library
 from rlvr.kernels.reference.layer import REFERENCE_LAYER
 from rlvr.kernels.reference.logprobs import LogprobKernels

@@ -8,7 +8,7 @@ import torch
 from rlvr.engine.c_runner import CRunner
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.parity import c_differences
-from rlvr.engine.runner import Sampling
+from rlvr.engine.sampling import Sampling
 from rlvr.engine.scheduler import Engine
 from rlvr.errors import UserError
 from tests import tiny

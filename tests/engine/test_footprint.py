@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rlvr.engine.cache import CacheShape, DecodeState
-from rlvr.engine.footprint import Footprint
-from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.footprint import NativeFootprint
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.sampling import Sampling
 from rlvr.learner.packing import micro_batches
 from rlvr.models.decoder import Decoder
 from rlvr.types import Completion, TrainSample
@@ -57,7 +58,9 @@ def traced_update(model, prompt, lengths, groups, micro_batch_tokens, recompute)
     policy = tiny.make_learner(model, recompute=recompute).policy  # with its gradient buffers
     samples = [TrainSample.imitating((3,) * prompt, Completion((5,) * n, (), (), truncated=True)) for n in lengths]
     with Meter() as meter:
-        policy.logprobs(next(micro_batches([samples] * groups, micro_batch_tokens)), 0.8)[0].sum().backward()
+        policy.logprobs(next(micro_batches([samples] * groups, micro_batch_tokens, policy.costs)), 0.8)[
+            0
+        ].sum().backward()
     return meter.peak
 
 
@@ -86,7 +89,7 @@ def test_micro_batch_tokens_bounds_the_update_whatever_the_rollouts_shapes(chang
     spec = replace(SMALL, **changes)
     peak = traced_update(random_model(spec, tiny.CPU, dtype), prompt, lengths, 2, 512, recompute)
     step = CacheShape(2 * len(lengths), 2, prompt, max(lengths))
-    estimate = Footprint(spec, tiny.CPU, dtype).update(step, 512, recompute)
+    estimate = NativeFootprint(spec, tiny.CPU, dtype).update(step, 512, recompute)
     assert peak <= estimate
     if lengths == [60] * 8:
         assert peak > 0.5 * estimate
@@ -95,7 +98,7 @@ def test_micro_batch_tokens_bounds_the_update_whatever_the_rollouts_shapes(chang
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_reference_update_is_a_little_under_its_estimate_on_cuda(as_on_cuda, recompute):
     peak = traced_update(Decoder(QWEN3, META, torch.bfloat16), 128, [512] * 8, 1, 8192, recompute)
-    estimate = Footprint(QWEN3, CUDA, torch.bfloat16).update(CacheShape(8, 1, 128, 512), 8192, recompute)
+    estimate = NativeFootprint(QWEN3, CUDA, torch.bfloat16).update(CacheShape(8, 1, 128, 512), 8192, recompute)
     assert 0.75 * estimate < peak <= estimate
 
 
@@ -103,7 +106,7 @@ def test_the_reference_update_is_a_little_under_its_estimate_on_cuda(as_on_cuda,
 @torch.no_grad()
 def test_sampling_is_a_little_under_its_estimate_on_cuda(as_on_cuda, shape):
     spec = replace(QWEN3, layers=2)
-    model, footprint = Decoder(spec, META, torch.bfloat16), Footprint(spec, CUDA, torch.bfloat16)
+    model, footprint = Decoder(spec, META, torch.bfloat16), NativeFootprint(spec, CUDA, torch.bfloat16)
     with Meter() as decoding:
         runner = ModelRunner(model, DecodeState(spec, shape, 8, META, torch.bfloat16), Sampling(0.8, 0.9, 1.0, (0,)))
         runner.decode(shape)
@@ -119,4 +122,4 @@ def test_the_state_is_what_the_optimiser_holds(dtype):
     optimizer = tiny.make_learner(model).optimizer
     optimizer.step(0.0)
     held = storages([[(each, each.grad) for each in model.parameters()], optimizer.masters, optimizer.state_dict()])
-    assert sum(each.nbytes() for each in held) == pytest.approx(Footprint(SMALL, tiny.CPU, dtype).state, rel=1e-3)
+    assert sum(each.nbytes() for each in held) == pytest.approx(NativeFootprint(SMALL, tiny.CPU, dtype).state, rel=1e-3)

@@ -9,7 +9,8 @@ import torch
 
 from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.graphs import CudaCapture
-from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.sampling import Sampling
 from rlvr.errors import UserError
 from rlvr.models.decoder import Decoder
 from tests import tiny

@@ -8,7 +8,7 @@ import torch
 
 from rlvr.cli.compose import compose_jobs
 from rlvr.engine.cache import CacheShape
-from rlvr.engine.footprint import Footprint
+from rlvr.engine.footprint import NativeFootprint
 from rlvr.engine.memory import GIB, Sizes, capacity, choose_sizes, evaluation_cache_gib, training_needs
 from rlvr.errors import UserError
 from tests.shapes import QWEN3
@@ -29,15 +29,15 @@ def config(*overrides):
 def choose(monkeypatch):
     def run(free_gib, *overrides, training=REFERENCE, evaluation=DEVELOPMENT, dtype=BF16, stored=None):
         monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: int(free_gib * GIB))
-        own, footprint = config(*overrides), Footprint(QWEN3, CUDA, dtype)
-        footprint = replace(footprint, master_weights=own.optim.master_weights, has_reference=bool(own.loss.kl))
+        own, footprint = config(*overrides), NativeFootprint(QWEN3, CUDA, dtype)
+        footprint = replace(footprint, optim=own.optim, has_reference=bool(own.loss.kl))
         return choose_sizes(own.rollout, own.train, footprint, training, evaluation, stored and asdict(stored))
 
     return run
 
 
 def peak(sizes, training=REFERENCE, evaluation=DEVELOPMENT, dtype=BF16):
-    return sum(training_needs(Footprint(QWEN3, CUDA, dtype), training, evaluation, sizes).values())
+    return sum(training_needs(NativeFootprint(QWEN3, CUDA, dtype), training, evaluation, sizes).values())
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])

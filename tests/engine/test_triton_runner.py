@@ -7,7 +7,8 @@ pytest.importorskip("triton")
 
 from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.parity import random_decoder, random_state, triton_differences
-from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.sampling import Sampling
 from rlvr.engine.scheduler import Engine
 from rlvr.engine.triton_runner import TritonRunner
 from rlvr.kernels.triton import attention

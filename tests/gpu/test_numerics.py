@@ -9,10 +9,10 @@ import torch
 from rlvr.config.training import RolloutConfig
 from rlvr.engine.backend import Backend
 from rlvr.engine.cache import CacheShape
-from rlvr.engine.footprint import Footprint
+from rlvr.engine.footprint import NativeFootprint
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.parity import random_decoder, triton_differences
-from rlvr.engine.runner import Sampling
+from rlvr.engine.sampling import Sampling
 from rlvr.engine.scheduler import Engine
 from rlvr.models.folder import open_model
 from rlvr.models.weights import unfused
@@ -143,7 +143,9 @@ def test_the_update_repeats_bit_for_bit_within_its_memory_estimate(form, figure,
             checksums.append([int(gradient.view(torch.int32).sum()) for gradient in learner.optimizer.gradients])
             learner.optimizer.clear_gradients()
         assert checksums[0] == checksums[1]
-        estimate = Footprint(spec, form.device, dtype).update(CacheShape(rollouts, 1, prompt, length), 4096, recompute)
+        estimate = NativeFootprint(spec, form.device, dtype).update(
+            CacheShape(rollouts, 1, prompt, length), 4096, recompute
+        )
         shares.append(peak / estimate)
     name = f"The update's memory, {name_of(dtype)}, rollout.kernels={kernels}"
     figure(name, f"{min(shares):.2f} to {max(shares):.2f} of the estimate", "1.00")

@@ -18,12 +18,12 @@ import rlvr
 from rlvr.config.training import RolloutConfig
 from rlvr.engine.backend import Backend
 from rlvr.engine.cache import CacheShape
-from rlvr.engine.footprint import Footprint
+from rlvr.engine.footprint import NativeFootprint
 from rlvr.engine.memory import Sizes, training_needs
-from rlvr.engine.runner import Sampling
+from rlvr.engine.sampling import Sampling
 from rlvr.hardware import Determinism
 from rlvr.models.folder import open_model
-from rlvr.models.policy import NativePolicy
+from rlvr.models.policies import NativePolicy
 from tests import tiny
 from tests.gpu.form import learner_on
 from tests.shapes import SHAPES, write_random_model
@@ -56,7 +56,7 @@ def train(form, folder, monkeypatch):
         manifest = json.loads((run.path / "manifest.json").read_text())
         assert manifest["kernels_fallback"] is None
         if form.on_gpu:
-            footprint = Footprint(SHAPES[form.shape], form.device, form.dtype)
+            footprint = NativeFootprint(SHAPES[form.shape], form.device, form.dtype)
             shape = CacheShape(groups * GROUP_SIZE, groups, form.prompt, new_tokens)
             needs = training_needs(footprint, shape, None, Sizes(**manifest["sizes"]))
             metrics[-1]["estimate"] = sum(needs.values())

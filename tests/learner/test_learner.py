@@ -7,6 +7,7 @@ import torch
 from rlvr.algo.advantages import group_advantages, step_advantages
 from rlvr.learner.packing import micro_batches
 from rlvr.models.batch import PackedBatch
+from rlvr.models.policies import NativePolicy
 from rlvr.models.weights import unfused
 from rlvr.types import TrainSample
 from tests import tiny
@@ -108,7 +109,7 @@ def test_micro_batches_keep_to_their_size_and_split_only_groups_that_exceed_it()
         groups = [random_group(rng, [rng.randint(1, 12) for _ in range(4)], [0] * 4) for _ in range(5)]
         samples = [TrainSample.of_group(group, [(1.0,)] * 4, False) for group in groups]
         limit = rng.randint(22, 80)
-        batches = list(micro_batches(samples, limit))
+        batches = list(micro_batches(samples, limit, NativePolicy(None, None).costs))
         assert all(size(batch) <= limit for batch in batches)
         parts = [part for batch in batches for part in batch]
         assert all(each in parts for each in samples if size([each]) <= limit)

@@ -33,7 +33,7 @@ def project(
     Backward runs `prepare` again instead of keeping its results. For norms and SwiGLU, that saves a third of
     a layer's activations and repeats no matmul.
     """
-    if weight.requires_grad and torch.is_grad_enabled():
+    if (weight.requires_grad or x.requires_grad) and torch.is_grad_enabled():
         return _Projection.apply(x, weight, bias, prepare, add)
     if x.is_cpu and len(x) <= _FEW_ROWS and bias is None:
         return (weight @ prepare(x).T).T.contiguous()
@@ -78,6 +78,7 @@ class _Projection(torch.autograd.Function):
         x = ctx.saved_tensors[0].detach().requires_grad_()
         with torch.enable_grad():
             prepared = ctx.prepare(x)
-        ctx.add(gradient_of(ctx.weight), upstream.T, prepared)
+        if ctx.weight.requires_grad:
+            ctx.add(gradient_of(ctx.weight), upstream.T, prepared)
         prepared.backward(upstream @ ctx.weight)
         return x.grad, None, upstream.sum(dim=0) if ctx.needs_input_grad[2] else None, None, None

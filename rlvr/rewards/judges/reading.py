@@ -19,6 +19,8 @@ def load_judge(key: str, name: str, device: torch.device) -> tuple[ModelFolder, 
     """In float32 on any device: in bfloat16 a score has three digits, and close responses would tie."""
     try:
         folder = open_model(name)
+        if folder.lora:
+            raise UserError(f"model.name={name} is an adapter. Merge it with rlvr export, and give that folder.")
         return folder, folder.load(device, torch.float32)
     except UserError as error:
         raise UserError(str(error).replace("model.name=", f"{key}=")) from error

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from rlvr.engine.cache import CacheShape, DecodeState
-from rlvr.engine.runner import Sampling
+from rlvr.engine.sampling import Sampling
 from rlvr.engine.triton_runner import TritonRunner
 from rlvr.kernels.triton.layer import TRITON_LAYER
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.parity import random_state, reference_state
-from rlvr.engine.runner import ModelRunner, Sampling
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.sampling import Sampling
 from rlvr.engine.triton_runner import TritonRunner
 from rlvr.kernels.random import uniform
 from rlvr.kernels.triton.top_p import _inverse_cdf, _uniform

@@ -1,0 +1,95 @@
+"""`rlvr export`: a run's model as a plain Hugging Face folder, to hand to other people and other tools."""
+
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import yaml
+
+from rlvr.config import Config, flatten
+from rlvr.config.schema import as_settings
+from rlvr.console import say
+from rlvr.errors import UserError
+from rlvr.models.policies import load_merged
+from rlvr.models.transformers import save_weights
+from rlvr.monitor.privacy import own_settings, without_paths
+from rlvr.monitor.summary import describe_eval, describe_training
+from rlvr.runs.checkpoints import Checkpoints
+from rlvr.runs.folder import open_run
+from rlvr.runs.history import History, open_checked
+from rlvr.runs.run import Run
+from rlvr.runs.stored import StoredRun
+
+
+def export(run: str, output: str, step: str | None, dtype: str) -> None:
+    """`step` is a number, `best`, or None for the newest checkpoint. `run` may be a checkpoint too."""
+    source, target = Path(run).expanduser().absolute(), Path(output).expanduser().absolute()
+    if (named := re.fullmatch(r"step-([0-9]+)", source.name)) and not step:
+        source, step = source.parent, named[1]
+    folder = open_run(str(source))
+    stored = StoredRun(folder, folder.read_manifest())
+    checkpoint = _checkpoint(stored, step)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists, and is never overwritten. Name a new folder.")
+
+    model, history = open_checked(str(checkpoint), None, stored.config.model)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".saving-", dir=target.parent) as scratch:
+        partial = Path(scratch, "model")
+        save_weights(load_merged(model, getattr(torch, dtype)), partial)
+        model.write_small_files(partial, getattr(torch, dtype))
+        history.write(partial)
+        (partial / "README.md").write_text(_model_card(stored, history), encoding="utf-8")
+        for file in partial.glob("*.safetensors"):  # which safetensors makes private
+            file.chmod((partial / "README.md").stat().st_mode)
+        partial.replace(target)
+    say(f"{checkpoint.name} is in {target}, in {dtype}")
+
+
+def _checkpoint(stored: StoredRun, step: str | None) -> Path:
+    run, checkpoints = Run(stored.folder.path), Checkpoints(stored.folder, stored.manifest["run_id"])
+    saved = {str(number): checkpoints.path(number) for number in checkpoints.steps() if checkpoints.record(number)}
+    choices = {**saved, **({"best": run.best} if run.best else {})}
+    if not run.last:
+        raise UserError(f"{run.path} has no checkpoint yet. Train it further.")
+    if step is not None and step.lstrip("0") not in choices:
+        raise UserError(f"{run.path} has no checkpoint for --step {step}. Choose from {', '.join(choices)}.")
+    return run.last if step is None else choices[step.lstrip("0")]
+
+
+def _model_card(stored: StoredRun, history: History) -> str:
+    config, run, step = stored.config, Run(stored.folder.path), history.stages[-1].step
+    start = stored.manifest["model"]
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["rlvr"]}
+    header |= {"base_model": start["name"]} if start["commit"] else {}
+    usual, settings = flatten(as_settings(Config())), own_settings(as_settings(config))
+    changed = {key: value for key, value in settings.items() if value != usual[key] and not key.startswith("prompt.")}
+    results = [describe_eval(record) for record in run.evals if record["step"] in (0, step)]
+    steps = [record for record in run.metrics if record["step"] <= step]
+    method = "supervised fine-tuning" if stored.manifest["command"] == "sft" else "reinforcement learning"
+    sections = [
+        f"---\n{_as_yaml(header)}---",
+        f"# A model trained with rlvr\n\nIt took {step} steps of {method}, from this model:",
+        _fenced(str(without_paths(start["name"]))),
+        "## Prompt\n\nPrompt it as it was trained. `{problem}` stands for the problem. Where `chat` is null, an "
+        "instruct model got its chat template.",
+        _fenced(_as_yaml(as_settings(config)["prompt"])),
+        "## Results",
+        _fenced("\n".join([describe_training(steps), *(results or ["It was not evaluated on held-out problems."])])),
+        "## Settings\n\nThese differ from rlvr's defaults. `history.json` has hashes of the problems that the model "
+        "was trained on, and of those that were sealed.",
+        _fenced(_as_yaml(without_paths(changed))),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _as_yaml(content: Any) -> str:
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def _fenced(text: str) -> str:
+    """By more backticks than it holds in a row, so that it stays text."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text.rstrip()}\n{fence}"

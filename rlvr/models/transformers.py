@@ -1,0 +1,172 @@
+"""Any causal language model, run by transformers' own code: loading it, and reading with or without a cache."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import logging
+
+from rlvr.errors import UserError, first_line
+from rlvr.hardware import is_out_of_memory
+from rlvr.models.spec import TransformersSpec
+
+Past = dict[str, Any]  # a model's cache, under the keyword that the model takes it by
+
+
+def load_model(
+    path: Path, spec: TransformersSpec, device: torch.device, dtype: torch.dtype, quantize: str | None = None
+) -> Any:
+    """With no dropout. Weights that the files lack are refused, where transformers would draw them at random."""
+    options = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": spec.trust_remote_code}
+    if quantize:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type=quantize, bnb_4bit_compute_dtype=dtype
+        )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            loaded: Any = AutoModelForCausalLM.from_pretrained(path, output_loading_info=True, **options)
+        if missing := loaded[1]["missing_keys"]:
+            raise ValueError(f"{min(missing)} is missing")
+    except Exception as error:  # transformers and safetensors raise many types
+        if is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"The weights in {path} cannot be used: {first_line(error)}. Download or save the model again."
+        ) from error
+    return loaded[0].eval()
+
+
+def save_weights(model: Any, path: Path, state: dict[str, Tensor] | None = None) -> None:
+    """transformers would also draw a progress bar, at every checkpoint."""
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        model.save_pretrained(path, state_dict=state)
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """Which ways of saving work give this model's plain result. They are found by trying them, not by its name."""
+
+    caches: bool = False  # its cache can be continued, and its rows selected and repeated
+    pads: bool = False  # prompts of different lengths can share a batch, padded on the left
+    shares_prompts: bool = False  # a gradient flows through its cache, so the update runs a prompt once for its group
+
+
+class TransformersDecoder:
+    def __init__(self, model: Any, spec: TransformersSpec, unused_ids: Sequence[int]) -> None:
+        self.model, self.spec, self.device, self.dtype = model, spec, model.device, model.dtype
+        self._head = model.get_output_embeddings()
+        self._keywords = inspect.signature(model.forward).parameters
+        # Finite, so that probability times log-probability is 0 for a masked id, not NaN.
+        unused = torch.tensor(unused_ids, dtype=torch.long)
+        self.logit_mask = torch.zeros(spec.vocab).index_fill(0, unused, -1e30).to(self.device)
+        self.shortcuts = self._find_shortcuts()
+
+    def states(self, ids: Tensor, past: Past | None = None, mask: Tensor | None = None) -> tuple[Tensor, Past]:
+        """What the head would be given [rows, length, hidden] for ids [rows, length], and the cache after them.
+
+        `past` is None for no cache, and empty for a new one. `mask` [rows, all lengths so far] is 0 for padding.
+        """
+        taken: list[Tensor] = []
+
+        def take(hidden: Tensor) -> Tensor:
+            taken.append(hidden)
+            return hidden[:, -1:].detach()
+
+        with _head_input(self._head, take):
+            output = self._forward(ids, past, mask)
+        return taken[0], {key: value for key, value in output.items() if isinstance(value, Cache)}
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocab] of hidden [tokens, hidden], with any scaling or capping that the model applies after its head.
+
+        That code is reached only through `forward`, so the model reads one token, and its head is given `hidden`.
+        """
+        with _head_input(self._head, lambda _: hidden[None]):
+            return self._forward(hidden.new_zeros(1, 1, dtype=torch.long), None, None).logits[0]
+
+    def next_logits(self, ids: Tensor, past: Past | None, mask: Tensor | None) -> tuple[Tensor, Past]:
+        """[rows, vocab] after the last of `ids`, and the cache."""
+        with _head_input(self._head, lambda hidden: hidden[:, -1:]):
+            output = self._forward(ids, past, mask)
+        return output.logits[:, -1], {key: value for key, value in output.items() if isinstance(value, Cache)}
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """transformers' own switch needs training mode, which would turn dropout on."""
+        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
+
+    def _forward(self, ids: Tensor, past: Past | None, mask: Tensor | None) -> Any:
+        options: dict[str, Any] = {"use_cache": past is not None, **(past or {})}
+        if mask is not None:
+            options["attention_mask"] = mask
+            if "position_ids" in self._keywords:
+                options["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        return self.model(input_ids=ids, **options)
+
+    @torch.no_grad()
+    def _find_shortcuts(self) -> Shortcuts:
+        draw = torch.Generator().manual_seed(0)
+        ids = torch.randint(self.spec.vocab, (2, 9), generator=draw).to(self.device)
+        plain = self.states(ids)[0].float()
+        limit = max(1e-4, 8 * torch.finfo(self.dtype).eps)
+
+        def continued(padding: int, step: int) -> Past | None:
+            """Six tokens are read and their rows rearranged, and the last three follow, `step` at a time."""
+            rows, padded = torch.tensor([1, 0, 0], device=self.device), nn.functional.pad(ids, (padding, 0))
+            mask = (torch.arange(padded.shape[1], device=self.device) >= padding).long().expand(3, -1)
+            try:
+                _, past = self.states(padded[:, :-3], {}, mask[:2, :-3])
+                select_rows(past, rows)
+                found = [
+                    self.states(padded[rows, end - step : end], past, mask[:, :end])[0]
+                    for end in range(padded.shape[1] - 3 + step, padded.shape[1] + 1, step)
+                ]
+            except Exception as error:  # a model that cannot do this may raise anything
+                if is_out_of_memory(error):
+                    raise
+                return None
+            expected = plain[rows, -3:]
+            return past if (torch.cat(found, dim=1) - expected).norm() <= limit * expected.norm() else None
+
+        if not (past := continued(padding=0, step=1)):
+            return Shortcuts()
+        # Other kinds of state are overwritten in place, which a gradient cannot pass.
+        kinds = {type(layer) for cache in past.values() for layer in getattr(cache, "layers", [None])}
+        appends = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        return Shortcuts(True, bool(continued(padding=5, step=1)), appends and bool(continued(padding=0, step=3)))
+
+
+def select_rows(past: Past, rows: Tensor) -> None:
+    for cache in past.values():
+        cache.reorder_cache(rows)
+
+
+@contextmanager
+def _head_input(head: nn.Module, replace: Any) -> Iterator[None]:
+    handle = head.register_forward_pre_hook(lambda _, inputs: (replace(inputs[0]), *inputs[1:]))
+    try:
+        yield
+    finally:
+        handle.remove()

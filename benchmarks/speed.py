@@ -4,47 +4,39 @@ The exit status is 1 if a target is missed. docs/performance.md describes the me
 """
 
 import argparse
-import multiprocessing
 import os
-import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 from rich.console import Console
-from rich.table import Table
 
 from benchmarks import limits
-from benchmarks.workload import GROUP_SIZE, Batch, Prompt, Timing, Work, read_prompts
+from benchmarks.comparison import Line, against, at_most, isolated, memory_of, run_contender, speed_of, table_of
+from benchmarks.workload import (
+    GROUP_SIZE,
+    MIXED_STEPS,
+    Batch,
+    Prompt,
+    Timing,
+    Work,
+    batches_of,
+    read_prompts,
+    step_batches,
+)
 from rlvr.errors import UserError
 from rlvr.hardware import pick_device, pick_dtype
 from rlvr.models.folder import open_model
 
 PEERS = ("generate", "book", "trl", "vllm")
-STEP_PROMPTS, MIXED_STEPS, SPARSE_STEPS = 4, 2, 5
-
-
-@dataclass(frozen=True)
-class Line:
-    work: str
-    contender: str
-    speed: str = ""
-    memory: str = ""
-    share: str = ""  # of the machine's limit
-    ratio: str = ""
-    target: str = ""
-    met: bool | None = None
 
 
 class Benchmark:
@@ -52,24 +44,24 @@ class Benchmark:
 
     def __init__(self, work: Work, prompts: list[Prompt], peers: Sequence[str]) -> None:
         self._work, self._prompts, self._peers = work, prompts, peers
-        self._spec, self._run = open_model(work.model).spec, cache(_run)
-        self.limits = _isolated(limits.measure, work)
+        self._spec, self._run = open_model(work.model).spec, cache(run_contender)
+        self.limits = isolated(limits.measure, work)
 
     def step(self) -> Iterator[Line]:
-        name, batches, ours = "Step, 4 x 8, all mixed", self._step_batches(), self._our_steps()[:MIXED_STEPS]
+        name, batches, ours = "Step, 4 x 8, all mixed", step_batches(self._prompts), self._our_steps()[:MIXED_STEPS]
         yield self._ours(name, ours, batches[1 : 1 + MIXED_STEPS], trains=True)
         if "trl" in self._peers:
             theirs = self._trl_step()
-            yield _peer(name, "trl", theirs, ours, trains=True, target=2.6)
-            yield _at_most("  memory", ours[-1].peak_bytes / theirs[-1].peak_bytes, 0.6, "trl")
+            yield against(name, "trl", theirs, ours, trains=True, target=2.6)
+            yield at_most("  memory", ours[-1].peak_bytes / theirs[-1].peak_bytes, 0.6, "trl")
         if "book" in self._peers:  # it takes one rollout at a time, so one group shows its rate
-            yield _peer(name, "book", self._run("book:train", self._work, (batches[1][:1],)), ours, trains=True)
+            yield against(name, "book", self._run("book:train", self._work, (batches[1][:1],)), ours, trains=True)
 
     def sparse(self) -> Iterator[Line]:
         name, ours = "Step, 4 x 8, one in ten mixed", self._our_steps()[MIXED_STEPS:]
-        yield self._ours(name, ours, self._step_batches()[1 + MIXED_STEPS :], trains=True)
+        yield self._ours(name, ours, step_batches(self._prompts)[1 + MIXED_STEPS :], trains=True)
         if "trl" in self._peers:
-            yield _peer(name, "trl", self._trl_step(), ours, trains=True, target=6)
+            yield against(name, "trl", self._trl_step(), ours, trains=True, target=6)
 
     def sample_8(self) -> Iterator[Line]:
         return self._sampling(1, 3, {"generate": 2, "book": 5, "vllm": None})
@@ -80,102 +72,37 @@ class Benchmark:
     def prompts(self) -> Iterator[Line]:
         """With short rollouts, to save time. The larger step is its run's first, and pays for the warm-up."""
         work = replace(self._work, new_tokens=16)
-        few = self._run("ours:train", work, self._batches(2, 3))[1:]
-        (many,) = self._run("ours:train", work, self._batches(20, 1))
+        few = self._run("ours:train", work, batches_of(self._prompts, 2, 3))[1:]
+        (many,) = self._run("ours:train", work, batches_of(self._prompts, 20, 1))
         ratio = many.seconds / fmean(each.seconds for each in few)
-        yield _at_most("20 prompts a step against 2: time", ratio, 11, speed=_speed([many], trains=True))
-        yield _at_most("  memory against its budget", many.peak_bytes / many.budget_bytes, 1, memory=_memory([many]))
+        yield at_most("20 prompts a step against 2: time", ratio, 11, speed=speed_of([many], trains=True))
+        yield at_most("  memory against its budget", many.peak_bytes / many.budget_bytes, 1, memory=memory_of([many]))
 
     def steps(self) -> Iterator[Line]:
         """The same prompt every time, since a longer one would rightly take more."""
-        timings = self._run("ours:train", replace(self._work, new_tokens=8), self._batches(1, 1) * 20)
+        timings = self._run("ours:train", replace(self._work, new_tokens=8), batches_of(self._prompts, 1, 1) * 20)
         ratio = timings[19].peak_bytes / timings[1].peak_bytes
-        yield _at_most("20 steps against 2: memory", ratio, 1.03, memory=_memory(timings))
+        yield at_most("20 steps against 2: memory", ratio, 1.03, memory=memory_of(timings))
 
     def _sampling(self, prompts: int, repeats: int, targets: dict[str, float | None]) -> Iterator[Line]:
-        name, batches = f"Sampling, {prompts * GROUP_SIZE} rows", self._batches(prompts, 1 + repeats)
+        name, batches = f"Sampling, {prompts * GROUP_SIZE} rows", batches_of(self._prompts, prompts, 1 + repeats)
         ours = self._run("ours:sample", self._work, batches)[1:]
         yield self._ours(name, ours, batches[1:], trains=False)
         for peer in (each for each in targets if each in self._peers):
             theirs = self._run(f"{peer}:sample", self._work, batches[1:2])
-            yield _peer(name, peer, theirs, ours, trains=False, target=targets[peer])
+            yield against(name, peer, theirs, ours, trains=False, target=targets[peer])
 
     def _ours(self, name: str, timings: Sequence[Timing], batches: Sequence[Batch], trains: bool) -> Line:
         floor = sum(self.limits.floor(self._spec, self._work, batch, trains) for batch in batches)
         share = floor / sum(each.seconds for each in timings)
-        return Line(name, "rlvr", _speed(timings, trains), _memory(timings), f"{share:.0%}")
+        return Line(name, "rlvr", speed_of(timings, trains), memory_of(timings), f"{share:.0%}")
 
     def _our_steps(self) -> list[Timing]:
-        return self._run("ours:train", self._work, self._step_batches())[1:]
+        return self._run("ours:train", self._work, step_batches(self._prompts))[1:]
 
     def _trl_step(self) -> list[Timing]:
         """It does the same arithmetic whichever groups are mixed, so one step serves both rows."""
-        return self._run("trl:train", self._work, self._step_batches()[1:2])
-
-    def _step_batches(self) -> tuple[Batch, ...]:
-        """The warm-up, steps whose groups are all mixed, and steps with two mixed groups in twenty."""
-        last = (1 + MIXED_STEPS) * STEP_PROMPTS
-        mixed = {*range(STEP_PROMPTS - 1, last), last, last + 10}
-        return self._batches(STEP_PROMPTS, 1 + MIXED_STEPS + SPARSE_STEPS, mixed.__contains__)
-
-    def _batches(self, size: int, count: int, mixed: Callable[[int], bool] = lambda _: True) -> tuple[Batch, ...]:
-        prompts = [replace(each, mixed=mixed(index)) for index, each in enumerate(self._prompts[: size * count])]
-        return tuple(tuple(prompts[start : start + size]) for start in range(0, len(prompts), size))
-
-
-def _peer(
-    name: str, peer: str, theirs: Sequence[Timing], ours: Sequence[Timing], trains: bool, target: float | None = None
-) -> Line:
-    ratio = _rate(ours) / _rate(theirs)
-    speed = f"{ours[0].tokens / _rate(theirs):.1f} s" if trains else _speed(theirs, trains)
-    line = Line(name, peer, speed, _memory(theirs), ratio=f"{ratio:.2f}x")
-    return replace(line, target=f"at least {target}x", met=ratio >= target) if target else line
-
-
-def _at_most(name: str, ratio: float, target: float, contender: str = "rlvr", **figures: str) -> Line:
-    return Line(name, contender, **figures, ratio=f"{ratio:.2f}x", target=f"at most {target}x", met=ratio <= target)
-
-
-def _rate(timings: Sequence[Timing]) -> float:
-    return sum(each.tokens for each in timings) / sum(each.seconds for each in timings)
-
-
-def _speed(timings: Sequence[Timing], trains: bool) -> str:
-    return f"{fmean(each.seconds for each in timings):.1f} s" if trains else f"{_rate(timings):,.0f} tokens/s"
-
-
-def _memory(timings: Sequence[Timing]) -> str:
-    return f"{timings[-1].peak_bytes / 1e9:.2f} GB"
-
-
-def _run(contender: str, work: Work, batches: tuple[Batch, ...]) -> list[Timing]:
-    print(f"Running {contender}, {len(batches)} x {len(batches[0])} prompts", file=sys.stderr, flush=True)
-    timings = _isolated(_contend, contender, work, batches)
-    for timing, batch in zip(timings, batches, strict=True):
-        if timing.tokens != len(batch) * GROUP_SIZE * work.new_tokens:
-            raise RuntimeError(f"{contender} sampled {timing.tokens} tokens, so it did other work than the rest")
-    return timings
-
-
-def _contend(contender: str, work: Work, batches: tuple[Batch, ...]) -> list[Timing]:
-    with redirect_stdout(sys.stderr):
-        return pkgutil.resolve_name(f"benchmarks.contenders.{contender}")(work, batches)
-
-
-def _isolated(function: Callable[..., Any], *arguments: object) -> Any:
-    """Forked from a server that has done the slow imports, and nothing else."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils", "transformers.generation.utils"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def _table(title: str, lines: Sequence[Line]) -> Table:
-    table = Table("Work", "Contender", "Speed", "Peak memory", "Of the limit", "rlvr's ratio", "Target", title=title)
-    for line in lines:
-        verdict = "" if line.met is None else f"{line.target}: {'met' if line.met else 'MISSED'}"
-        table.add_row(line.work, line.contender, line.speed, line.memory, line.share, line.ratio, verdict)
-    return table
+        return self._run("trl:train", self._work, step_batches(self._prompts)[1:2])
 
 
 def main() -> int:
@@ -206,7 +133,7 @@ def main() -> int:
         lines = [replace(line, met=None) for line in lines]
 
     console = Console(width=None if sys.stdout.isatty() else 140, markup=False, highlight=False)
-    console.print(_table(f"{work.model} in {dtype}, {work.new_tokens} new tokens", lines))
+    console.print(table_of(f"{work.model} in {dtype}, {work.new_tokens} new tokens", lines))
     machine = torch.cuda.get_device_name() if work.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     ceilings = benchmark.limits
     console.print(f"{machine}: {ceilings.flops / 1e9:,.0f} GFLOP/s, {ceilings.bandwidth / 1e9:,.0f} GB/s")

@@ -14,6 +14,7 @@ from rlvr.hardware import peak_memory_gib
 from rlvr.models.folder import open_model
 
 GROUP_SIZE, TEMPERATURE, TOP_P, LEARNING_RATE = 8, 0.8, 0.9, 3e-6
+STEP_PROMPTS, MIXED_STEPS, SPARSE_STEPS = 4, 2, 5
 TEMPLATE = "Solve the problem step by step, and put the final answer in \\boxed{}.\n\nProblem: %s\n\nSolution:"
 
 
@@ -24,6 +25,8 @@ class Work:
     dtype: str
     new_tokens: int  # exactly: no rollout may stop early
     trl_micro_batch: int
+    lora_rank: int | None = None  # with alpha 32, on every linear layer but the head
+    overrides: tuple[str, ...] = ()  # for rlvr alone
 
 
 @dataclass(frozen=True)
@@ -81,3 +84,17 @@ def read_prompts(path: Path, model: str, tokens: int, count: int) -> list[Prompt
     if not suitable:
         raise UserError(f"{path} has no question that makes a prompt of about {tokens} tokens. Change --prompt-tokens.")
     return list(islice(cycle(suitable), count))
+
+
+def step_batches(prompts: Sequence[Prompt]) -> tuple[Batch, ...]:
+    """The warm-up, steps whose groups are all mixed, and steps with two mixed groups in twenty."""
+    last = (1 + MIXED_STEPS) * STEP_PROMPTS
+    mixed = {*range(STEP_PROMPTS - 1, last), last, last + 10}
+    return batches_of(prompts, STEP_PROMPTS, 1 + MIXED_STEPS + SPARSE_STEPS, mixed.__contains__)
+
+
+def batches_of(
+    prompts: Sequence[Prompt], size: int, count: int, mixed: Callable[[int], bool] = lambda _: True
+) -> tuple[Batch, ...]:
+    taken = [replace(each, mixed=mixed(index)) for index, each in enumerate(prompts[: size * count])]
+    return tuple(tuple(taken[start : start + size]) for start in range(0, len(taken), size))

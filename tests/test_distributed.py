@@ -1,16 +1,19 @@
 """Real processes that meet on loopback."""
 
+import gc
 import os
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import chdir
+from pathlib import Path
 
 import pytest
 import torch
 
 from rlvr.cli.main import main
+from rlvr.learner.optimizer import Optimizer
 from tests import tiny
 
 if sys.platform != "linux":
@@ -91,6 +94,23 @@ def test_two_processes_stop_together_and_resume_exactly(train, overrides, change
         assert two_ranks(broken, signals) == [-signal.SIGKILL if rank == dead else 1 for rank in (0, 1)]
     assert two_ranks(broken) == [0, 0]
     tiny.assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_each_rank_holds_half_of_the_optimiser_and_one_rank_takes_their_run_up(train, overrides, changes, tmp_path):
+    spy = "reward.function=tests.test_distributed.reports_the_share"
+    assert two_ranks([*overrides, *changes, spy, "train.steps=4", "run.dir=two"]) == [0, 0]
+    shares = [int((tmp_path / f"share-{rank}").read_text()) for rank in (0, 1)]
+    assert sum(shares) == sum(map(torch.numel, tiny.load(tmp_path / "two/step-000004").parameters()))
+    assert shares[0] == pytest.approx(shares[1], rel=0.1)
+    assert_same_to_rounding(train(*changes, spy, "resume=auto", name="two"), train(*changes, spy))
+
+
+def reports_the_share(response, task):
+    """Of the weights, how many this process has AdamW's moments for."""
+    for optimizer in (each for each in gc.get_objects() if type(each) is Optimizer) if "RANK" in os.environ else ():
+        held = sum(state["exp_avg"].numel() for state in optimizer.adamw.state.values())
+        Path(f"share-{os.environ['RANK']}").write_text(str(held))
+    return float(response[:1].isdigit())
 
 
 def test_a_reward_that_fails_on_one_rank_saves_and_stops_both(overrides, tmp_path):

@@ -65,9 +65,9 @@ def machine(monkeypatch):
     return pretend
 
 
-def test_bfloat16_is_refused_on_a_card_without_it_where_auto_takes_float32(machine):
+def test_bfloat16_is_refused_on_a_card_without_it_where_auto_takes_float16(machine):
     machine()
-    assert pick_dtype("auto", pick_device("auto")) == torch.float32
+    assert pick_dtype("auto", pick_device("auto")) == torch.float16
     with pytest.raises(UserError, match=r"Tesla T4 has no bfloat16.*model\.dtype=auto"):
         pick_dtype("bfloat16", pick_device("auto"))
     assert pick_dtype("bfloat16", pick_device("cpu")) == torch.bfloat16

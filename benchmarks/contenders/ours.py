@@ -15,7 +15,9 @@ from rlvr.cli.main import main
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.footprint import footprint_of
 from rlvr.engine.memory import GIB, Sizes, training_needs
-from rlvr.models.folder import open_model
+from rlvr.models.folder import open_model, with_lora
+from rlvr.runs.folder import RunFolder
+from rlvr.runs.stored import StoredRun
 
 _ROLLOUTS = count()
 
@@ -37,16 +39,18 @@ def _timings(work: Work, batches: Sequence[Batch], clock: str) -> list[Timing]:
     with tempfile.TemporaryDirectory() as scratch:
         run = _run(work, batches, Path(scratch))
         steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
-        sizes = Sizes(**json.loads((run / "manifest.json").read_bytes())["sizes"])
+        budget = resident + _planned_bytes(work, batches, run)
     for step, batch in zip(steps, batches, strict=True):
         if step["mixed_groups"] != sum(each.mixed for each in batch) or step["logprob_gap_alarm"]:
             raise RuntimeError(f"this step did not do the work that it was given: {step}")
-    budget = resident + _planned_bytes(work, batches, sizes)
     return [Timing(step[clock], step["sampled_tokens"], int(step["peak_memory_gib"] * GIB), budget) for step in steps]
 
 
-def _planned_bytes(work: Work, batches: Sequence[Batch], sizes: Sizes) -> int:
-    footprint = footprint_of(open_model(work.model), torch.device(work.device), getattr(torch, work.dtype))
+def _planned_bytes(work: Work, batches: Sequence[Batch], run: Path) -> int:
+    manifest = RunFolder(run).read_manifest()
+    config, sizes = StoredRun(RunFolder(run), manifest).config, Sizes(**manifest["sizes"])
+    folder = with_lora(open_model(work.model, None, config.model), config.lora, config.seed)
+    footprint = footprint_of(folder, torch.device(work.device), getattr(torch, work.dtype), optim=config.optim)
     prompts, longest = len(batches[0]), max(len(each.ids) for batch in batches for each in batch)
     step = CacheShape(prompts * GROUP_SIZE, prompts, longest, work.new_tokens)
     return sum(training_needs(footprint, step, None, sizes).values())
@@ -59,6 +63,7 @@ def _run(work: Work, batches: Sequence[Batch], scratch: Path) -> Path:
     settings = {
         "model.name": scratch / "model",
         "model.dtype": work.dtype,
+        "lora.rank": work.lora_rank or "null",
         "device": work.device,
         "data.path": scratch / "problems.jsonl",
         "data.shuffle": False,
@@ -75,14 +80,17 @@ def _run(work: Work, batches: Sequence[Batch], scratch: Path) -> Path:
         "run.dir": scratch / "run",
         "wandb.mode": "disabled",
     }
-    if main(["train", *(f"{key}={value}" for key, value in settings.items())]):
+    if main(["train", *(f"{key}={value}" for key, value in settings.items()), *work.overrides]):
         raise RuntimeError("rlvr train failed")
     return scratch / "run"
 
 
 def _write_without_stop_tokens(name: str, target: Path) -> None:
     folder = open_model(name)
-    folder.export(target, dict(folder.load(torch.device("cpu"), torch.float32).named_parameters()))
+    target.mkdir()
+    folder.write_small_files(target, folder.general.config.dtype or torch.float32)
+    for weights in folder.base.fetch().glob("model*.safetensors*"):
+        (target / weights.name).symlink_to(weights.resolve())
     (target / "special_tokens_map.json").unlink(missing_ok=True)
     for path in target.glob("*config.json"):
         unset = {"eos_token": None, "chat_template": None} if "tokenizer" in path.name else {"eos_token_id": None}

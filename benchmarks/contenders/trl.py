@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -63,6 +64,7 @@ def train(work: Work, batches: Sequence[Batch]) -> list[Timing]:
             bf16=work.dtype == "bfloat16",  # over float32 weights, like our masters
             model_init_kwargs={"dtype": "float32"},
             **{checkpointing: False},
+            disable_dropout=True,
             beta=0.0,  # no reference model
             optim="adamw_torch_fused",
             use_vllm=vllm,
@@ -84,7 +86,10 @@ def train(work: Work, batches: Sequence[Batch]) -> list[Timing]:
         )
         steps, tokenizer = Steps(work), AutoTokenizer.from_pretrained(work.model)
         data = Dataset.from_list([{"prompt": each.text, "mixed": each.mixed} for batch in batches for each in batch])
-        trainer = GRPOTrainer(work.model, steps.score, config, data, processing_class=tokenizer, callbacks=[steps])
+        adapter = LoraConfig(r=work.lora_rank, lora_alpha=32, target_modules="all-linear") if work.lora_rank else None
+        trainer = GRPOTrainer(
+            work.model, steps.score, config, data, processing_class=tokenizer, callbacks=[steps], peft_config=adapter
+        )
         trainer.remove_callback(PrinterCallback)
         steps.generation = None if vllm else trainer.generation_config
         trainer.train()

@@ -92,7 +92,7 @@ class TransformersDecoder:
         return taken[0], {key: value for key, value in output.items() if isinstance(value, Cache)}
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocab] of hidden [tokens, hidden], with any scaling or capping that the model applies after its head.
+        """[tokens, vocab] of hidden [tokens, hidden], with any scaling or capping that follows the model's head.
 
         That code is reached only through `forward`, so the model reads one token, and its head is given `hidden`.
         """

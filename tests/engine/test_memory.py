@@ -2,15 +2,18 @@ import json
 from dataclasses import asdict, replace
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks import fits
 from rlvr.cli.compose import compose_jobs
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.footprint import NativeFootprint
-from rlvr.engine.memory import GIB, Sizes, capacity, choose_sizes, evaluation_cache_gib, training_needs
+from rlvr.engine.memory import GIB, Sizes, choose_sizes, evaluation_capacity, training_needs
 from rlvr.errors import UserError
+from tests import tiny
 from tests.shapes import QWEN3
 
 CUDA, BF16 = torch.device("cuda"), torch.bfloat16
@@ -44,7 +47,7 @@ def peak(sizes, training=REFERENCE, evaluation=DEVELOPMENT, dtype=BF16):
 def test_the_reference_run_fits_a_16_gb_card_with_its_whole_group_at_once(choose, dtype):
     sizes = choose(CARD_16_GB, dtype=dtype)
     assert peak(sizes, dtype=dtype) < (CARD_16_GB - 0.5) * GIB
-    assert capacity(REFERENCE, QWEN3, CUDA, dtype, sizes.cache_gib) == REFERENCE
+    assert NativeFootprint(QWEN3, CUDA, dtype).capacity(REFERENCE, sizes.cache_gib) == REFERENCE
     assert sizes.micro_batch_tokens >= 128 + 8 * 512 or dtype != BF16
 
 
@@ -106,16 +109,32 @@ def test_a_run_records_its_sizes_and_resumes_with_them(train, monkeypatch):
 
 
 def test_evaluation_alone_gives_the_optimisers_memory_to_the_cache(monkeypatch):
-    def cache_gib(free_gib):
-        monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: int(free_gib * GIB))
-        return evaluation_cache_gib(config().rollout, QWEN3, CUDA, BF16, DEVELOPMENT)
+    footprint = NativeFootprint(QWEN3, CUDA, BF16)
 
-    assert cache_gib(CARD_16_GB) == 8
+    def capacity(free_gib):
+        monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: int(free_gib * GIB))
+        return evaluation_capacity(config().rollout, footprint, DEVELOPMENT)
+
+    assert capacity(CARD_16_GB) == footprint.capacity(DEVELOPMENT, 8)
     with pytest.raises(UserError, match=r"1\.1 for weights"):
-        cache_gib(1.5)
+        capacity(1.5)
 
 
 def test_a_kl_terms_reference_model_is_counted(choose):
     choose(12.5, evaluation=None)
     with pytest.raises(UserError, match=r"1\.1 for the KL term's reference"):
         choose(12.5, "loss.kl=0.1", evaluation=None)
+
+
+def test_the_manuals_table_is_the_plan_and_a_quantised_qwen3_of_1_7b_takes_under_6_gb():
+    assert fits.table() in (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    quantised = fits.footprints("1.7B")["and `model.quantize=nf4`"]
+    assert quantised.parameters == pytest.approx(1.72e9, rel=0.01)
+    assert fits.planned_gb(quantised) < 6
+
+
+def test_a_run_that_does_not_fit_is_told_the_settings_with_which_it_would(train, refusal, tmp_path, monkeypatch):
+    folder = tiny.write_model(tmp_path / "wide", hidden_size=512, intermediate_size=2048)
+    monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: GIB // 2 + 80 * 2**20)
+    assert "It would fit with lora.rank=16, or with lora.rank=16 model.quantize=nf4." in refusal(f"model.name={folder}")
+    train(f"model.name={folder}", "lora.rank=16", "train.steps=1")

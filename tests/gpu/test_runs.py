@@ -19,6 +19,14 @@ from tests.shapes import SHAPES, write_random_model
 
 LEARNING = {"rollout.max_new_tokens": 4, "train.prompts_per_step": 4, "optim.lr": 1e-2, "train.steps": 25}
 
+SMALL_CARDS = {
+    "LoRA": {"lora.rank": 8, "optim.lr": 3e-3},
+    "nf4": {"lora.rank": 8, "optim.lr": 3e-3, "model.quantize": "nf4"},
+    "8-bit moments": {"optim.state": "8bit", "optim.lr": 5e-3},
+    "float16": {"model.dtype": "float16", "optim.lr": 5e-3},
+    "the transformers back end": {"model.backend": "transformers", "optim.lr": 5e-3},
+}
+
 
 def manifest_of(run):
     return json.loads((run.path / "manifest.json").read_text())
@@ -30,7 +38,8 @@ def assert_learns(figure, name, run):
     figure(name, f"reward {first:.2f} to {last:.2f}, on {manifest['kernels']} kernels", "0.80")
     assert first < 0.8 < last
     assert not any(step["logprob_gap_alarm"] for step in run.metrics)
-    assert (manifest["kernels_fallback"], manifest["cuda_graphs"]) == (None, manifest["device"] != "cpu")
+    graphs = manifest["device"] != "cpu" and manifest["backend"] == "native"
+    assert (manifest["kernels_fallback"], manifest["cuda_graphs"]) == (None, graphs)
     assert "nondeterministic" not in manifest
 
 
@@ -50,6 +59,15 @@ def test_a_tiny_policy_learns(form, figure, model_folder, problems, name, change
     assert_learns(figure, name, run)
     if "train.minibatches" in changes:
         assert any(step["clip_share"] for step in run.metrics)
+
+
+@pytest.mark.part(name="learning")
+@pytest.mark.parametrize("name", SMALL_CARDS)
+def test_a_tiny_policy_learns_on_a_small_card(form, figure, tmp_path, problems, name):
+    folder = tiny.write_model(tmp_path / "model", hidden_size=64, intermediate_size=128)
+    settings = form.settings | LEARNING | SMALL_CARDS[name]
+    run = rlvr.train(model=folder, data=problems, rewards=starts_with_a_digit, settings=settings)
+    assert_learns(figure, f"  with {name}", run)
 
 
 @pytest.mark.part(name="learning")
@@ -150,12 +168,13 @@ def train_until(fatal, folder, settings):
 
 
 @pytest.mark.part(name="resume")
-def test_a_killed_and_resumed_run_equals_an_unbroken_one(form, figure, tmp_path):
-    """Killed after step 3, and resumed from step 2, with default settings. The rollouts span many tiles."""
+@pytest.mark.parametrize("name", ["default settings", *SMALL_CARDS])
+def test_a_killed_and_resumed_run_equals_an_unbroken_one(form, figure, tmp_path, name):
+    """Killed after step 3, and resumed from step 2. The rollouts span many tiles."""
     folder = write_random_model(tmp_path / "model", SHAPES["small"], prompt_length=form.prompt)
     settings = form.settings | {"train.steps": 5, "checkpoint.every": 2, "optim.lr": 1e-3, "resume": "auto"}
-    settings |= {"rollout.max_new_tokens": form.new_tokens}
-    unbroken, broken = ({**settings, "run.dir": str(tmp_path / name)} for name in ("unbroken", "broken"))
+    settings |= {"rollout.max_new_tokens": form.new_tokens} | SMALL_CARDS.get(name, {})
+    unbroken, broken = ({**settings, "run.dir": str(tmp_path / own)} for own in ("unbroken", "broken"))
     train_until(None, folder, unbroken)
     killed = multiprocessing.get_context("spawn").Process(target=train_until, args=(3, folder, broken), daemon=True)
     killed.start()
@@ -163,4 +182,4 @@ def test_a_killed_and_resumed_run_equals_an_unbroken_one(form, figure, tmp_path)
     assert (killed.exitcode, tiny.saved_steps(tmp_path / "broken")) == (-signal.SIGKILL, [2])
     assert all(step["gradient_norm"] for step in train_until(None, folder, broken).metrics[2:4])
     tiny.assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
-    figure("Kill and resume", "equals an unbroken run", "bit for bit")
+    figure(f"Kill and resume, with {name}", "equals an unbroken run", "bit for bit")

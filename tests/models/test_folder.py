@@ -18,7 +18,7 @@ def folder(model_folder, tmp_path):
     [
         ({"model_type": "gpt2"}, "architecture gpt2"),
         ({"hidden_act": "gelu"}, "activation gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "is stored quantised"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic RoPE"),
         ({"use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}, "sliding-window"),
         ({"intermediate_size": 64}, "but config.json says"),

@@ -105,7 +105,7 @@ def test_one_line_names_the_ignored_options(model_folder, capsys):
     kwargs = {"attn_implementation": "flash_attention_2"}
     trainer = make_trainer(model_folder, bf16=True, use_cpu=False, model_init_kwargs=kwargs, **options)
     (line,) = capsys.readouterr().out.splitlines()
-    assert "options: tf32, torch_compile, use_vllm, optim, attn_implementation." in line
+    assert "options: tf32, torch_compile, use_vllm, attn_implementation." in line
     assert "importance correction" in line
     assert trainer.args.bf16 and trainer.args.tf32 and torch.backends.fp32_precision == precision
 

@@ -1,8 +1,10 @@
 """The real TRL trains on the rollouts that we sampled. All of its code runs but the sampler and the shuffle."""
 
+from copy import deepcopy
 from itertools import count, product
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import trl
@@ -46,10 +48,12 @@ class Watch(TrainerCallback):
     def see(self, event, state, model, **kwargs):
         self.events.append((event, state.global_step))
         if event == "on_pre_optimizer_step":
-            self.gradients.append({name: each.grad.clone() for name, each in model.named_parameters()})
+            self.gradients.append(
+                {name: each.grad.clone() for name, each in model.named_parameters() if each.requires_grad}
+            )
 
 
-def train_both(model, monkeypatch, rows=ROWS, callbacks=(), eval_rows=None, **options):
+def train_both(model, monkeypatch, rows=ROWS, callbacks=(), eval_rows=None, adapter=None, **options):
     # A larger epsilon keeps Adam from magnifying rounding in gradients that are nearly 0.
     options = {"adam_epsilon": 1e-3, "shuffle_dataset": False, "reward_weights": [0.5, 2.0], **options}
     watches, sampled, advantages = (Watch(), Watch()), [], []
@@ -60,12 +64,18 @@ def train_both(model, monkeypatch, rows=ROWS, callbacks=(), eval_rows=None, **op
 
     spied.__name__ = "digits"
     given = [
-        {"callbacks": [*callbacks, watch], "eval_dataset": eval_rows and Dataset.from_list(eval_rows)}
+        {
+            "callbacks": [*callbacks, watch],
+            "eval_dataset": eval_rows and Dataset.from_list(eval_rows),
+            "peft_config": adapter and peft.LoraConfig(**adapter),
+        }
         for watch in watches
     ]
     ours = make_trainer(model, rlvr.trl, [spied, has_answer], rows, given[0], output_dir="ours", **options)
+    start = deepcopy(ours.model.state_dict())
     ours.train()
     theirs = make_trainer(model, trl, [digits, has_answer], rows, given[1], output_dir="theirs", **options)
+    theirs.model.load_state_dict(start)  # an adapter starts at random
     records, size, steps = tiny.read_log("ours/rlvr-1", "rollouts"), ours.args.num_generations, count(1)
     calls, batch = iter(sampled), []
 
@@ -168,6 +178,14 @@ OTHERS = [
 )
 def test_other_options_have_trls_effect(model_folder, monkeypatch, options):
     train_both(model_folder, monkeypatch, **options)
+
+
+def test_an_adapter_learns_as_in_trl(model_folder, monkeypatch):
+    adapter = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj", "down_proj"], "task_type": "CAUSAL_LM"}
+    ours, _ = train_both(model_folder, monkeypatch, adapter=adapter, beta=0.1, save_steps=2)
+    ours.save_model("adapter")
+    saved = peft.PeftModel.from_pretrained(tiny.load_reference(model_folder), "adapter")
+    torch.testing.assert_close(saved.state_dict(), ours.model.state_dict())
 
 
 def test_a_chat_is_written_and_ended_as_in_trl(tmp_path, monkeypatch):

@@ -102,7 +102,7 @@ class TransformersDecoder:
     def next_logits(self, ids: Tensor, past: Past | None, mask: Tensor | None) -> tuple[Tensor, Past]:
         """[rows, vocab] after the last of `ids`, and the cache."""
         with _head_input(self._head, lambda hidden: hidden[:, -1:]):
-            output = self._forward(ids, past, mask)
+            output = self._forward(ids, past, mask if self.shortcuts.pads else None)
         return output.logits[:, -1], {key: value for key, value in output.items() if isinstance(value, Cache)}
 
     @contextmanager
@@ -137,18 +137,18 @@ class TransformersDecoder:
             rows, padded = torch.tensor([1, 0, 0], device=self.device), nn.functional.pad(ids, (padding, 0))
             mask = (torch.arange(padded.shape[1], device=self.device) >= padding).long().expand(3, -1)
             try:
-                _, past = self.states(padded[:, :-3], {}, mask[:2, :-3])
+                _, past = self.states(padded[:, :-3], {}, mask[:2, :-3] if padding else None)
                 select_rows(past, rows)
                 found = [
-                    self.states(padded[rows, end - step : end], past, mask[:, :end])[0]
+                    self.states(padded[rows, end - step : end], past, mask[:, :end] if padding else None)[0]
                     for end in range(padded.shape[1] - 3 + step, padded.shape[1] + 1, step)
                 ]
+                expected = plain[rows, -3:]
+                return past if (torch.cat(found, dim=1) - expected).norm() <= limit * expected.norm() else None
             except Exception as error:  # a model that cannot do this may raise anything
                 if is_out_of_memory(error):
                     raise
                 return None
-            expected = plain[rows, -3:]
-            return past if (torch.cat(found, dim=1) - expected).norm() <= limit * expected.norm() else None
 
         if not (past := continued(padding=0, step=1)):
             return Shortcuts()

@@ -66,7 +66,8 @@ def _model_card(stored: StoredRun, history: History) -> str:
     header |= {"base_model": start["name"]} if start["commit"] else {}
     usual, settings = flatten(as_settings(Config())), own_settings(as_settings(config))
     changed = {key: value for key, value in settings.items() if value != usual[key] and not key.startswith("prompt.")}
-    results = [describe_eval(record) for record in run.evals if record["step"] in (0, step)]
+    evals = [record for record in run.evals if record["step"] <= step]
+    results = [describe_eval(record) for record in evals if record["step"] in (0, step)]
     steps = [record for record in run.metrics if record["step"] <= step]
     method = "supervised fine-tuning" if stored.manifest["command"] == "sft" else "reinforcement learning"
     sections = [
@@ -77,7 +78,9 @@ def _model_card(stored: StoredRun, history: History) -> str:
         "instruct model got its chat template.",
         _fenced(_as_yaml(as_settings(config)["prompt"])),
         "## Results",
-        _fenced("\n".join([describe_training(steps), *(results or ["It was not evaluated on held-out problems."])])),
+        _fenced(
+            "\n".join([*describe_training(steps, evals), *(results or ["It was not evaluated on held-out problems."])])
+        ),
         "## Settings\n\nThese differ from rlvr's defaults. `history.json` has hashes of the problems that the model "
         "was trained on, and of those that were sealed.",
         _fenced(_as_yaml(without_paths(changed))),

@@ -61,12 +61,12 @@ def test_a_kill_in_or_after_the_warm_up_resumes_to_the_unbroken_run(train, tmp_p
         "write_weights": 1,
         "Runtime.__init__": 1,
         "Session.remaining_steps": 1,
-        "Session.record": 5,
+        "Recorder.step": 2,
     }
     for function, line in moments.items():
         command = [*BASE, *changes, f"run.dir={tmp_path / function}"]
         assert killable.exit_code(command, {(function, line): signal.SIGKILL}) == -signal.SIGKILL
-        assert tiny.saved_steps(tmp_path / function) == [1] * (function == "Session.record")
+        assert tiny.saved_steps(tmp_path / function) == [1] * (function == "Recorder.step")
         tiny.assert_same_run(train(*changes, name=function), unbroken)
 
 

@@ -21,7 +21,7 @@ FAMILIES = {
     "gpt2": {},
     "mixtral": {"num_local_experts": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "mamba": {"state_size": 4},
+    "mamba": {"state_size": 4, "tie_word_embeddings": False},
     "phi3": {},
     "mistral": WINDOW,
     "olmo2": {},

@@ -49,7 +49,7 @@ def test_a_killed_gym_run_resumes_exactly_and_passes_the_audit(train, overrides,
 
     changes = ["gym.verifier=public_share", "gym.false_positives=0.3", "gym.reruns=3", "checkpoint.every=2"]
     unbroken, command = train(*changes), [*overrides, *changes, f"run.dir={tmp_path / 'killed'}"]
-    assert killable.exit_code(command, {("Session.record", 7): signal.SIGKILL}) == -signal.SIGKILL
+    assert killable.exit_code(command, {("Recorder.step", 3): signal.SIGKILL}) == -signal.SIGKILL
     assert tiny.saved_steps(tmp_path / "killed") == [2]
     tiny.assert_same_run(train(*changes, "resume=auto", name="killed"), unbroken)
     assert main(["audit", str(tmp_path / "killed")]) == 0

@@ -34,7 +34,7 @@ class BoxedReward:
 
     @cached_property
     def _fingerprint(self) -> str:
-        """A hash of the limits, the list of units and the verdicts on the rulings. The code's form plays no part."""
+        """A hash of the limits, the lists of words and the verdicts on the rulings. The code's form plays no part."""
         later = self._rules.version > 1
         cases = (*RULINGS, *VERSION_2_RULINGS * later, *ORDER_RULINGS * self._rules.ordered)
         rules = [
@@ -45,7 +45,7 @@ class BoxedReward:
             sorted(
                 (answer, wanted, self.verdict(rf"\boxed{{{answer}}}", wanted).reason) for answer, wanted, _ in cases
             ),
-            *(limits.MAX_WORK_ON_CELLS, *REASONING_MARKS) * later,
+            *(limits.MAX_WORK_ON_CELLS, *REASONING_MARKS, sorted(vocabulary.QUANTITIES)) * later,
         ]
         return hashlib.sha256(json.dumps(rules).encode()).hexdigest()[:16]
 

@@ -7,9 +7,10 @@ from itertools import accumulate, islice
 from operator import indexOf
 
 MAX_ENCLOSING_GROUPS = 32
+_TAGS = ("think", "thinking", "thought", "reasoning", "scratchpad", "seed:think")
 # How models open and close a block of reasoning.
 REASONING_MARKS = (
-    *((f"<{name}>", f"</{name}>") for name in ("think", "thinking", "thought", "reasoning", "seed:think")),
+    *((f"<{name}>", f"</{name}>") for name in _TAGS),
     ("[THINK]", "[/THINK]"),
     ("◁think▷", "◁/think▷"),
     ("<|begin_of_thought|>", "<|end_of_thought|>"),
@@ -18,6 +19,7 @@ REASONING_MARKS = (
     ("<|channel>thought", "<channel|>"),
 )
 
+_PADDED_TAG = re.compile(rf"(</?(?:{'|'.join(_TAGS)}))\s++(?:\w++=[^<>]{{0,80}}+)?>")  # <think > or <think mode="long">
 _LAST_BOX = re.compile(r".*(\\boxed(?![A-Za-z]))\s*(\{)?", re.DOTALL)
 _STEP_OF_BYTE = bytes({ord("{"): 1, ord("}"): 255}.get(byte, 0) for byte in range(256))  # 255 is read as -1
 
@@ -43,6 +45,7 @@ def ends_in_reasoning(prompt: str) -> bool:
 def _reasoning(text: str) -> tuple[list[tuple[int, int]], int]:
     """Where the marks of the blocks that are still open stand, and where the last closed block ends."""
     lowered = text.replace("\u0130", "?").lower()  # the one letter that lowers to two
+    lowered = _PADDED_TAG.sub(lambda tag: f"{tag[1]}>".rjust(len(tag[0])), lowered)
     opened, closed = [], []
     for opener, closer in ((opener.lower(), closer.lower()) for opener, closer in REASONING_MARKS):
         start, end = lowered.rfind(opener), lowered.rfind(closer)

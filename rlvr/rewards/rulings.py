@@ -86,6 +86,18 @@ VERSION_2_RULINGS = (
     (r"|\sin(x/100)|", r"\sin(|x|/100)", False),
     (r"|x^2-2x+1-10^{-30}|", "x^2-2x+1-10^{-30}", False),
     ("B)", "B", True),
+    (r"\text{wrong}=4", "4", False),
+    (r"\text{Area}=4", "4", True),
+    ("~4", "4", False),
+    ("(a,c)", "a<b<c", False),
+    ("11_2", "0011_2", False),
+    ("0", "0xFF", False),
+    ("-1", "(ii)", False),
+    ("h", "ghg^{-1}", False),
+    ("0", "xy-yx", False),
+    ("x/f", "f^{-1}(x)", False),
+    ("AAbb", "AaBb", False),
+    (r"[0,0.5\%]", "[0,0.5]", False),
 )
 ORDER_RULINGS = (
     ("3,2,1", "1,2,3", False),
@@ -94,4 +106,5 @@ ORDER_RULINGS = (
     ("(1,2,3)", "1,2,3", True),
     ("2,1", r"\{1,2\}", True),
     ("100, 200", "100,200", True),
+    (r"\{3\},\{1,2\}", r"\{1,2\},\{3\}", False),
 )

@@ -72,6 +72,10 @@ def test_every_ruling_holds():
         (r"<think><reasoning>a</reasoning>\boxed{9}", False, 0),
         (r"<think>a</reasoning>\boxed{9}", False, 0),
         (r"<THINK>\boxed{9}</THINK>", False, 0),
+        (r"<think >\boxed{9}</think > 12", False, 0),
+        (r'<think mode="long">\boxed{9}', False, 0),
+        (r"<scratchpad>\boxed{9}</scratchpad> 12", False, 0),
+        (r'<think mode="long">12</think >\boxed{9}', False, 1),
         (r"[THINK]\boxed{9}[/THINK] 12", False, 0),
         (r"<|begin_of_thought|>\boxed{9}", False, 0),
         (r"<think>\boxed{12}</think>\boxed{9}<|im_end|>", False, 1),
@@ -96,6 +100,9 @@ def test_only_what_follows_the_reasoning_counts_from_version_2(response, in_reas
         ("100200300", "100,200,300", 0),
         (r"\text{pear, apple}", r"\text{apple, pear}", 0),
         ("(3,4), (1,2)", "(1,2), (3,4)", 0),
+        (r"\{3\}, \{1,2\}", r"\{1,2\}, \{3\}", 0),
+        (r"\{2,1\}, \{3\}", r"\{1,2\}, \{3\}", 1),
+        ("x_{10}=1, x_2=2", "1, 2", 0),
         ("x=2, 1", "x=1, 2", 0),
         ("x_2=1, x_1=2", "1, 2", 0),
         (r"1 \text{ or } 2", "1, 2", 0),
@@ -107,8 +114,8 @@ def test_an_ordered_list_is_earned_only_in_its_order(answer, reference, reward):
 
 def test_version_2_keeps_its_fingerprints():
     assert [BoxedReward(ordered=ordered).contract for ordered in (False, True)] == [
-        {"name": "boxed", "version": "2", "fingerprint": "17cb14ea16d7535e"},
-        {"name": "boxed_ordered", "version": "2", "fingerprint": "87a1b2a33f5e2f1d"},
+        {"name": "boxed", "version": "2", "fingerprint": "8411df74bc7dbb47"},
+        {"name": "boxed_ordered", "version": "2", "fingerprint": "8a6f4e137ce579b5"},
     ]
 
 

@@ -9,11 +9,13 @@ from itertools import combinations
 
 from rlvr.rewards.math.identity import Comparer
 from rlvr.rewards.math.limits import Unsupported
-from rlvr.rewards.math.regions import same_region
+from rlvr.rewards.math.regions import ends_of, same_region
 from rlvr.rewards.math.spelled import canonical_digits
 from rlvr.rewards.math.statements import as_region, as_scalar, stem
 from rlvr.rewards.math.tree import (
+    INFINITY,
     LOG_FACTOR,
+    MINUS_INFINITY,
     Answer,
     Chain,
     Clock,
@@ -26,6 +28,7 @@ from rlvr.rewards.math.tree import (
     Matrix,
     Numeral,
     Ratio,
+    Region,
     Scalar,
     Tuple,
     Word,
@@ -34,9 +37,11 @@ from rlvr.rewards.math.tree import (
     number,
     variable,
 )
+from rlvr.rewards.math.vocabulary import QUANTITIES, SHORT_WORDS
 
 _ORDERS = (["x", "y", "z"], ["a", "b", "c", "d"], ["r", r"\theta"])
 _CAPITAL_CHOICES = frozenset("ABCDEFGHIJ")
+_CASE_COUNTS = re.compile(r".*[a-z][A-Z].*|..|(?i:(?:([a-z])\1++)++)")  # AaBb, Co and aabb are symbols, not words
 _BIT_STRING = re.compile("0[01]{3,}")
 
 
@@ -66,6 +71,8 @@ class Equivalence:
         if isinstance(answer, Labelled) and isinstance(reference, Word) and reference.prose:
             return False  # A = B names no choice
         if isinstance(answer, Labelled) or isinstance(reference, Labelled):
+            if self._rules.both_readings and _label_counts(answer, reference):
+                return False
             return self._same(_unlabelled(answer), _unlabelled(reference))
         match answer, reference:
             case Scalar(), Scalar():
@@ -73,9 +80,11 @@ class Equivalence:
             case Word(), Word():
                 return self._same_word(answer, reference)
             case (Word(product=Expr()), Scalar()) | (Scalar(), Word(algebraic=True)):
+                if self._rules.both_readings and not _may_be_algebra(answer, reference):
+                    return False
                 return self._same(as_scalar(answer), as_scalar(reference))
             case _, Numeral():
-                return _spells(answer, reference)
+                return _spells(answer, reference) and (not self._rules.both_readings or _keeps_width(answer, reference))
             case Clock(), Clock():
                 return answer.parts == reference.parts and _compatible(answer.half, reference.half)
             case Ratio(), Ratio():
@@ -93,12 +102,31 @@ class Equivalence:
             case Collection() | Tuple(), Collection() | Tuple():
                 return self._same_members(answer, reference)
             case Interval(closed=(False, False), bracketed=True), Tuple(round=True):  # x \in (1, 4)
+                if self._rules.both_readings and self._runs_backwards(answer):
+                    return False
                 return not _names(reference) and self._same(Tuple((answer.low, answer.high)), reference)
             case Interval() | Combination(), Interval() | Combination() | Collection(braced=True):
-                return same_region(answer, as_region(reference), self._comparer)
+                return self._same_region(answer, as_region(reference))
             case Tuple((_, _), round=True) | Collection(braced=True), Interval() | Combination():
-                return same_region(as_region(answer), reference, self._comparer)
+                return self._same_region(as_region(answer), reference)
         return False
+
+    def _runs_backwards(self, interval: Interval) -> bool:
+        length = difference(interval.high.expr, interval.low.expr)
+        return not length.variables and (self._comparer.estimate(length) or 0) < 0
+
+    def _same_region(self, answer: Region, reference: Region) -> bool:
+        """An end is held to the rules of any quantity, so 0.5% is not 0.5 there either."""
+        if not same_region(answer, reference, self._comparer):
+            return False
+        return not self._rules.both_readings or all(
+            self._same_quantity(ours, theirs)
+            for ours in ends_of(answer)
+            for theirs in ends_of(reference)
+            if (theirs.literal or ours.unit != theirs.unit)
+            and not {ours.expr, theirs.expr} & {INFINITY, MINUS_INFINITY}
+            and self._comparer.same(ours.expr, theirs.expr)
+        )
 
     def _worked_out(self, answer: Answer) -> Answer:
         """A true calculation, such as 2 + 2 = 4, stands for its last side. What stays a chain is an equation."""
@@ -154,10 +182,13 @@ class Equivalence:
             return True
         # Without its sign, 0.5% is a share of one half, and a multiple of pi is in radians.
         if "%" in dict(answer.unit) and not answer.expr.variables:
-            return not 0 < abs(self._comparer.estimate(answer.expr) or 0) < 1
+            return not 0 < abs(self._comparer.estimate(answer.expr) or 0) <= 1
         return "°" not in dict(answer.unit + reference.unit) or all(node.op != "pi" for node in reference.expr.walk())
 
     def _same_word(self, answer: Word, reference: Word) -> bool:
+        is_symbol = _CASE_COUNTS.fullmatch(reference.text) and reference.text.lower() not in {*SHORT_WORDS, "ok"}
+        if self._rules.both_readings and is_symbol:
+            return answer.text == reference.text
         if reference.prose and (answer.prose or len(reference.text) > 1):
             return answer.text.casefold() == reference.text.casefold()
         # `ab` may be a string of letters, which `ba` is not.
@@ -194,7 +225,8 @@ class Equivalence:
         if len(ours) > 1:  # x_1 = 2, x_2 = 3 lists the values of x
             items = tuple(Labelled(stem(ours[0]), _unlabelled(item)) for item in items)
         if self._rules.ordered and not _is_set(reference):
-            return ours == sorted(ours) and all(map(self._same, items, reference.items))
+            in_order = ours == sorted(ours, key=lambda name: (len(name), name))  # x_2 comes before x_10
+            return in_order and all(map(self._same, items, reference.items))
         return self._pair_off(items, reference.items)
 
     def _pair_off(self, items: Sequence[Answer], wanted: Sequence[Answer]) -> bool:
@@ -214,6 +246,29 @@ def _compatible(ours: object, theirs: object) -> bool:
 
 def _unlabelled(answer: Answer) -> Answer:
     return answer.value if isinstance(answer, Labelled) else answer
+
+
+def _label_counts(answer: Answer, reference: Answer) -> bool:
+    """Whether a label that only one side has says more than which value this is."""
+    match answer, reference:
+        case Labelled(name), Word(text) if {name, text} <= {*"abcde"}:  # a = b may name two choices
+            return True
+        case Labelled(name), _:
+            return len(name) > 2 and name.isalpha() and name not in QUANTITIES
+        case _, Labelled(name, Interval(low, high, bracketed=False)):  # a < b < c may put three numbers in order
+            letters = (low.expr.variables | high.expr.variables) - {LOG_FACTOR}
+            return bool(letters if name != "x" else letters & {"y", "z"})
+    return False
+
+
+def _may_be_algebra(answer: Answer, reference: Answer) -> bool:
+    """`Option e` is not Euler's number, and the letters of `ab` must keep their order, also in `b*a`."""
+    match answer, reference:
+        case Word(text, algebraic=False), _:
+            return len(text) > 1
+        case Scalar(spelling=spelling), Word(text) if len(text) > 1:
+            return "".join(re.findall("[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", spelling))) == text
+    return True
 
 
 def _sole_solution(answer: Answer) -> Answer:
@@ -289,6 +344,13 @@ def _spells(answer: Answer, numeral: Numeral) -> bool:
     written = answer.spelling if isinstance(answer, Scalar) else answer.text if isinstance(answer, Word) else ""
     with_base = (f"{numeral.digits}_{numeral.base}", f"{numeral.digits}_{{{numeral.base}}}")
     return answer == numeral or canonical_digits(written) in (numeral.digits, *with_base)
+
+
+def _keeps_width(answer: Answer, numeral: Numeral) -> bool:
+    """With leading zeros, as in 0011_2, the reference may be a string of digits."""
+    written = answer.spelling if isinstance(answer, Scalar) else answer.text if isinstance(answer, Word) else ""
+    width = answer.width if isinstance(answer, Numeral) else len(written.partition("_")[0])
+    return numeral.width in (len(numeral.digits), width)
 
 
 def is_unevaluated(answer: Answer, reference: Answer) -> bool:

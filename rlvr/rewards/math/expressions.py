@@ -163,9 +163,10 @@ class ExpressionParser:
         text = cursor.advance().text
         if text in _ENCLOSURES:
             closer, op = _ENCLOSURES[text]
+            opens_answer = cursor.peek(-2).text in ("", "=")
             inside = self._enclosed(closer)
-            enclosed = apply(op, inside) if op else inside
-            return readings.tagged_enclosure(text, enclosed) if cursor.rules.both_readings else enclosed
+            enclosed, alone = apply(op, inside) if op else inside, opens_answer and not cursor.peek().text
+            return readings.tagged_enclosure(text, enclosed, alone) if cursor.rules.both_readings else enclosed
         if text == r"\binom":
             return apply("binomial", self._argument(), self._argument())
         if text == r"\frac":

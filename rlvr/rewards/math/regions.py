@@ -9,7 +9,7 @@ from rlvr.rewards.math.tree import INFINITY, MINUS_INFINITY, Combination, Expr, 
 
 
 def same_region(a: Region, b: Region, comparer: Comparer) -> bool:
-    ends = [*_ends(a), *_ends(b)]
+    ends = [*ends_of(a), *ends_of(b)]
     if len({end.unit for end in ends if end.unit}) > 1:
         return False
     if (isinstance(a, Interval) and isinstance(b, Interval)) or any(end.expr.variables for end in ends):
@@ -36,10 +36,10 @@ def _same_parts(a: Region, b: Region, comparer: Comparer) -> bool:
     return False
 
 
-def _ends(region: Region) -> list[Scalar]:
+def ends_of(region: Region) -> list[Scalar]:
     if isinstance(region, Interval):
         return [region.low, region.high]
-    return [end for part in region.parts for end in _ends(part)]
+    return [end for part in region.parts for end in ends_of(part)]
 
 
 def _mask(region: Region, places: dict[Expr, int]) -> int:

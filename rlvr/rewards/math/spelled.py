@@ -59,7 +59,7 @@ def _numeral(text: str) -> Numeral | Scalar | None:
         return None
     if base == 10 and digits.isdigit() and len(digits) < 100:
         return Scalar(number(int(digits)))
-    return Numeral(digits, base)
+    return Numeral(digits, base, len(found[1].strip("(){}")))
 
 
 def _clock(text: str, tokens: list[Token]) -> Clock | None:

@@ -43,7 +43,8 @@ _RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne")
 _SET_OPERATIONS = (r"\cup", r"\cap", r"\setminus")
 _INFIXES = (r"\over", r"\choose")
 _ENDS_TERM = frozenset({*_SEPARATORS, *_RELATIONS, *_SET_OPERATIONS, r"\in"})
-_STATES_NO_ORDER = frozenset({"or", r"\pm", r"\mp", r"\{"})
+_STATES_NO_ORDER = frozenset({"or", r"\pm", r"\mp"})
+_MAY_BE_ABOUT = re.compile(r"(?:\A|=|\\text\{)\s*+~[\s}]*+-?[0-9.]|~=")  # a tilde is a space only to TeX
 _MAY_BE_TIME = re.compile(r"[0-9:]*[0-9]-[0-9:]+|(?:[0-9]+:)*0[0-9][0-9:]*")
 _EMPTY_SET = Collection((), braced=True)
 _PHRASES: dict[str, Answer] = {
@@ -54,6 +55,8 @@ _PHRASES: dict[str, Answer] = {
 
 def parse(text: str, budget: Budget, rules: Rules, commas_group_digits: bool = True) -> Answer:
     tokens = tokenize(text, commas_group_digits)
+    if rules.both_readings and "~" in text and _MAY_BE_ABOUT.search(text):
+        raise Unsupported("its tilde may mean approximately")
     cursor = Cursor(with_plain_choices(tokens) if rules.loose_choices else tokens, budget, rules)
     if cursor.peek(len(cursor.until(_INFIXES))).text in _INFIXES:  # the box is the group of 3 \over 4
         cursor = Cursor([Token("symbol", "{"), *cursor.tokens, Token("symbol", "}")], budget, rules)
@@ -70,10 +73,12 @@ class _Parser:
 
     def listing(self) -> Answer:
         start = self._cursor.at
-        listed = statements.listing(*self._items())
+        items, separators = self._items()
+        listed = statements.listing(items, separators)
         if self._cursor.rules.ordered and isinstance(listed, Collection):
             texts = {token.text for token in self._cursor.tokens[start : self._cursor.at]}
-            return replace(listed, braced=True) if texts & _STATES_NO_ORDER else listed
+            is_set = texts & _STATES_NO_ORDER or (r"\{" in texts and not separators)  # a list of sets has an order
+            return replace(listed, braced=True) if is_set else listed
         return listed
 
     def _items(self) -> tuple[list[Answer], set[str]]:

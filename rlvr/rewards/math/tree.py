@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import TypeAlias
 
@@ -75,6 +75,7 @@ class Word:
 class Numeral:
     digits: str
     base: int
+    width: int = field(default=0, compare=False)  # how many digits are written, with leading zeros
 
 
 @dataclass(frozen=True)

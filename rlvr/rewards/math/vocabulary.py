@@ -43,6 +43,14 @@ PLAIN_NAMES = MappingProxyType(
 )
 # Any other run of two or three letters may be a product.
 SHORT_WORDS = frozenset("all any are but dne for if is max min nan no not odd of one per the two up yes".split())  # noqa: SIM905
+# The words that may name a value, as in Area = 6. Any other may deny it, as in wrong = 6.
+QUANTITIES = frozenset(
+    """acceleration amount amplitude angle ans answer area average base center centre circumference coefficient cost
+    count degree density depth determinant diameter difference distance domain force frequency height intercept interest
+    length limit mass max maximum mean median midpoint min minimum mode number percent percentage perimeter period price
+    probability product profit quotient radius range rank rate ratio remainder result revenue slope solution speed sum
+    time total value variance velocity vertex volume weight width work""".split()  # noqa: SIM905
+)
 
 # A unit's symbols keep their letter case. Its names, which have over three letters, need not.
 UNITS = _spellings(

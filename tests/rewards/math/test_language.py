@@ -32,6 +32,7 @@ def test_version_2_keeps_those_verdicts_but_where_a_reference_has_two_readings()
         (r"\boxed{1/2\%}", "0.5", "wrong"),
         (r"\boxed{x^1/2}", r"\sqrt x", "unsupported"),
         (r"\boxed{e^2x}", "e^{2x}", "unsupported"),
+        (r"\boxed{~4}", "5", "unsupported"),
     }
 
 

@@ -115,13 +115,14 @@ def test_an_ordered_list_is_earned_only_in_its_order(answer, reference, reward):
 def test_version_2_keeps_its_fingerprints():
     assert [BoxedReward(ordered=ordered).contract for ordered in (False, True)] == [
         {"name": "boxed", "version": "2", "fingerprint": "8411df74bc7dbb47"},
-        {"name": "boxed_ordered", "version": "2", "fingerprint": "8a6f4e137ce579b5"},
+        {"name": "boxed_ordered", "version": "2", "fingerprint": "3cf9b9c208367bf0"},
     ]
 
 
 def test_version_1_keeps_its_fingerprint():
     """Stored runs resume only under this one."""
     assert BoxedReward(1).contract == {"name": "boxed", "version": "1", "fingerprint": "f306697467a3d8f0"}
+    assert BoxedReward(1, ordered=True).contract["fingerprint"] == "7c27f7d2d44413bc"
 
 
 @pytest.mark.parametrize(

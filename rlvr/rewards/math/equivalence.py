@@ -182,7 +182,7 @@ class Equivalence:
             return True
         # Without its sign, 0.5% is a share of one half, and a multiple of pi is in radians.
         if "%" in dict(answer.unit) and not answer.expr.variables:
-            return not 0 < abs(self._comparer.estimate(answer.expr) or 0) <= 1
+            return not (size := self._comparer.estimate(answer.expr)) or abs(size) > 1
         return "°" not in dict(answer.unit + reference.unit) or all(node.op != "pi" for node in reference.expr.walk())
 
     def _same_word(self, answer: Word, reference: Word) -> bool:
@@ -225,7 +225,7 @@ class Equivalence:
         if len(ours) > 1:  # x_1 = 2, x_2 = 3 lists the values of x
             items = tuple(Labelled(stem(ours[0]), _unlabelled(item)) for item in items)
         if self._rules.ordered and not _is_set(reference):
-            in_order = ours == sorted(ours, key=lambda name: (len(name), name))  # x_2 comes before x_10
+            in_order = ours == sorted(ours, key=lambda name: (len(name) * self._rules.both_readings, name))  # x_2, x_10
             return in_order and all(map(self._same, items, reference.items))
         return self._pair_off(items, reference.items)
 

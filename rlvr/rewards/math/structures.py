@@ -43,7 +43,7 @@ _RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne")
 _SET_OPERATIONS = (r"\cup", r"\cap", r"\setminus")
 _INFIXES = (r"\over", r"\choose")
 _ENDS_TERM = frozenset({*_SEPARATORS, *_RELATIONS, *_SET_OPERATIONS, r"\in"})
-_STATES_NO_ORDER = frozenset({"or", r"\pm", r"\mp"})
+_STATES_NO_ORDER = frozenset({"or", r"\pm", r"\mp", r"\{"})
 _MAY_BE_ABOUT = re.compile(r"(?:\A|=|\\text\{)\s*+~[\s}]*+-?[0-9.]|~=")  # a tilde is a space only to TeX
 _MAY_BE_TIME = re.compile(r"[0-9:]*[0-9]-[0-9:]+|(?:[0-9]+:)*0[0-9][0-9:]*")
 _EMPTY_SET = Collection((), braced=True)
@@ -77,8 +77,9 @@ class _Parser:
         listed = statements.listing(items, separators)
         if self._cursor.rules.ordered and isinstance(listed, Collection):
             texts = {token.text for token in self._cursor.tokens[start : self._cursor.at]}
-            is_set = texts & _STATES_NO_ORDER or (r"\{" in texts and not separators)  # a list of sets has an order
-            return replace(listed, braced=True) if is_set else listed
+            if separators and self._cursor.rules.both_readings:
+                texts.discard(r"\{")  # a list of sets has an order
+            return replace(listed, braced=True) if texts & _STATES_NO_ORDER else listed
         return listed
 
     def _items(self) -> tuple[list[Answer], set[str]]:

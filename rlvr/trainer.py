@@ -55,7 +55,7 @@ def take_step(runtime: Runtime, session: Session, step: int) -> tuple[Batch, Upd
         **batch_metrics(batch.groups, mixed, config.train),
         **policy_metrics(batch.groups, update, batch.seconds["sample"], plan.dtype),
     }
-    session.record(metrics, rollout_records(step, batch.groups, advantages))
+    session.record(metrics, rollout_records(step, batch.groups, advantages))  # which also saves and evaluates, if due
     return batch, update
 
 

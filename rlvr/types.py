@@ -11,6 +11,17 @@ OBJECT = "object:"
 Record = Mapping[str, Any]  # a line of a log
 Advantage = tuple[float, ...]  # of a rollout: one for all its tokens, or one for each turn
 Callback = Callable[[dict[str, Any]], object]
+REASONING_NAMES = ("think", "thinking", "thought", "reasoning", "scratchpad", "seed:think")
+# How models open and close a block of reasoning.
+REASONING_MARKS = (
+    *((f"<{name}>", f"</{name}>") for name in REASONING_NAMES),
+    ("[THINK]", "[/THINK]"),
+    ("◁think▷", "◁/think▷"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel|>analysis", "<|channel|>final"),
+    ("<|channel>thought", "<channel|>"),
+)
 
 
 @dataclass(frozen=True)

@@ -90,10 +90,8 @@ def test_training_and_evaluation_read_and_score_alike(train, tmp_path, monkeypat
     open_model(str(folder)).export(tmp_path / "parrot", dict(parrot.named_parameters()))
     for name in "ab":
         (tmp_path / f"{name}.csv").write_text(f"problem,answer\n{name},7\n")
-    seen, sample = [], Engine.sample
-    monkeypatch.setattr(
-        Engine, "sample", lambda self, prompts, *rest: seen.append(prompts) or sample(self, prompts, *rest)
-    )
+    seen, add = [], Engine.add
+    monkeypatch.setattr(Engine, "add", lambda self, prompt, keys: seen.append([prompt]) or add(self, prompt, keys))
 
     run = train(
         "model.name=parrot", "data.path=a.csv", "data.dev_path=b.csv", "rollout.max_new_tokens=1", "train.steps=1"

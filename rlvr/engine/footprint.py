@@ -137,7 +137,7 @@ class TransformersFootprint(Footprint):
         return sum(parameter.numel() for parameter in self.spec.skeleton.parameters())
 
     @cached_property
-    def weights(self) -> int:  # type: ignore[override]
+    def weights(self) -> int:
         quantised = sum(map(math.prod, linear_modules(self.spec.skeleton).values())) if self.spec.quantize else 0
         return int((self.parameters - quantised + (self.adapter or 0)) * self.dtype.itemsize + quantised * NF4)
 
@@ -182,7 +182,7 @@ class TransformersFootprint(Footprint):
 
 
 def footprint_of(folder: ModelFolder, device: torch.device, dtype: torch.dtype, **training: Any) -> Footprint:
-    kind = NativeFootprint if isinstance(folder.spec, DecoderSpec) else TransformersFootprint
+    kind: type[Footprint] = NativeFootprint if isinstance(folder.spec, DecoderSpec) else TransformersFootprint
     return kind(folder.spec, device, dtype, adapter=folder.lora.size if folder.lora else None, **training)
 
 

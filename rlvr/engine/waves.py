@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rlvr.engine.cache import CacheShape, RowState
-from rlvr.engine.requests import Request, Requests
+from rlvr.engine.requests import Request, Requests, SharedPrompt
 from rlvr.engine.sampling import Sampler, Sampling
 from rlvr.models.transformers import Past, TransformersDecoder, select_rows
 from rlvr.types import Completion
@@ -65,7 +65,7 @@ class WaveEngine(Requests):
     def _next_wave(self) -> list[Request]:
         """The first requests that fit. For a model that padding would disturb, those of the first one's length."""
         wave: list[Request] = []
-        prompts, longest = set(), 0
+        prompts, longest = set[SharedPrompt](), 0
         for request in self._waiting:
             length = len(request.prompt.ids)
             if wave and not self._decoder.shortcuts.pads and length != longest:

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlvr.errors import UserError, excerpt, first_line
+from rlvr.types import REASONING_MARKS
 
 Message = Mapping[str, Any]
 
 # Some templates write today's date, and prompts would change overnight.
 _FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
 _QUESTION, _REPLY, _OBSERVATION = "\ue002", "\ue000", "\ue001"  # of private use, so no template has them
-REASONING_TAGS = {
+REASONING_TAGS = {  # those whose block can be closed empty, to switch thinking off
     "<think>": "</think>",
     "<thinking>": "</thinking>",
     "<seed:think>": "</seed:think>",
@@ -26,7 +27,7 @@ def final_tag(text: str) -> str:
 
 def open_reasoning(text: str) -> str | None:
     """The tag with which `text` has opened a reasoning block and not closed it. A mention in a sentence opens none."""
-    for opening, closing in REASONING_TAGS.items():
+    for opening, closing in REASONING_MARKS:
         before, found, after = text.rpartition(opening)
         if found and closing not in after and (not after.strip() or re.search(r"(\A|[\n>])[ \t]*\Z", before[-80:])):
             return opening

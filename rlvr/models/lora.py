@@ -113,7 +113,7 @@ def stored_lora(folder: Path, config: Mapping[str, Any], model: Any) -> Lora:
         if odd := [key for key in _VARIANTS if config.get(key)] or [key for key in shapes if not _KEY.fullmatch(key)]:
             raise ValueError(f"it is more than plain LoRA on linear layers ({odd[0]})")
         modules = {name: shape for name, shape in linear.items() if _key(name, "A") in shapes}
-        rank, due = config["r"], {}
+        rank, due = config["r"], dict[str, tuple[int, ...]]()
         for name, (outputs, inputs) in modules.items():
             due |= {_key(name, "A"): (rank, inputs), _key(name, "B"): (outputs, rank)}
         if unfit := sorted(due.items() ^ shapes.items()):

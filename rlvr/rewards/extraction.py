@@ -6,20 +6,12 @@ from collections.abc import Iterator
 from itertools import accumulate, islice
 from operator import indexOf
 
-MAX_ENCLOSING_GROUPS = 32
-_TAGS = ("think", "thinking", "thought", "reasoning", "scratchpad", "seed:think")
-# How models open and close a block of reasoning.
-REASONING_MARKS = (
-    *((f"<{name}>", f"</{name}>") for name in _TAGS),
-    ("[THINK]", "[/THINK]"),
-    ("◁think▷", "◁/think▷"),
-    ("<|begin_of_thought|>", "<|end_of_thought|>"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("<|channel|>analysis", "<|channel|>final"),
-    ("<|channel>thought", "<channel|>"),
-)
+from rlvr.types import REASONING_MARKS, REASONING_NAMES
 
-_PADDED_TAG = re.compile(rf"(</?(?:{'|'.join(_TAGS)}))\s++(?:\w++=[^<>]{{0,80}}+)?>")  # <think > or <think mode="long">
+MAX_ENCLOSING_GROUPS = 32
+_PADDED_TAG = re.compile(
+    rf"(</?(?:{'|'.join(REASONING_NAMES)}))\s++(?:\w++=[^<>]{{0,80}}+)?>"
+)  # <think > or <think mode="long">
 _LAST_BOX = re.compile(r".*(\\boxed(?![A-Za-z]))\s*(\{)?", re.DOTALL)
 _STEP_OF_BYTE = bytes({ord("{"): 1, ord("}"): 255}.get(byte, 0) for byte in range(256))  # 255 is read as -1
 

@@ -298,7 +298,7 @@ class GRPOTrainer:
     def _score(self, rows: list[Row]) -> None:
         """During training, the run's own engine samples. At other times, this is `rlvr.evaluate`."""
         if self._flow is None:
-            own = {"run.dir": str(self.output.unused("rlvr-eval"))}
+            own = {"run.dir": str(self.output.unused("rlvr-eval")), "eval.split": "train"}  # trained on or not
             self._ranks.lead(lambda: evaluation.evaluate(*prepare("eval", self._arguments(rows, own))))
             return
         runtime, session = self._flow.runtime, self._flow.session

@@ -124,6 +124,8 @@ def test_a_signal_that_a_users_code_catches_abandons_the_step(overrides, tmp_pat
     assert tiny.saved_steps(tmp_path / "run") == [len(tiny.read_log("run", "metrics"))] == [1]
     if len(code) != 2 and "awaited" not in code[0]:
         assert len((tmp_path / "calls").read_text()) == 10  # it stops at once
+    else:
+        time.sleep(0.5)  # calls in flight would else be counted in the next test's folder
 
 
 @pytest.mark.parametrize("command", ["eval", "probe"])

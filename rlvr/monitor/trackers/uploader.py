@@ -34,6 +34,7 @@ def _open(name: str, job: Job, tell: Tell) -> Writer:
 
 def _upload(name: str, job: Job, inbox: SimpleQueue[dict[str, Any]], tell: Tell) -> None:
     writer, run, samples = _open(name, job, tell), RunFolder(job.path), list[list[Any]]()
+    with_text = job.with_text
 
     def write(rows: list[Row]) -> None:
         writer.write([row for row in rows if all(row.get(key, last + 1) > last for key, last in writer.held.items())])
@@ -52,7 +53,7 @@ def _upload(name: str, job: Job, inbox: SimpleQueue[dict[str, Any]], tell: Tell)
     earlier = _earlier_rows(run, job)
     while rows := list(islice(earlier, _ROWS_AT_ONCE)):
         write(rows)
-    if with_text := job.with_text:
+    if with_text:
         sampled = (step for step in range(1, job.done + 1) if is_sampled(step, job.steps))
         write_samples([row for step in sampled for row in sample_rows(read_steps(run, step, step))])
     while True:

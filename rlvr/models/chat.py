@@ -12,7 +12,7 @@ Message = Mapping[str, Any]
 # Some templates write today's date, and prompts would change overnight.
 _FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
 _QUESTION, _REPLY, _OBSERVATION = "\ue002", "\ue000", "\ue001"  # of private use, so no template has them
-REASONING_TAGS = {  # those whose block can be closed empty, to switch thinking off
+REASONING_TAGS = {  # a template that knows one of these is a reasoning model's
     "<think>": "</think>",
     "<thinking>": "</thinking>",
     "<seed:think>": "</seed:think>",
@@ -22,7 +22,7 @@ REASONING_TAGS = {  # those whose block can be closed empty, to switch thinking 
 
 def final_tag(text: str) -> str:
     """The reasoning tag that `text` ends with, if any."""
-    return next((tag for tag in REASONING_TAGS if text.rstrip().endswith(tag)), "")
+    return next((tag for tag, _ in REASONING_MARKS if text.rstrip().endswith(tag)), "")
 
 
 def open_reasoning(text: str) -> str | None:
@@ -44,8 +44,9 @@ class ChatTemplate:
         if thinking:
             return text
         # Some templates open a block whatever they are told. Others leave that to a model that always does.
-        for opening, closing in REASONING_TAGS.items():
-            if closing in self._tokenizer.get_chat_template() or final_tag(text) == opening:
+        template = self._tokenizer.get_chat_template()
+        for opening, closing in REASONING_MARKS:
+            if (opening in REASONING_TAGS and closing in template) or final_tag(text) == opening:
                 opened = text if final_tag(text) else f"{text}{opening}\n"
                 return text if text.rstrip().endswith(closing) else f"{opened}\n{closing}\n\n"
         return text

@@ -51,6 +51,7 @@ def test_naming_the_start_gives_the_same_run(train):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_a_kill_in_or_after_the_warm_up_resumes_to_the_unbroken_run(train, tmp_path):
     from tests import killable
 

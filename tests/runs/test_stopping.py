@@ -42,6 +42,7 @@ def command(overrides, tmp_path):
     return lambda name: [*overrides, *changes, reward, f"data.dev_path={dev}", "eval.every=2", f"run.dir={name}"]
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_of_20_moments_resumes_to_the_unbroken_run(command, tmp_path):
     """With dynamic sampling, a curriculum and a KL term. Also trap 23.
 

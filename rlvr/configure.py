@@ -11,7 +11,7 @@ from typing import Any
 
 from rlvr import lab
 from rlvr.config import Config, flatten
-from rlvr.config.inputs import PLACEHOLDER, DataConfig, ModelConfig
+from rlvr.config.inputs import LORA_RATE_FACTOR, PLACEHOLDER, DataConfig, ModelConfig
 from rlvr.config.outputs import RunConfig
 from rlvr.config.presets import packaged_rates, with_presets
 from rlvr.config.rewards import JudgeConfig
@@ -28,7 +28,6 @@ from rlvr.types import OBJECT
 
 MAX_TEMPLATE_BYTES = 2**20
 _CAP = "rollout.max_new_tokens"
-LORA_RATE_FACTOR = 30  # an adapter needs a far higher rate than the weights that it stands in for
 
 
 def configure(
@@ -55,20 +54,18 @@ def configure(
     if run and config.resume != "auto":
         merged = {**usual, **stored, **(_evaluating(run, usual, changed) if config.eval.run else {}), **changed}
     else:
+        source = _records_of(config.model, named, models or {})
         # The same command means the same run, though the checkpoint that gave it its prompt may be gone by now.
-        taught = (stored if manifest.get("ancestors") else {}) if run else _taught(config.model.name, models or {})
+        taught = (stored if manifest.get("ancestors") else {}) if run else _taught(source, models or {})
         merged = given | {key: taught[key] for key in _inheritable(changed, named) & taught.keys()}
         if absolute(config.model.name) == stored.get("model.name"):  # gone, it would be taken for a hub id
             merged["model.name"] = stored["model.name"]
-    if (
-        "optim.lr" not in named
-        and not (run and config.resume != "auto")
-        and config.optim.lr in packaged_rates(command, named)
-    ):
-        loaded = (models or {}).get(config.model.name)
-        stored_adapter = Path(config.model.name, "adapter_config.json").is_file()
-        adapted = config.lora.rank or stored_adapter or getattr(loaded, "has_adapter", False)
-        merged["optim.lr"] = float(f"{config.optim.lr * LORA_RATE_FACTOR:g}") if adapted else config.optim.lr
+        if "optim.lr" not in named and config.optim.lr in packaged_rates(command, named):
+            is_adapter = getattr(
+                (models or {}).get(source), "has_adapter", Path(source, "adapter_config.json").is_file()
+            )
+            factor = LORA_RATE_FACTOR if config.lora.rank or is_adapter else 1
+            merged["optim.lr"] = float(f"{config.optim.lr * factor:g}")
     if run and "reading" not in manifest:
         unset = {
             key: former for key, former in FORMER_DEFAULTS.items() if key not in named and given[key] == usual[key]
@@ -103,6 +100,15 @@ def _evaluating(run: RunFolder, usual: Mapping[str, Any], changed: Collection[st
     if {"data.name", "data.path", "data.hub"} & {*changed}:  # other problems: the run's say nothing of them
         return own | {key: value for key, value in usual.items() if key.startswith(("data.", "eval.limit"))}
     return own
+
+
+def _records_of(model: ModelConfig, named: Collection[str], models: Mapping[str, Any]) -> str:
+    """The model's name, or for one that the user has named on the hub, a local folder with its history."""
+    if "model.name" not in named or model.name in (*models, *lab.MODELS) or Path(model.name).is_absolute():
+        return model.name
+    from rlvr.models.folder import hub_records
+
+    return str(hub_records(model.name, model.revision) or model.name)
 
 
 def _taught(name: str, models: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -84,7 +85,7 @@ class Ranks:
         found: list[Any] = [None] * self.size
         sent = None if self.main else tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), own)
         with _peers_alive():
-            dist.gather_object(sent, found if self.main else None)
+            dist.gather_object(sent, found if self.main else None, group=_on_the_host(dist.group.WORLD))
         return found[1:] if self.main else []
 
     def sum_(self, tensors: Sequence[Tensor]) -> None:
@@ -97,6 +98,12 @@ class Ranks:
                 dist.all_reduce(wide)
                 if wide is not tensor:
                     tensor.copy_(wide)
+
+
+@cache
+def _on_the_host(world: Any) -> Any:
+    """NCCL would gather objects on the main rank's GPU, which has no room for them."""
+    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
 def launched_size() -> int:

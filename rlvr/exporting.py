@@ -40,10 +40,8 @@ def export(run: str, output: str, step: str | None, dtype: str) -> None:
         partial = Path(scratch, "model")
         save_weights(load_merged(model, getattr(torch, dtype)), partial)
         model.write_small_files(partial, getattr(torch, dtype))
-        history.write(partial)
         (partial / "README.md").write_text(_model_card(stored, history), encoding="utf-8")
-        for file in partial.glob("*.safetensors"):  # which safetensors makes private
-            file.chmod((partial / "README.md").stat().st_mode)
+        history.hand_on(partial)
         partial.replace(target)
     say(f"{checkpoint.name} is in {target}, in {dtype}")
 

@@ -58,7 +58,7 @@ class Plan:
     dtype: torch.dtype
     folder: ModelFolder  # the checkpoint, when a run resumes from one
     history: History  # of that folder
-    reference: ModelFolder | None  # the starting model, under a KL term; an adapter is switched off instead
+    reference: ModelFolder | None  # the starting model, under a KL term
     reward: Composite
     advantage_function: AdvantageFunction
     loss_function: LossFunction
@@ -173,9 +173,10 @@ def _plan(
     load = partial(load_dataset, config.data, reward, objects.data, shown=config.prompt.names_in_braces)
     problems = load() if early else None
     folder, history = current_model(config, objects, run, resume)
-    folder, reference = with_lora(folder, config.lora, config.seed), None
-    if config.loss.kl and command != "sft" and not folder.lora:
+    reference = None
+    if config.loss.kl and command != "sft":
         reference = starting_model(config, objects, run, resume)[0] if resume else folder
+    folder = with_lora(folder, config.lora, config.seed)
     if problems is None or history.stages:
         problems = load(past_of(history.before(run_id), resume.stored if resume else None))
     data = training_prompts(config, problems, folder)
@@ -198,7 +199,8 @@ def _plan(
         evaluation = cache_shape(config, data.train, config.probe.problems, config.probe_samples)
     elif config.eval.every and data.dev:
         evaluation = cache_shape(config, data.dev, ranks.most(len(data.dev)), data.samples(config.eval.samples))
-    footprint = footprint_of(folder, device, dtype, optim=config.optim, has_reference=bool(reference), ranks=ranks.size)
+    copied = bool(reference and not folder.lora)
+    footprint = footprint_of(folder, device, dtype, optim=config.optim, has_reference=copied, ranks=ranks.size)
     before = resume.stored.latest("sizes") if resume else None
     sizes = choose_sizes(
         config.rollout, config.train, footprint, training, evaluation, before, partial(_smaller, folder, footprint)

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from rlvr.config import Config
+from rlvr.config.inputs import LORA_RATE_FACTOR
 from rlvr.config.schema import as_settings
 from rlvr.console import say
 from rlvr.data import preferences
@@ -46,7 +47,7 @@ class Recipe:
 
 def train_reward_model(run: RunFolder, config: Config, recipe: Recipe) -> dict[str, object]:
     """`config` is the run's. Returns the summary that it prints."""
-    lr = config.optim.lr if recipe.lr is None else recipe.lr
+    lr = config.optim.lr / (LORA_RATE_FACTOR if config.lora.rank else 1) if recipe.lr is None else recipe.lr
     if not 1 <= recipe.epochs <= 1000:
         raise impossible("--epochs", recipe.epochs, "from 1 to 1000")
     if not 0 <= lr <= 1:

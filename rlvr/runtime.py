@@ -84,9 +84,9 @@ class Runtime:
         return load_policy(folder, plan.device, plan.dtype, *kernels, plan.sizes.recompute, frozen)
 
     def _reference(self, policy: Policy) -> Policy | None:
-        if isinstance(policy, LoraPolicy) and self.plan.config.loss.kl and self.plan.command != "sft":
-            return replace(policy, off=True)
-        return self._load(self.plan.reference, frozen=True) if self.plan.reference else None
+        if not (start := self.plan.reference):
+            return None
+        return policy.as_reference(start.lora) if isinstance(policy, LoraPolicy) else self._load(start, frozen=True)
 
 
 @contextmanager
@@ -102,6 +102,8 @@ def open_runtime(plan: Plan) -> Iterator[Runtime]:
             stack.callback(lambda: remember(loaded, state.ledger.history(state.step)))
             _share_weights(loaded, runtime, stack)
         yield runtime
+        if loaded:
+            runtime.state.optimizer.finish()
 
 
 def _share_weights(loaded: LoadedModel, runtime: Runtime, stack: ExitStack) -> None:

@@ -61,3 +61,13 @@ class ReturnsDone(Echo):
 class FailsInALibrary(Echo):
     def step(self, action):
         return self.draw.choice([])
+
+
+class Floods(Echo):
+    def step(self, action):
+        return "a" * 2**20
+
+
+class JustOver(Echo):
+    def step(self, action):
+        return "a" * 250_001, 0.5

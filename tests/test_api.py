@@ -250,14 +250,15 @@ def test_a_script_trains_twice_under_torchrun(call, model_folder):
     Path("script.py").write_text(f"""
 import rlvr
 from transformers import AutoModelForCausalLM, AutoTokenizer
-for name in ("first", "second"):
+for name, dtype in (("first", "auto"), ("second", "auto"), ("coarse", "bfloat16")):
     model, tokenizer = (kind.from_pretrained({str(model_folder)!r}) for kind in (AutoModelForCausalLM, AutoTokenizer))
     run = rlvr.train(
         model=model, tokenizer=tokenizer, data={ROWS}, rewards=lambda response, task: response[:1].isdigit(),
         callbacks=[lambda metrics: metrics["step"] == 2],
-        settings={{**{SETTINGS}, "train.prompts_per_step": 2, "run.dir": name}},
+        settings={{**{SETTINGS}, "train.prompts_per_step": 2, "run.dir": name, "model.dtype": dtype}},
     )
-    assert model.lm_head.weight.equal(AutoModelForCausalLM.from_pretrained(run.last).lm_head.weight)
+    saved = AutoModelForCausalLM.from_pretrained(run.last).state_dict()
+    assert all(weight.equal(saved[key]) for key, weight in model.state_dict().items())
 """)
     launch = [
         sys.executable,
@@ -351,3 +352,23 @@ def test_a_sample_that_no_reward_applies_to_is_no_part_of_the_baseline(call):
     assert [record["advantage"] for record in records] == pytest.approx([0, 0, 5 / 6, *[-1 / 6] * 5])
     assert (run.metrics[0]["reward_mean"], records[0]["reason"]) == (1 / 6, "not_applicable")
     assert main(["audit", str(run.path)]) == 0
+
+
+@pytest.mark.parametrize("library", ["rlvr", "rlvr.trl"])
+def test_a_reward_that_asks_is_told_that_the_template_opened_the_reasoning(tmp_path, library):
+    from tests.trl.scripts import CHAT, make_trainer
+
+    folder, told = tiny.write_model(tmp_path / "chat"), []
+    tiny.write_tokenizer(folder, chat_template=CHAT.replace("a {% endif", "a <think>{% endif"))
+
+    def reward(completions, in_reasoning=False, **_):
+        told.append(in_reasoning)
+        return [0.0] * len(completions)
+
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in "12"]
+    if library == "rlvr":
+        settings = {"train.steps": 1, "rollout.max_new_tokens": 2, "wandb.mode": "disabled"}
+        rlvr.train(model=folder, data=rows, rewards=reward, settings=settings | {"prompt.template": "{problem}"})
+    else:
+        make_trainer(folder, rewards=reward, rows=rows, max_steps=1).train()
+    assert told == [[True] * 8]

@@ -98,9 +98,9 @@ def test_two_processes_stop_together_and_resume_exactly(train, overrides, change
 
 def test_each_rank_holds_half_of_the_optimiser_and_one_rank_takes_their_run_up(train, overrides, changes, tmp_path):
     spy = "reward.function=tests.test_distributed.reports_the_share"
-    assert two_ranks([*overrides, *changes, spy, "train.steps=4", "run.dir=two"]) == [0, 0]
+    assert two_ranks([*overrides, *changes, spy, "train.steps=3", "run.dir=two"]) == [0, 0]
     shares = [int((tmp_path / f"share-{rank}").read_text()) for rank in (0, 1)]
-    assert sum(shares) == sum(map(torch.numel, tiny.load(tmp_path / "two/step-000004").parameters()))
+    assert sum(shares) == sum(map(torch.numel, tiny.load(tmp_path / "two/step-000003").parameters()))
     assert shares[0] == pytest.approx(shares[1], rel=0.1)
     assert_same_to_rounding(train(*changes, spy, "resume=auto", name="two"), train(*changes, spy))
 

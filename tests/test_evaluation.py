@@ -156,3 +156,17 @@ def test_a_run_is_not_scored_once_its_files_have_changed(train, evaluate, tmp_pa
     assert evaluate(f"eval.run={run}", base=[])["problems"] == 3
     shutil.copytree(other / "step-000004", run / "step-000004", dirs_exist_ok=True)
     assert "another run's" in evaluate(f"eval.run={run}", base=[], status=1)
+
+
+@pytest.mark.parametrize("by", ["a.b.c", "A.kind"])
+def test_dots_in_eval_by_reach_nested_values(evaluate, by):
+    rows = [{"problem": f"{n} + 1", "answer": n, "a": {"b": {"c": n % 2}, "kind": n % 2}} for n in range(4)]
+    Path("a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert set(evaluate("data.path=a.jsonl", f"eval.by={by}")["by"]) == {"0", "1"}
+
+
+@pytest.mark.parametrize("change", ["data.on_bad_row=drop", "data.shuffle=false"])
+def test_an_edited_file_is_refused_whatever_else_is_set_for_the_data(train, evaluate, tmp_path, change):
+    run = train(f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 3, start=50)}", "train.steps=1")
+    tiny.write_problems(tmp_path / "dev.jsonl", 3, start=60)
+    assert "dev" in evaluate(f"eval.run={run}", change, base=[], status=1)

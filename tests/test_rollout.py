@@ -105,6 +105,8 @@ def test_an_action_cannot_pose_as_an_observation_in_the_transcript():
         ("ScoresNaN", "when it was scored. Make it return a finite number"),
         ("ReturnsDone", "None as the observation to end"),
         ("FailsInALibrary", "at environments.py:"),
+        ("Floods", "250,000"),
+        ("JustOver", "250,000"),
         ("Missing", "cannot be imported"),
         ("random.Random", "has no method step"),
     ],

@@ -92,3 +92,20 @@ def test_running_out_of_memory_while_sampling_saves_the_run(refusal, monkeypatch
     )
     assert "ran out of memory" in refusal("run.dir=run")
     assert tiny.saved_steps(tmp_path / "run") == [2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "limit"),
+    [
+        (["rollout.group_size=4097"], "4,096"),
+        (["train.prompts_per_step=65537"], "65,536"),
+        (["rollout.group_size=4096", "train.prompts_per_step=65536"], "524,288"),
+    ],
+)
+def test_a_step_past_the_limits_is_refused(refusal, changes, limit):
+    assert limit.replace(",", "") in refusal(*changes).replace(",", "")
+
+
+def test_the_books_recipe_takes_its_problems_in_file_order(train):
+    origins = [each["origin"] for each in tiny.read_log(train("experiment=book"), "rollouts")[::8]]
+    assert [int(origin.split()[-1]) for origin in origins] == [1, 2, 3, 4]

@@ -174,8 +174,9 @@ class _Audit:
         faults = {step: fault for step in steps if (fault := checkpoints.fault(step))}
         yield from (f"{checkpoints.path(step).name}: {fault}" for step, fault in faults.items())
         if last not in faults:
-            model = load_merged(self._folder, torch.float32)
-            yield from (f"{name} is not finite" for name, each in model.named_parameters() if not each.isfinite().all())
+            lora = self._folder.lora
+            weights = lora.weights().items() if lora else load_merged(self._folder, torch.float32).named_parameters()
+            yield from (f"{name} is not finite" for name, each in weights if not each.isfinite().all())
             moments = tree_leaves(checkpoints.read_optimizer(last))
             if not all(moment.isfinite().all() for moment in moments if isinstance(moment, torch.Tensor)):
                 yield "the optimiser's state is not finite"

@@ -36,7 +36,7 @@ def compose_jobs(
     own = _own_configs(config_dir, config_name)
     base = ("command=sft",) if command == "sft" else ()
     composed = [
-        (_compose([*base, *job], own, config_name, multirun), set(map(key_of, job)))
+        (_compose([*base, *job], own, config_name, multirun), {*map(key_of, job), *_own_rate(job, own, config_name)})
         for job in expand_jobs(overrides, multirun)
     ]
     jobs = [configure(command, settings, named) for settings, named in composed]
@@ -51,6 +51,13 @@ def compose_jobs(
         else config
         for index, (config, (settings, named)) in enumerate(zip(jobs, composed, strict=True))
     ]
+
+
+def _own_rate(overrides: Sequence[str], own: Path | None, name: str | None) -> set[str]:
+    """The key of the rate, if a config of the user's sets it. It then stands, though it may equal a default."""
+    chosen = [name, *(override.lstrip("+").replace("=", "/") for override in overrides if key_of(override) in GROUPS)]
+    files = [own / f"{each.removesuffix('.yaml')}.yaml" for each in chosen if each] if own else []
+    return {"optim.lr" for file in files if file.is_file() and OmegaConf.select(OmegaConf.load(file), "optim.lr")}
 
 
 def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None:

@@ -12,6 +12,7 @@ from rlvr.config.values import Count, Flag, Many, Positive, Text
 from rlvr.errors import UserError
 
 PLACEHOLDER = "{problem}"
+LORA_RATE_FACTOR = 30  # an adapter needs a far higher rate than the weights that it stands in for
 # Braces after a command, ^ or _ are LaTeX's, and are matched so as to be passed over.
 _BRACES = re.compile(r"(?:\\[A-Za-z]+\*?(?:\[[^][]*\])?|[\\^_])(?:\{(?!problem\})[^{}]*\})+|\{(?P<name>[^{}]+)\}")
 _ESCAPE = re.compile(

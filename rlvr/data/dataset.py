@@ -52,6 +52,7 @@ class Dataset(Generic[T]):
     sealed: frozenset[str] = frozenset()  # identities only, so nothing downstream can sample a sealed problem
     answer_field: str | None = None  # a template must not use it
     seal: ProblemSet = field(default_factory=ProblemSet)  # finds the sealed problems, also inside longer texts
+    inherited: ProblemSet = field(default_factory=ProblemSet)  # those that the model's earlier runs sealed
     copies: int = 1  # of each development problem in its source
     merged: bool = False  # whether any had more than one
 
@@ -191,7 +192,7 @@ def _scorable(
     # A preset's faults are not the user's to fix.
     drops = not _own(config) or config.on_bad_row == "drop" or past.lenient
     sealed = frozenset(splits.origins)
-    data = Dataset(train, dev, dropped, splits.sources, drops, sealed, config.answer_field, splits.seal)
+    data = Dataset(train, dev, dropped, splits.sources, drops, sealed, config.answer_field, splits.seal, past.sealed)
     screened: Dataset[Problem] = data.screened(lambda item: item)
     problems, copies = distinct(screened.dev, shown, whole_rows=not boxed)
     return replace(screened, dev=problems, copies=copies, merged=len(problems) < len(screened.dev))

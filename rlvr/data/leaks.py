@@ -30,8 +30,9 @@ def check_prompt(prompt: PromptConfig, data: Dataset[Problem]) -> None:
     evaluated = {identity(each.text): each.origin for each in data.dev} if prompt.examples else {}
     for example in prompt.examples:
         key = identity(example.problem)
-        if key in data.sealed or key in evaluated:
-            what = "sealed" if key in data.sealed else f"also evaluated on ({evaluated[key]})"
+        sealed = key in data.sealed or (data.seal | data.inherited).find_text(example.problem)
+        if sealed or key in evaluated:
+            what = "sealed" if sealed else f"also evaluated on ({evaluated[key]})"
             raise UserError(
                 f"The problem {excerpt(example.problem)} of prompt.examples is {what}, and every prompt would show "
                 "its answer. Choose another example."

@@ -60,10 +60,10 @@ class ProblemSet:
         return ProblemSet({**other.origins, **self.origins})
 
     def find(self, problem: Problem) -> str | None:
-        """Where it occurs in this set. Every user turn counts, since an earlier one may be a worked example."""
+        """Where it occurs in this set. Earlier turns count too, since one may be a worked example."""
         if not self.origins:
             return None
-        texts = [problem.text, *(content for role, content in problem.messages if role == "user")]
+        texts = [problem.text, *(content for role, content in problem.messages if role != "assistant")]
         return next(filter(None, map(self.find_text, texts)), None)
 
     def find_text(self, text: str) -> str | None:

@@ -42,7 +42,7 @@ class Backend:
     def __init__(
         self, spec: DecoderSpec | TransformersSpec, device: torch.device, dtype: torch.dtype, config: RolloutConfig
     ) -> None:
-        native, self._kernels = isinstance(spec, DecoderSpec), Kernels()
+        native, self._kernels = not isinstance(spec, TransformersSpec), Kernels()
         if isinstance(spec, DecoderSpec) and config.kernels == "auto":
             self._kernels = _fastest_kernels(spec, device, dtype)
         # Made once: torch deals out only 32 streams, so a later one could be the one that training's graphs use.

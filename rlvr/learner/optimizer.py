@@ -66,6 +66,11 @@ class Optimizer:
         if self._ranks.size > 1:  # each rank updates its share, and sends the others the new parameters
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
+            if len({parameter.dtype for parameter in parameters.values()}) > 1:
+                raise UserError(
+                    "This model keeps some weights in float32, and weights of two types cannot be shared out over "
+                    "processes. Set lora.rank=16 or model.dtype=float32, or use one process."
+                )
             self._stepper: Any = ZeroRedundancyOptimizer(list(parameters.values()), make, lr=config.lr)
         else:
             self._stepper = make(parameters.values())
@@ -147,6 +152,17 @@ class Optimizer:
             for their_masters, their_state in self._ranks.collect(own):
                 masters, state = masters | their_masters, state | their_state
         return masters, {name: state[name] for name in (*masters, LOSS_SCALE) if name in state}
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Every rank calls this after its last step, and then holds all the masters, in place of the gradients."""
+        if self._ranks.size > 1 and self.has_masters:
+            self.clear_gradients()
+            buffers = dict(zip(self._parameters.values(), self.gradients, strict=True))
+            for parameter, master in self._own.masters.items():
+                buffers[parameter].copy_(master)
+            self._ranks.sum_(self.gradients)
+            self._own.masters = dict[Tensor, Tensor](buffers.items())
 
     @staticmethod
     def _rescale(scaling: dict[str, float], finite: bool) -> None:

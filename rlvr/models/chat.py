@@ -29,7 +29,7 @@ def open_reasoning(text: str) -> str | None:
     """The tag with which `text` has opened a reasoning block and not closed it. A mention in a sentence opens none."""
     for opening, closing in REASONING_MARKS:
         before, found, after = text.rpartition(opening)
-        if found and closing not in after and (not after.strip() or re.search(r"(\A|[\n>])[ \t]*\Z", before[-80:])):
+        if found and closing not in after and (not after.strip() or re.search(r"(\A|[\n>:\]])[ \t]*\Z", before[-80:])):
             return opening
     return None
 

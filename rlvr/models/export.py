@@ -10,14 +10,16 @@ CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", 
 ADDED_STOPS = "added_eos_token_id"
 _KEPT = (
     *(CONFIG, GENERATION, "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.py", "spiece.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *("*processor_config.json", "spiece.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
 _LOCAL_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
 
 
 def read_small_files(folder: Path) -> dict[str, bytes]:
     """They are held in memory, since a checkpoint that a run resumed from is pruned later."""
-    paths = sorted({path for pattern in _KEPT for path in folder.glob(pattern) if path.is_file()})
+    own_code = any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
+    patterns = (*_KEPT, "*.py") if own_code else _KEPT  # any other script there is none of the model's
+    paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 

@@ -215,7 +215,7 @@ def _open_adapter(own: Base, options: ModelConfig) -> ModelFolder:
     files, tokenizer = {**base.files, **read_small_files(own.path), CONFIG: base.files[CONFIG]}, base.tokenizer
     if (own.path / TOKENIZER_CONFIG).is_file():
         tokenizer = _tokenizer(own.path, files, base.general.config, options.trust_remote_code)
-    lora = stored_lora(own.path, config, base.general.skeleton)
+    lora = stored_lora(own.path, config, base.general.skeleton, base_checked=bool(record))
     return replace(base, name=own.name, path=own.path, commit=own.commit, files=files, tokenizer=tokenizer, lora=lora)
 
 
@@ -240,6 +240,14 @@ def content_sha256(folder: Path) -> str:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+def hub_records(name: str, revision: str | None) -> Path | None:
+    """A folder with what a model on the hub says of its making, if the hub supplies it."""
+    try:
+        return _download(name, revision, ["history.json", ADAPTER_CONFIG])
+    except UserError:  # opening the model will say what is wrong
+        return None
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

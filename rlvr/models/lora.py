@@ -26,6 +26,7 @@ from rlvr.kernels.reference.linear import Prepare, project, unchanged
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "layer_replication")
 
 
@@ -91,8 +92,18 @@ def new_lora(config: LoraConfig, model: Any, seed: int) -> Lora:
     """`model` is a transformers model, with or without weights. As in PEFT, a target is the end of a module's name."""
     linear = linear_modules(model)
 
+    language = set(model.get_decoder().modules())  # and so no vision tower
+
+    def usual(name: str) -> bool:
+        """A state-space layer's kernel reads its output matrix directly, and PEFT refuses an adapter there."""
+        parent, _, last = name.rpartition(".")
+        fused = last == "out_proj" and hasattr(model.get_submodule(parent), "conv1d")
+        return model.get_submodule(name) in language and not fused
+
     def named_by(target: str) -> list[str]:
-        return [name for name in linear if target == "all-linear" or f".{name}".endswith(f".{target}")]
+        return [
+            name for name in linear if (usual(name) if target == "all-linear" else f".{name}".endswith(f".{target}"))
+        ]
 
     targets = config.targets or ("all-linear",)
     if unmatched := [target for target in targets if not named_by(target)]:
@@ -105,13 +116,15 @@ def new_lora(config: LoraConfig, model: Any, seed: int) -> Lora:
     return Lora(config.rank or 0, config.alpha, modules, _is_transposed(model), seed=seed)
 
 
-def stored_lora(folder: Path, config: Mapping[str, Any], model: Any) -> Lora:
-    """`config` is the folder's own."""
+def stored_lora(folder: Path, config: Mapping[str, Any], model: Any, base_checked: bool) -> Lora:
+    """`config` is the folder's own. `base_checked` says that the base is known to be the one that it was made on."""
     linear = linear_modules(model)
     try:
         shapes = {key: tuple(weight.shape) for key, weight in load_file(folder / ADAPTER_WEIGHTS).items()}
         if odd := [key for key in _VARIANTS if config.get(key)] or [key for key in shapes if not _KEY.fullmatch(key)]:
             raise ValueError(f"it is more than plain LoRA on linear layers ({odd[0]})")
+        if not base_checked and str(start := config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+            raise ValueError(f"its start, {start}, changed the weights of its base")
         modules = {name: shape for name, shape in linear.items() if _key(name, "A") in shapes}
         rank, due = config["r"], dict[str, tuple[int, ...]]()
         for name, (outputs, inputs) in modules.items():
@@ -162,18 +175,23 @@ class Adapter:
             views |= {_key(name, "A"): part for name, part in zip(names, stack, strict=True)}
         return views
 
-    def read(self, weights: Mapping[str, Tensor]) -> None:
-        stored = self.lora.weights()
+    def read(self, weights: Mapping[str, Tensor], source: Lora | None = None) -> None:
+        stored = (source or self.lora).weights()
         for key, view in self.in_peft(weights).items():
             view.copy_(stored[key])
 
     @contextmanager
-    def off(self) -> Iterator[None]:
-        self.enabled = False
+    def replaced(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """By other weights, or with none switched off."""
+        own, self.enabled = {name: self.parameters[name].data for name in weights}, bool(weights)
         try:
+            for name in own:
+                self.parameters[name].data = weights[name]
             yield
         finally:
             self.enabled = True
+            for name in own:
+                self.parameters[name].data = own[name]
 
 
 @dataclass(frozen=True)
@@ -200,8 +218,18 @@ def linear_modules(model: Any) -> dict[str, tuple[int, int]]:
     return {
         name: (module.nf, module.nx) if isinstance(module, Conv1D) else (module.out_features, module.in_features)
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and _is_a_product(module)
     }
+
+
+def _is_a_product(module: nn.Module) -> bool:
+    """Some routers of experts are linear layers by class, and return more than their product."""
+    if type(module) in (nn.Linear, Conv1D) or not isinstance(module, nn.Linear):
+        return True
+    try:
+        return isinstance(module(module.weight.new_zeros(1, module.in_features)), Tensor)
+    except (RuntimeError, TypeError):
+        return False
 
 
 def _is_transposed(model: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -20,7 +20,7 @@ from rlvr.kernels.reference.nucleus import over_nucleus
 from rlvr.models.batch import PackedBatch, completion_cost
 from rlvr.models.decoder import Decoder, Linear
 from rlvr.models.folder import ModelFolder
-from rlvr.models.lora import Adapter, linear_modules
+from rlvr.models.lora import Adapter, Lora, linear_modules
 from rlvr.models.policy import Groups, Weights
 from rlvr.models.spec import DecoderSpec
 from rlvr.models.transformers import TransformersDecoder, load_model, save_weights, select_rows
@@ -144,7 +144,7 @@ class LoraPolicy:
 
     base: NativePolicy | TransformersPolicy
     adapter: Adapter
-    off: bool = False  # this is the KL term's reference, which costs no second model
+    instead: Weights | None = None  # of the adapter's own, if this is a KL term's reference
 
     @property
     def decoder(self) -> Decoder | TransformersDecoder:
@@ -157,8 +157,15 @@ class LoraPolicy:
         return self.adapter.parameters
 
     def logprobs(self, groups: Groups, temperature: float, top_p: float = 1.0) -> tuple[Tensor, Tensor]:
-        with self.adapter.off() if self.off else nullcontext():
+        with nullcontext() if self.instead is None else self.adapter.replaced(self.instead):
             return self.base.logprobs(groups, temperature, top_p)
+
+    def as_reference(self, start: Lora | None) -> "LoraPolicy":
+        """The starting model, at no cost of a second one: the adapter is off, or is the one that the run began with."""
+        weights = {name: torch.empty_like(own) for name, own in self.parameters().items()} if start else {}
+        if start:
+            self.adapter.read(weights, start)
+        return replace(self, instead=weights)
 
     def read(self, weights: Weights) -> None:
         self.adapter.read(weights)
@@ -190,6 +197,8 @@ def load_policy(
         parameter.requires_grad_(False)
     if not folder.lora:
         return base
+    if not frozen:
+        _ = folder.base.sha256  # of the bytes that were just read, whatever becomes of the folder
     base.attach(adapter := Adapter(folder.lora, device, dtype))
     adapter.read(adapter.parameters)
     return LoraPolicy(base, adapter)
@@ -197,7 +206,7 @@ def load_policy(
 
 def load_merged(folder: ModelFolder, dtype: torch.dtype) -> Any:
     """A plain transformers model on the CPU. An adapter is merged into the weights that it was trained on."""
-    model = load_model(folder.base.fetch(), folder.general, torch.device("cpu"), torch.float32)
+    model = load_model(folder.base.fetch(), folder.general, torch.device("cpu"), dtype)
     if folder.general.quantize:
         from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
@@ -207,7 +216,7 @@ def load_merged(folder: ModelFolder, dtype: torch.dtype) -> Any:
             rows.copy_(dequantize_4bit(*quantize_4bit(rows.contiguous(), quant_type=folder.general.quantize)))
     if folder.lora:
         folder.lora.merge_into(model, folder.lora.weights())
-    return model.to(dtype)
+    return model
 
 
 def _both(logprobs: Callable[[LogprobKernels], Tensor], kernels: LogprobKernels, top_p: float) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
 
+from rlvr.console import warn
 from rlvr.errors import UserError, first_line
 from rlvr.hardware import is_out_of_memory
 from rlvr.models.spec import TransformersSpec
@@ -43,6 +44,9 @@ def load_model(
         raise UserError(
             f"The weights in {path} cannot be used: {first_line(error)}. Download or save the model again."
         ) from error
+    for module in loaded[0].modules():  # bitsandbytes would repack for a CPU kernel that has no gradient
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     return loaded[0].eval()
 
 
@@ -130,7 +134,9 @@ class TransformersDecoder:
         draw = torch.Generator().manual_seed(0)
         ids = torch.randint(self.spec.vocab, (2, 9), generator=draw).to(self.device)
         plain = self.states(ids)[0].float()
-        limit = max(1e-4, 8 * torch.finfo(self.dtype).eps)
+        if self.dtype == torch.float16 and not plain.isfinite().all():
+            raise UserError("This model's activations overflow float16. Set model.dtype=float32.")
+        limit = 1e-4 if self.dtype == torch.float32 else 0.06  # some 8 times bfloat16's spacing
 
         def continued(padding: int, step: int) -> Past | None:
             """Six tokens are read and their rows rearranged, and the last three follow, `step` at a time."""
@@ -151,6 +157,7 @@ class TransformersDecoder:
                 return None
 
         if not (past := continued(padding=0, step=1)):
+            warn("This model's cache does not give its plain result, so each token reads the whole sequence again.")
             return Shortcuts()
         # Other kinds of state are overwritten in place, which a gradient cannot pass.
         kinds = {type(layer) for cache in past.values() for layer in getattr(cache, "layers", [None])}

@@ -89,6 +89,7 @@ class TrlReward(FunctionReward):
     def __init__(self, code: UserFunction) -> None:
         super().__init__(code)
         self._function = by_keyword(code.name, code.function)
+        self._asks_reasoning = "in_reasoning" in parameters_of(code.function)  # as `boxed_reward` does
         self._metrics: dict[str, list[float]] = {}
 
     def jobs(self, cases: Sequence[Case], state: TrainerState) -> list[Job]:
@@ -103,6 +104,8 @@ class TrlReward(FunctionReward):
             "log_metric": lambda name, value: self._metrics.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: None,  # for TRL's table of completions, which we do not have
         }
+        if self._asks_reasoning and any(opened := [case.problem.in_reasoning for case in cases]):
+            keywords["in_reasoning"] = opened
         given = {name: value for name, value in keywords.items() if name not in ("prompt", "completion")}
         return [(self._round(cases), partial(self._function, **given))] if cases else []
 

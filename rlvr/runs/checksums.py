@@ -13,9 +13,10 @@ from rlvr.runs.shapes import CheckpointRecord, misshapen
 RECORD = "checkpoint.json"
 
 
-def write_record(folder: Path, record: Mapping[str, Any]) -> None:
-    """Comes last, since it covers all the other files."""
-    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+def write_record(folder: Path, record: Mapping[str, Any], patterns: Collection[str] = ("*",)) -> None:
+    """Comes last, since it covers the other files."""
+    paths = (path for pattern in patterns for path in folder.rglob(pattern) if path.is_file())
+    names = sorted(path.relative_to(folder).as_posix() for path in paths)
     content = {**record, "files": _checksums(folder, names)}
     (folder / RECORD).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     follow_umask(folder, folder / RECORD)

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from rlvr.errors import ResumableError, UserError
 from rlvr.types import Record
 
-WINDOW, MOST_FAULTS = 10, 4  # of the latest updates, so many may go wrong
+MOST_FAULTS = {10: 4, 100: 20}  # of that many of the latest updates, so many may go wrong
 _LOWER = "Start a new run with a lower optim.lr, or with model.dtype=float32."
 
 
@@ -18,15 +19,16 @@ class Health:
     def __init__(self, earlier: Iterable[Record], gap_corrected: bool) -> None:
         """`earlier` are the metrics of the latest steps. Importance weights correct for a gap in log-probabilities."""
         keys = ["update_skipped", *([] if gap_corrected else ["logprob_gap_alarm"])]
-        self._faults: dict[str, deque[bool]] = {key: deque(maxlen=WINDOW) for key in keys}
+        self._faults: dict[str, deque[bool]] = {key: deque(maxlen=max(MOST_FAULTS)) for key in keys}
         for metrics in earlier:
             self._note(metrics)
 
     def check(self, metrics: Record, last: bool) -> None:
         """A run that is too short to fill the window fails at its `last` step, if none of its updates was sound."""
         self._note(metrics)
-        for key, faults in self._faults.items():
-            if (metrics.get(key) and sum(faults) > MOST_FAULTS) or (last and faults and all(faults)):
+        for (key, recalled), (window, most) in product(self._faults.items(), MOST_FAULTS.items()):
+            faults = list(recalled)[-window:]
+            if (metrics.get(key) and sum(faults) > most) or (last and faults and all(faults)):
                 count = f"{sum(faults)} of the last {len(faults)} updates"
                 if key == "update_skipped":
                     raise UserError(f"The gradient was not finite in {count}, so the model is not learning. {_LOWER}")

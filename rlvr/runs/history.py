@@ -15,9 +15,9 @@ from rlvr.config.inputs import ModelConfig
 from rlvr.console import warn
 from rlvr.data.overlap import ProblemSet, Wrapper
 from rlvr.errors import UserError
-from rlvr.models.folder import ModelFolder, open_model
+from rlvr.models.folder import ModelFolder, hub_records, open_model
 from rlvr.models.loaded import LoadedModel
-from rlvr.runs.checksums import RECORD, altered_file, read_record
+from rlvr.runs.checksums import RECORD, altered_file, follow_umask, read_record, write_record
 from rlvr.runs.folder import ROLLOUTS, RunFolder
 from rlvr.runs.settings import recorded_settings, relocated
 from rlvr.runs.shapes import RolloutLine
@@ -59,6 +59,13 @@ class History:
     def write(self, folder: Path) -> None:
         content = {"stages": [stage.model_dump() for stage in self.stages]}
         (folder / HISTORY).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    def hand_on(self, folder: Path) -> None:
+        """For a model that leaves its run. Only its weights and history are checked later; the rest may be edited."""
+        self.write(folder)
+        for stage in self.stages[-1:]:
+            write_record(folder, {"step": stage.step, "run_id": stage.run_id}, ("*.safetensors", HISTORY))
+        follow_umask(folder, folder / HISTORY)
 
 
 class Ledger:
@@ -130,8 +137,11 @@ def loaded_history(loaded: LoadedModel) -> History:
     """What a run has left on the model, or else the history of the folder that it was loaded from."""
     if history := getattr(loaded.model, _REMEMBERED, None):
         return history
-    if not (loaded.model.name_or_path and (source := Path(loaded.model.name_or_path)).is_dir()):
+    if not (name := loaded.model.name_or_path):
         return History()
+    if not (source := Path(name)).is_dir():
+        records = hub_records(name, getattr(loaded.model.config, "_commit_hash", None))
+        return read_history(records) if records else History()
     verify(source)
     return _history_or_warning(source)
 

@@ -68,7 +68,9 @@ class Recorder:
     def prune(self, state: RunState) -> None:
         """Only while the present weights are on the disk, since an older checkpoint may yet be resumed from."""
         if self._saved == state.step:
-            self._lead(lambda: self._checkpoints.prune(self._keep, {best_step(self._evals), *self._finished}))
+            ends = {*self._finished, state.step}  # each finished run has announced its last model and its best
+            best = {best_step([each for each in self._evals if each["step"] <= end]) for end in ends}
+            self._lead(lambda: self._checkpoints.prune(self._keep, best | self._finished))
 
     def _amend(self, **entries: Any) -> None:
         self._manifest = {**self._manifest, **entries}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from rlvr.config import Config, flatten
@@ -22,7 +23,8 @@ _SCORING = ("reward.", "env.name", "code.", "gym.")
 def has_own_data(stored: StoredRun, config: Config) -> bool:
     """Data that a script passes in has the same name, whichever it is."""
     names = config.data.path or "", config.data.dev_path or ""
-    return config.data == stored.config.data and not any(name.startswith(OBJECT) for name in names)
+    sources = attrgetter("name", "path", "hub", "dev_path")
+    return sources(config.data) == sources(stored.config.data) and not any(name.startswith(OBJECT) for name in names)
 
 
 def check_unchanged(

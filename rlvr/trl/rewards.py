@@ -13,7 +13,7 @@ import torch
 from rlvr.distributed import Ranks
 from rlvr.errors import UserError
 from rlvr.types import Verdict
-from rlvr.user_code import by_keyword, name_of
+from rlvr.user_code import by_keyword, name_of, parameters_of
 
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
 
@@ -70,9 +70,11 @@ class Rewards:
 
     def _adapted(self, place: int) -> Callable[..., Any]:
         function = self._functions[place]
-        call = by_keyword(self.names[place], function)
+        call, asks_reasoning = by_keyword(self.names[place], function), "in_reasoning" in parameters_of(function)
 
-        def reward(columns: list[dict[str, Any]], completion_ids: list[list[int]], log_metric: Any) -> Any:
+        def reward(
+            columns: list[dict[str, Any]], completion_ids: list[list[int]], log_metric: Any, in_reasoning: Any = None
+        ) -> Any:
             scored = self._scored
             if place == 0:
                 scored.completion_ids += completion_ids
@@ -92,7 +94,8 @@ class Rewards:
             async def awaited(reply: Awaitable[Any]) -> Any:
                 return kept(await reply)
 
-            reply = call(**self._keywords(columns, completion_ids), log_metric=log)
+            told = {"in_reasoning": in_reasoning} if in_reasoning and asks_reasoning else {}
+            reply = call(**self._keywords(columns, completion_ids) | told, log_metric=log)
             return awaited(reply) if inspect.isawaitable(reply) else kept(reply)
 
         # It is called by its own signature, and known to the run's manifest by the script's name and code.

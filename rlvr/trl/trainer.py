@@ -382,7 +382,7 @@ class GRPOTrainer:
             options = ModelConfig(trust_remote_code=self.args.trust_remote_code)
             open_model(str(folder), None, options).write_small_files(folder, self.model.dtype)
         history = flow.runtime.state.ledger.history(flow.runtime.state.step) if flow else loaded_history(loaded)
-        history.write(folder)
+        history.hand_on(folder)
 
     @contextmanager
     def _hub(self, token: str | None = None, private: bool | None = None) -> Iterator[tuple[HfApi, str]]:

@@ -40,7 +40,7 @@ def test_a_recorded_step_equals_eager_across_retirement_refill_and_updates(model
 
 
 def test_a_recorded_step_repeats_rejected_draws_like_eager(model, monkeypatch):
-    monkeypatch.setattr("rlvr.engine.runner.rounds_for", lambda _: 1)
+    monkeypatch.setattr("rlvr.engine.sampling.rounds_for", lambda _: 1)
     compare_across_an_update(model, Recording, top_p=0.6)
 
 

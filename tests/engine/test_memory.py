@@ -136,5 +136,7 @@ def test_the_manuals_table_is_the_plan_and_a_quantised_qwen3_of_1_7b_takes_under
 def test_a_run_that_does_not_fit_is_told_the_settings_with_which_it_would(train, refusal, tmp_path, monkeypatch):
     folder = tiny.write_model(tmp_path / "wide", hidden_size=512, intermediate_size=2048)
     monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: GIB // 2 + 80 * 2**20)
-    assert "It would fit with lora.rank=16, or with lora.rank=16 model.quantize=nf4." in refusal(f"model.name={folder}")
+    assert "fit with optim.state=8bit, or with lora.rank=16, or with lora.rank=16 model.quantize=nf4." in refusal(
+        f"model.name={folder}"
+    )
     train(f"model.name={folder}", "lora.rank=16", "train.steps=1")

@@ -113,7 +113,7 @@ def test_greedy_sampling_matches_generate(model_folder, model):
 @pytest.mark.parametrize(("top_p", "rounds"), [(0.9, 2), (0.6, 1)])
 def test_pairs_of_tokens_follow_the_exact_top_p_distribution(model_folder, model, monkeypatch, top_p, rounds):
     """With one round, four draws in ten are rejected and repeated: the slow path must be exact too."""
-    monkeypatch.setattr("rlvr.engine.runner.rounds_for", lambda _: rounds)
+    monkeypatch.setattr("rlvr.engine.sampling.rounds_for", lambda _: rounds)
     reference, vocab = tiny.load_reference(model_folder), len(tiny.WORDS)
 
     def after(*tokens):

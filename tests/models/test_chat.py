@@ -99,6 +99,7 @@ def test_thinking_is_closed_whatever_the_template_would_do(tokenizer_of, name):
         ("{problem}\nAssistant: <think>", True),
         ("{problem}\n<think>\nWell,", True),
         ("{problem}\n<thought>\n", True),
+        ("{problem}\nA: <think>\nWell,", True),
         ("Use <think> tags. {problem}", False),
     ],
 )

@@ -222,3 +222,59 @@ def test_an_overflow_in_float16_skips_the_update_is_counted_and_resumes_exactly(
     assert (steps[0]["update_skipped"], steps[-1]["update_skipped"]) == (True, False)
     assert (steps[-1]["overflows"], steps[-1]["loss_scale"]) == (skipped, 2.0 ** (21 - skipped))
     assert tiny.load(run / "step-000001").embedding.equal(model.embedding)
+
+
+def test_the_kl_terms_reference_is_the_adapter_that_the_run_started_from(train, model_folder):
+    with_adapter(model_folder, target_modules=["q_proj", "down_proj"]).save_pretrained("adapter")
+    changes = "model.name=adapter", SIGNAL, "loss=grpo", "loss.kl=0.1"
+    train(*changes, "train.steps=2")
+    run = train(*changes, "resume=auto")
+    tiny.assert_same_run(run, train(*changes, name="unbroken"))
+    first, *later = (metrics["kl"] for metrics in tiny.read_log(run, "metrics"))
+    assert first == 0 < min(later)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("phimoe", {"num_local_experts": 4}), ("mamba", {"state_size": 4, "tie_word_embeddings": False})],
+)
+def test_peft_opens_the_default_adapter_of_a_model_with_routers_or_recurrent_state(train, tmp_path, family, options):
+    base = tiny.write_model(tmp_path / "base", family, **options)
+    run = train(f"model.name={base}", "lora.rank=2", SIGNAL, "train.steps=2", "train.prompts_per_step=4")
+    assert main(["export", str(run), "out"]) == 0
+    adapted = logits(peft.PeftModel.from_pretrained(tiny.load_reference(base), run / "step-000002"))
+    torch.testing.assert_close(logits(tiny.load_reference("out")), adapted, atol=1e-4, rtol=1e-4)
+    assert not adapted.equal(logits(tiny.load_reference(base)))
+
+
+def test_an_adapter_names_the_base_that_was_loaded_and_no_script_beside_it_is_exported(model_folder):
+    (shutil.copytree(model_folder, Path("base")) / "upload.py").write_text("TOKEN = 1")
+
+    def move(metrics):
+        Path("base").rename("away") if metrics["step"] == 1 else None
+
+    settings = SETTINGS | {"lora.rank": 2}
+    run = rlvr.train(model="base", data=ROWS, rewards=starts_with_a_digit, callbacks=[move], settings=settings)
+    Path("away").rename("base")
+    assert main(["export", str(run.path), "out"]) == 0
+    assert not [*Path("out").glob("*.py"), *run.last.glob("*.py")]
+
+
+def test_an_adapter_whose_start_changed_its_base_is_refused(refusal, model_folder):
+    with_adapter(model_folder, target_modules=["q_proj"], init_lora_weights="pissa").save_pretrained("adapter")
+    assert "changed the weights of its base" in refusal("model.name=adapter")
+
+
+def test_a_rate_in_a_config_of_your_own_stands_though_it_equals_the_default():
+    Path("own/experiment").mkdir(parents=True)
+    Path("own/experiment/mine.yaml").write_text("# @package _global_\noptim:\n  lr: 3.0e-6\n")
+    assert compose_jobs(["experiment=mine", "lora.rank=8"], config_dir="own")[0].optim.lr == 3e-6
+
+
+def test_sft_probe_baseline_and_report_take_an_adapter(overrides, tmp_path):
+    base = tiny.write_model(tmp_path / "base", "gpt2", words=[*tiny.WORDS, *"\\{}ox"])
+    common = [*overrides, "rollout.max_new_tokens=12", "train.steps=2"]
+    assert main(["sft", *common, f"model.name={base}", "lora.rank=2", "sft.target=answer", "run.dir=warm"]) == 0
+    assert main(["probe", *common, "model.name=warm/step-000002", "probe.problems=2"]) == 0
+    assert main(["eval", *common, "model.name=warm", f"eval.baseline={base}"]) == 0
+    assert main(["report", "warm"]) == main(["audit", "warm"]) == 0

@@ -45,6 +45,6 @@ def test_a_rare_fault_is_let_pass_and_steps_with_no_signal_do_not_hide_a_lasting
             health.check({"trained_tokens": int(mark != " "), "update_skipped": mark == "x"}, index == len(pattern))
 
     run("x....x...." * 20 + "x")
-    for lasting in ("x    " * 5 + ".", "x." * 6):
+    for lasting in ("x    " * 5 + ".", "x." * 6, "x.." * 40):
         with pytest.raises(UserError):
             run(lasting)

@@ -132,3 +132,27 @@ def test_a_checkpoint_from_before_histories_gets_its_own_from_its_run(tmp_path, 
     assert outcome(capsys, "train", "model.name=run/step-000002", "data.path=train.jsonl", "run.dir=child") is None
     shutil.rmtree("run")
     assert "is sealed" in outcome(capsys, "eval", "model.name=child", "data.path=sealed.jsonl")
+
+
+def test_a_checkpoint_on_the_hub_brings_its_prompt_and_its_seal(parent, monkeypatch):
+    monkeypatch.setattr("rlvr.models.folder.snapshot_download", lambda *_, **__: str(parent))
+    (config,) = compose_jobs(["model.name=me/trained"], command="eval")
+    assert (config.prompt.template, config.rollout.max_new_tokens) == ("a {problem}", 6)
+    model = tiny.load_reference(parent)
+    model.name_or_path = "me/trained"
+    with pytest.raises(UserError, match="is sealed"):
+        rlvr.train(model=model, tokenizer=AutoTokenizer.from_pretrained(parent), data="test.jsonl")
+
+
+def test_an_export_keeps_the_seal_and_has_its_weights_checked(parent, capsys):
+    assert main(["export", "parent", "out"]) == 0
+    Path("out/README.md").write_text("Edited")
+    assert "is sealed" in outcome(capsys, "train", "model.name=out", "data.path=test.jsonl")
+    flip_a_bit(Path("out/model.safetensors"))
+    assert "cut or altered" in outcome(capsys, "eval", "model.name=out", "data.path=problems.jsonl")
+
+
+def test_a_worked_example_may_not_show_what_an_earlier_run_sealed(parent):
+    example = {"problem": json.loads(Path("test.jsonl").read_text().splitlines()[0])["problem"], "response": "1"}
+    with pytest.raises(UserError, match=r"of prompt\.examples is sealed"):
+        rlvr.train(model=parent, data="problems.jsonl", settings={"prompt.examples": [example]})

@@ -11,6 +11,7 @@ import torch
 import rlvr
 from rlvr.cli.main import main
 from rlvr.errors import UserError
+from rlvr.runs.folder import ROLLOUTS, RunFolder
 from tests import tiny
 
 SIGNAL = "reward.function=tests.rewards.examples.starts_with_a_digit"
@@ -226,3 +227,30 @@ def test_a_run_with_a_kl_term_knows_its_moved_starting_model_by_its_hash(train, 
     assert main(["train", "resume=moved/run", "model.name=elsewhere", "train.steps=4"]) == 0
     tiny.assert_same_run(tmp_path / "moved/run", unbroken)
     assert main(["audit", "moved/run"]) == 0
+
+
+@pytest.mark.parametrize("reward", [[], [SIGNAL]])
+def test_a_resume_does_not_read_every_rollout(train, monkeypatch, reward):
+    run, read, stream = train(*reward), [], RunFolder.stream
+    monkeypatch.setattr(RunFolder, "stream", lambda self, log, *rest: read.append(log) or stream(self, log, *rest))
+    assert main(["train", f"resume={run}", "train.steps=5"]) == 0
+    assert read and ROLLOUTS not in read
+
+
+@pytest.mark.parametrize(
+    ("rewards", "kept"), [([0, 0.5, 0.1, 0.2, 0.3, 0.1], [1, 3, 5]), ([0, 0.5, 0.1, 0.2, 0.7, 0.1], [1, 3, 4, 5])]
+)
+def test_the_best_of_a_graded_reward_is_kept_also_when_a_finished_run_goes_on(train, tmp_path, rewards, kept):
+    (tmp_path / f"graded{len(kept)}.py").write_text(
+        "def reward(completions, trainer_state):\n"
+        f"    return [{rewards}[trainer_state.global_step]] * len(completions)\n"
+    )
+    changes = (
+        f"reward.function=graded{len(kept)}.reward",
+        "eval.every=1",
+        "checkpoint.keep=1",
+        "reward.repeatable=false",
+    )
+    changes += (f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 3, start=50)}",)
+    assert tiny.saved_steps(train(*changes, "train.steps=3")) == [1, 3]
+    assert tiny.saved_steps(train(*changes, "train.steps=5", "resume=auto")) == kept

@@ -289,7 +289,8 @@ def test_the_hub_gets_the_model_and_none_of_the_data(model_folder, monkeypatch):
     monkeypatch.setattr("rlvr.trl.trainer.HfApi", Hub)
     (trainer := make_trainer(model_folder, max_steps=2, save_steps=1, push_to_hub=True, hub_private_repo=True)).train()
     trainer.push_to_hub()
-    assert [(repo, names) for repo, names, _ in uploads] == [("me/out-True", {*os.listdir(model_folder)})] * 3  # noqa: PTH208
+    files = {"history.json", "checkpoint.json", *(path.name for path in model_folder.iterdir())}
+    assert [(repo, names) for repo, names, _ in uploads] == [("me/out-True", files)] * 3
     assert [same_weights(model, trainer.model) for *_, model in uploads] == [False, True, True]
 
 

@@ -65,7 +65,7 @@ def test_the_same_random_numbers_give_the_references_tokens(generator, vocab, ro
 
 
 def test_a_row_that_is_still_rejected_stays_put_and_the_others_are_in_the_nucleus(generator, monkeypatch):
-    for module in ("rlvr.engine.runner", "rlvr.kernels.triton.top_p"):
+    for module in ("rlvr.engine.sampling", "rlvr.kernels.triton.top_p"):
         monkeypatch.setattr(f"{module}.rounds_for", lambda _: 2)
     logits = normal(generator, 40)
     before, state, reference = draw(logits.expand(24, -1), Sampling(1.0, 0.3, 1.0, ()), generator)

@@ -88,6 +88,9 @@ def test_a_step_on_these_kernels_has_the_gradient_of_transformers(tmp_path, fami
     groups = [tiny.make_group(prompt, completions, [1, 0]) for prompt in prompts]
     with patch.object(learner.optimizer, "step", return_value=0.0):  # which would clear the gradient
         tiny.learn(learner, groups, [[(1.0,), (-2.0,)]] * 2)
-    ours = unfused(model.spec, {name: weight.grad.cpu() for name, weight in model.named_parameters()})
+    ours = unfused(
+        model.spec,
+        {name: weight.grad.cpu() / learner.optimizer.loss_scale for name, weight in model.named_parameters()},
+    )
     for name, weight in reference.named_parameters():
         assert relative_error(ours[name], weight.grad) < max(1e-4, 20 * torch.finfo(dtype).eps), name

@@ -43,7 +43,7 @@ class Backend:
         self, spec: DecoderSpec | TransformersSpec, device: torch.device, dtype: torch.dtype, config: RolloutConfig
     ) -> None:
         native, self._kernels = not isinstance(spec, TransformersSpec), Kernels()
-        if isinstance(spec, DecoderSpec) and config.kernels == "auto":
+        if not isinstance(spec, TransformersSpec) and config.kernels == "auto":
             self._kernels = _fastest_kernels(spec, device, dtype)
         # Made once: torch deals out only 32 streams, so a later one could be the one that training's graphs use.
         graphs = native and device.type == "cuda" and config.cuda_graphs

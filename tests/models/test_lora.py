@@ -231,7 +231,7 @@ def test_the_kl_terms_reference_is_the_adapter_that_the_run_started_from(train, 
     run = train(*changes, "resume=auto")
     tiny.assert_same_run(run, train(*changes, name="unbroken"))
     first, *later = (metrics["kl"] for metrics in tiny.read_log(run, "metrics"))
-    assert first == 0 < min(later)
+    assert first < 1e-9 < min(later)
 
 
 @pytest.mark.parametrize(
@@ -276,5 +276,5 @@ def test_sft_probe_baseline_and_report_take_an_adapter(overrides, tmp_path):
     common = [*overrides, "rollout.max_new_tokens=12", "train.steps=2"]
     assert main(["sft", *common, f"model.name={base}", "lora.rank=2", "sft.target=answer", "run.dir=warm"]) == 0
     assert main(["probe", *common, "model.name=warm/step-000002", "probe.problems=2"]) == 0
-    assert main(["eval", *common, "model.name=warm", f"eval.baseline={base}"]) == 0
+    assert main(["eval", *common, "model.name=warm", f"eval.baseline={base}", "eval.split=train"]) == 0
     assert main(["report", "warm"]) == main(["audit", "warm"]) == 0

@@ -155,4 +155,4 @@ def test_an_export_keeps_the_seal_and_has_its_weights_checked(parent, capsys):
 def test_a_worked_example_may_not_show_what_an_earlier_run_sealed(parent):
     example = {"problem": json.loads(Path("test.jsonl").read_text().splitlines()[0])["problem"], "response": "1"}
     with pytest.raises(UserError, match=r"of prompt\.examples is sealed"):
-        rlvr.train(model=parent, data="problems.jsonl", settings={"prompt.examples": [example]})
+        rlvr.train(model=parent, data="problems.jsonl", settings={"prompt.examples": [example], "prompt.chat": True})

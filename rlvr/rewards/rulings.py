@@ -98,6 +98,9 @@ VERSION_2_RULINGS = (
     ("x/f", "f^{-1}(x)", False),
     ("AAbb", "AaBb", False),
     (r"[0,0.5\%]", "[0,0.5]", False),
+    (r"x_1>1\text{ or }x_2>2", "x_1>1, x_2>2", False),
+    (r"\pi^\circ", r"\arccos(-1)", False),
+    (r"x\in(1,1)", "(1,1)", False),
 )
 ORDER_RULINGS = (
     ("3,2,1", "1,2,3", False),

@@ -102,7 +102,7 @@ class Equivalence:
             case Collection() | Tuple(), Collection() | Tuple():
                 return self._same_members(answer, reference)
             case Interval(closed=(False, False), bracketed=True), Tuple(round=True):  # x \in (1, 4)
-                if self._rules.both_readings and self._runs_backwards(answer):
+                if self._rules.both_readings and self._is_empty(answer):
                     return False
                 return not _names(reference) and self._same(Tuple((answer.low, answer.high)), reference)
             case Interval() | Combination(), Interval() | Combination() | Collection(braced=True):
@@ -111,9 +111,9 @@ class Equivalence:
                 return self._same_region(as_region(answer), reference)
         return False
 
-    def _runs_backwards(self, interval: Interval) -> bool:
+    def _is_empty(self, interval: Interval) -> bool:
         length = difference(interval.high.expr, interval.low.expr)
-        return not length.variables and (self._comparer.estimate(length) or 0) < 0
+        return not length.variables and (self._comparer.estimate(length) or 0) <= 0
 
     def _same_region(self, answer: Region, reference: Region) -> bool:
         """An end is held to the rules of any quantity, so 0.5% is not 0.5 there either."""
@@ -180,10 +180,11 @@ class Equivalence:
             return answer.literal == reference.literal
         if not self._rules.both_readings or answer.unit == reference.unit:
             return True
-        # Without its sign, 0.5% is a share of one half, and a multiple of pi is in radians.
+        # Without its sign, 0.5% is a share of one half, and a multiple of pi or an arctangent is in radians.
         if "%" in dict(answer.unit) and not answer.expr.variables:
             return not (size := self._comparer.estimate(answer.expr)) or abs(size) > 1
-        return "°" not in dict(answer.unit + reference.unit) or all(node.op != "pi" for node in reference.expr.walk())
+        in_radians = (node.op == "pi" or node.op.startswith("arc") for node in reference.expr.walk())
+        return "°" not in dict(answer.unit + reference.unit) or not any(in_radians)
 
     def _same_word(self, answer: Word, reference: Word) -> bool:
         is_symbol = _CASE_COUNTS.fullmatch(reference.text) and reference.text.lower() not in {*SHORT_WORDS, "ok"}

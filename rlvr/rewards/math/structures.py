@@ -87,6 +87,8 @@ class _Parser:
         while separator := self._cursor.take(*_SEPARATORS):
             separators.add((separator == "," and self._cursor.take("or", "and")) or separator)
             items += self._both_signs()
+        if self._cursor.rules.both_readings and "or" in separators and _bounds_several(items):
+            raise Unsupported("`or` joins conditions on different unknowns")
         return items, separators
 
     def _both_signs(self) -> list[Answer]:
@@ -234,6 +236,13 @@ class _Parser:
         if brackets in ("(]", "[)"):
             raise Unsupported("the brackets do not match")
         return Tuple(tuple(items), round=brackets == "()")
+
+
+def _bounds_several(items: list[Answer]) -> bool:
+    """x_1 = 2 and x_2 = 3 may be the roots of one unknown, but x_1 > 2 and x_2 > 3 are about two."""
+    named = [item for item in items if isinstance(item, Labelled)]
+    has_region = any(isinstance(item.value, Interval | Combination) for item in named)
+    return has_region and len({item.name for item in named}) > 1
 
 
 def _entry(item: Answer) -> Expr:

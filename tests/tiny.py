@@ -159,7 +159,7 @@ def assert_same_run(run, other):
 
 
 def saved_steps(run):
-    return sorted(int(each.parent.name[5:]) for each in run.glob("step-*/model.safetensors"))
+    return sorted(int(each.parent.name[5:]) for each in run.glob("step-*/*.safetensors"))
 
 
 if __name__ == "__main__":

@@ -134,3 +134,11 @@ def test_processes_with_different_files_are_refused(overrides, tmp_path, file, c
     assert two_ranks(arguments, folders=[tmp_path / "a", tmp_path / "b"]) == [1, 1]
     assert all(named in (tmp_path / node / "errors").read_text() for node in "ab")
     assert not (tmp_path / "run").exists()
+
+
+def test_processes_with_different_models_are_refused(overrides, tmp_path):
+    for node, epsilon in (("a", 1e-6), ("b", 1e-3)):
+        tiny.write_model(tmp_path / node / "model", rms_norm_eps=epsilon)
+    arguments = [*overrides, "model.name=model", f"run.dir={tmp_path / 'run'}"]
+    assert two_ranks(arguments, folders=[tmp_path / "a", tmp_path / "b"]) == [1, 1]
+    assert "model" in (tmp_path / "b/errors").read_text().partition("differ in")[2].partition("so they")[0]

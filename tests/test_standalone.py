@@ -176,3 +176,8 @@ def test_a_short_decimal_is_seldom_taken_for_a_rounded_fraction():
     refused = [value for value in values if verify("", value).reward is None]
     assert len(refused) < len(values) / 200
     assert all(round(value, 4) != value for value in refused)
+
+
+@pytest.mark.parametrize(("response", "reward"), [(r"\boxed{1}, and to check that we", 1), (r"So it is \boxed{1", 0)])
+def test_a_response_that_was_cut_off_is_paid_only_if_its_box_is_closed(response, reward):
+    assert verify(response, "1").reward == reward

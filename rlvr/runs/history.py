@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
@@ -147,7 +147,14 @@ def loaded_history(loaded: LoadedModel) -> History:
 
 
 def remember(loaded: LoadedModel, history: History) -> None:
+    """The model's own `save_pretrained`, and so its `push_to_hub`, then write the history too."""
     setattr(loaded.model, _REMEMBERED, history)
+    loaded.model.save_pretrained = partial(_save_with_history, loaded.model)
+
+
+def _save_with_history(model: Any, save_directory: str | Path, *arguments: Any, **options: Any) -> None:
+    type(model).save_pretrained(model, save_directory, *arguments, **options)
+    getattr(model, _REMEMBERED).write(Path(save_directory))
 
 
 def runs_at_hand(folder: Path) -> Iterator[tuple[StoredRun, dict[str, Any]]]:

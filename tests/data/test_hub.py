@@ -4,6 +4,8 @@ import datasets
 import pandas
 import pytest
 
+from rlvr.cli.main import main
+from rlvr.data import hub
 from rlvr.data.hub import HubSplit, names_hub, parse_hub
 from rlvr.data.problems import identity
 from rlvr.errors import UserError
@@ -111,3 +113,15 @@ def test_a_table_that_datasets_retyped_and_cached_is_not_used(monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="may have retyped answers"):
         load(None, hub="me/other")
+
+
+def test_a_resume_asks_for_the_commit_that_its_run_recorded(train, monkeypatch):
+    stand_in("me/sums", train=["a", "b"])
+    load_builder, asked = datasets.load_dataset_builder, []
+    monkeypatch.setattr("rlvr.data.hub._fetch", lambda source, fetch=hub._fetch: ("a" * 40, fetch(source)[1]))
+    run = train("data.path=null", "data.hub=me/sums", "train.steps=1")
+    monkeypatch.setattr(
+        datasets, "load_dataset_builder", lambda *a, **k: asked.append(k["revision"]) or load_builder(*a, **k)
+    )
+    assert main(["train", f"resume={run}", "train.steps=2"]) == 0
+    assert set(asked) == {"a" * 40}

@@ -1,5 +1,6 @@
 """What a checkpoint knows: its bytes, its prompt, and the problems that its runs sealed or trained on."""
 
+import copy
 import json
 import os
 import shutil
@@ -68,6 +69,10 @@ def test_a_loaded_model_keeps_the_history_of_its_folder_and_of_the_runs_that_tra
     for sealed in ("test.jsonl", "other.jsonl"):
         with pytest.raises(UserError, match="is sealed"):
             rlvr.train(**model, data=sealed, settings=settings)
+    copy.deepcopy(model["model"]).save_pretrained("saved")
+    model["tokenizer"].save_pretrained("saved")
+    with pytest.raises(UserError, match="is sealed"):
+        rlvr.evaluate(model="saved", data="other.jsonl")
 
 
 def test_a_checkpoint_gives_its_prompt_and_cap_unless_others_are_given(parent):

@@ -158,7 +158,8 @@ class TransformersFootprint(Footprint):
 
     def update(self, step: CacheShape, micro_batch_tokens: int, recompute: bool) -> int:
         spec, size, row = self.spec, self.dtype.itemsize, step.prompt_span + step.suffix_span
-        tokens = max(min(micro_batch_tokens, step.rows * row), row)
+        whole = batch_tokens(step, step.rows) if spec.appends and not recompute else step.rows * row
+        tokens = max(min(micro_batch_tokens, whole), row)
         kept = tokens * (
             spec.layers * (spec.hidden * size if recompute else self._layer_kept) + 4 * spec.hidden * FLOAT
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -59,6 +60,15 @@ class TransformersSpec:
     quantize: str | None
 
     @cached_property
+    def appends(self) -> bool:
+        """Whether its cache only grows, as attention's does. A gradient cannot pass state that is overwritten."""
+        try:
+            layers = DynamicCache(config=self.config).layers
+        except (AttributeError, KeyError, ValueError):  # a model's own code may have a cache of its own
+            return False
+        return bool(layers) and {type(layer) for layer in layers} <= {DynamicLayer, DynamicSlidingWindowLayer}
+
+    @cached_property
     def skeleton(self) -> Any:
         """The model with no weights."""
         with torch.device("meta"):
@@ -86,14 +96,8 @@ def check_causal(config: Any, name: str) -> None:
     known = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in getattr(
         config, "auto_map", ()
     )
-    if config.is_encoder_decoder or encoder or not known:
-        kind = (
-            "an encoder-decoder"
-            if config.is_encoder_decoder
-            else "an encoder"
-            if encoder
-            else "no causal language model"
-        )
+    kinds = {"an encoder-decoder": config.is_encoder_decoder, "an encoder": encoder, "no causal model": not known}
+    if kind := next((kind for kind, holds in kinds.items() if holds), None):
         raise UserError(
             f"model.name={name} is {kind} ({config.model_type}), and only a model that continues text can be trained. "
             "Choose a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct."

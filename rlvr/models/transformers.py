@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
 
@@ -138,7 +138,7 @@ class TransformersDecoder:
             raise UserError("This model's activations overflow float16. Set model.dtype=float32.")
         limit = 1e-4 if self.dtype == torch.float32 else 0.06  # some 8 times bfloat16's spacing
 
-        def continued(padding: int, step: int) -> Past | None:
+        def continued(padding: int, step: int) -> bool:
             """Six tokens are read and their rows rearranged, and the last three follow, `step` at a time."""
             rows, padded = torch.tensor([1, 0, 0], device=self.device), nn.functional.pad(ids, (padding, 0))
             mask = (torch.arange(padded.shape[1], device=self.device) >= padding).long().expand(3, -1)
@@ -150,19 +150,17 @@ class TransformersDecoder:
                     for end in range(padded.shape[1] - 3 + step, padded.shape[1] + 1, step)
                 ]
                 expected = plain[rows, -3:]
-                return past if (torch.cat(found, dim=1) - expected).norm() <= limit * expected.norm() else None
+                return bool((torch.cat(found, dim=1) - expected).norm() <= limit * expected.norm())
             except Exception as error:  # a model that cannot do this may raise anything
                 if is_out_of_memory(error):
                     raise
-                return None
+                return False
 
-        if not (past := continued(padding=0, step=1)):
+        if not continued(padding=0, step=1):
             warn("This model's cache does not give its plain result, so each token reads the whole sequence again.")
             return Shortcuts()
-        # Other kinds of state are overwritten in place, which a gradient cannot pass.
-        kinds = {type(layer) for cache in past.values() for layer in getattr(cache, "layers", [None])}
-        appends = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
-        return Shortcuts(True, bool(continued(padding=5, step=1)), appends and bool(continued(padding=0, step=3)))
+        shares_prompts = self.spec.appends and continued(padding=0, step=3)
+        return Shortcuts(True, continued(padding=5, step=1), shares_prompts)
 
 
 def select_rows(past: Past, rows: Tensor) -> None:

@@ -5,12 +5,12 @@ import json
 from functools import cached_property
 
 from rlvr.errors import RewardError, UserError, excerpt
-from rlvr.rewards.extraction import MAX_ENCLOSING_GROUPS, REASONING_MARKS, after_reasoning, last_box
+from rlvr.rewards.extraction import MAX_ENCLOSING_GROUPS, after_reasoning, last_box
 from rlvr.rewards.math import limits, vocabulary
 from rlvr.rewards.math.judge import BadReference, check_reference, judge
 from rlvr.rewards.math.rules import Rules
 from rlvr.rewards.rulings import ORDER_RULINGS, RULINGS, VERSION_2_RULINGS
-from rlvr.types import Problem, Verdict
+from rlvr.types import REASONING_MARKS, Problem, Verdict
 
 VERSIONS = (1, 2)
 LATEST = VERSIONS[-1]

@@ -158,11 +158,11 @@ class Optimizer:
         """Every rank calls this after its last step, and then holds all the masters, in place of the gradients."""
         if self._ranks.size > 1 and self.has_masters:
             self.clear_gradients()
-            buffers = dict(zip(self._parameters.values(), self.gradients, strict=True))
+            buffers: dict[Tensor, Tensor] = dict(zip(self._parameters.values(), self.gradients, strict=True))
             for parameter, master in self._own.masters.items():
                 buffers[parameter].copy_(master)
             self._ranks.sum_(self.gradients)
-            self._own.masters = dict[Tensor, Tensor](buffers.items())
+            self._own.masters = buffers
 
     @staticmethod
     def _rescale(scaling: dict[str, float], finite: bool) -> None:

@@ -95,6 +95,7 @@ def test_sft_and_evaluate_take_the_same_arguments(call, model_folder, tmp_path, 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_loaded_model_ends_with_the_trained_weights_and_is_never_copied(call, model_folder, dtype):
+    gc.collect()  # the models of earlier tests may have the same weights
     given, copies = loaded(model_folder), []
     shape = given["model"].get_input_embeddings().weight.shape
 

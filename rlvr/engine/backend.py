@@ -12,7 +12,7 @@ from rlvr.console import warn
 from rlvr.engine.c_runner import CRunner
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.graphs import CudaCapture
-from rlvr.engine.parity import Difference, c_differences, triton_differences
+from rlvr.engine.parity import c_differences, triton_differences
 from rlvr.engine.requests import Requests
 from rlvr.engine.runner import ModelRunner
 from rlvr.engine.sampling import Sampling
@@ -20,6 +20,7 @@ from rlvr.engine.scheduler import Engine
 from rlvr.engine.waves import WaveEngine
 from rlvr.errors import first_line
 from rlvr.hardware import release_freed_memory
+from rlvr.kernels.difference import Difference
 from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.models.policy import Policy

@@ -5,8 +5,8 @@ much a trained model magnifies rounding.
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,25 +15,12 @@ from rlvr.engine.c_runner import CRunner
 from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.runner import ModelRunner
 from rlvr.engine.sampling import Sampling
-from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
-from rlvr.kernels.reference.logprobs import LogprobKernels
+from rlvr.engine.update_parity import update_differences
+from rlvr.kernels.difference import FLOAT32_LIMIT, Difference, relative_error
 from rlvr.models.decoder import Decoder
 from rlvr.models.spec import DecoderSpec
 
 _GROUP_SIZE, _DRAWS = 4, 12
-_FLOAT32_LIMIT = 1e-4
-_LENGTHS = (70, 1, 0, 66), (3, 9)  # of two prompts and their completions: within a tile of attention, and across two
-
-
-@dataclass(frozen=True)
-class Difference:
-    name: str
-    size: float  # relative to the reference's result
-    limit: float
-
-    @property
-    def acceptable(self) -> bool:
-        return self.size <= self.limit  # never for NaN
 
 
 @torch.no_grad()
@@ -47,15 +34,14 @@ def triton_differences(spec: DecoderSpec, device: torch.device, dtype: torch.dty
     generator = torch.Generator(device).manual_seed(0)
     model = random_decoder(replace(spec, layers=2, tied=True), dtype, generator)
     model.logit_mask[-1] = -1e30
-    rounding = max(_FLOAT32_LIMIT, 8 * torch.finfo(dtype).eps)  # two layers' rounding comes to under 2
+    rounding = max(FLOAT32_LIMIT, 8 * torch.finfo(dtype).eps)  # two layers' rounding comes to under 2
     unsplit = attention.PROGRAMS // (2 * spec.kv_heads) + 1  # too many rows for attention to split them
     return [
         *_step(TritonRunner, model, 3, rounding, generator),
         *_step(TritonRunner, model, unsplit, rounding, generator),
         *_draw(TritonRunner, model, "top-p", Sampling(0.8, 0.7, 1.0, (0,)), generator),
         *_draw(TritonRunner, model, "greedy", Sampling(0.0, 1.0, 1.0, (0,)), generator),
-        *_update(TRITON_LOGPROBS, model, rounding, generator),
-        *_layer(TRITON_LAYER, model, rounding / 2, generator),
+        *update_differences(TRITON_LAYER, TRITON_LOGPROBS, spec, device, dtype),
     ]
 
 
@@ -64,7 +50,7 @@ def c_differences(spec: DecoderSpec) -> list[Difference]:
     """The head runs the layers' matmul, so a few tokens stand in for the vocabulary."""
     generator = torch.Generator().manual_seed(0)
     model = random_decoder(replace(spec, layers=2, tied=True, vocab=64), torch.float32, generator)
-    return list(_step(CRunner, model, 35, _FLOAT32_LIMIT, generator))  # whole panels of rows, and a part
+    return list(_step(CRunner, model, 35, FLOAT32_LIMIT, generator))  # whole panels of rows, and a part
 
 
 @torch.no_grad()
@@ -136,63 +122,8 @@ def _draw(
     # One random number may fall within rounding of the boundary between two tokens.
     yield Difference(f"{name} tokens", int((~same).sum()) / _DRAWS, 1 / _DRAWS)
     ours, theirs = (torch.stack([each.logprobs[same], each.entropies[same]]) for each in (state, reference))
-    yield Difference(f"{name} log-probabilities and entropies", relative_error(ours, theirs), _FLOAT32_LIMIT)
-
-
-def _update(fast: LogprobKernels, model: Decoder, limit: float, generator: torch.Generator) -> Iterator[Difference]:
-    logits = _hidden(model, generator) @ model.head.T
-    targets = torch.randint(model.spec.vocab - 1, (_DRAWS,), generator=generator, device=model.device)
-    upstream = torch.randn(_DRAWS, generator=generator, device=model.device)
-    both, given = (fast, LogprobKernels()), (model.logit_mask, targets, 0.8)
-    forward = relative_error(*(kernels.forward(logits.clone(), *given) for kernels in both))
-    backward = relative_error(*(kernels.backward(logits.clone(), *given, upstream) for kernels in both))
-    yield Difference("log-probabilities in the update", forward, _FLOAT32_LIMIT)
-    yield Difference("gradients in the update", backward, limit / 4)
-
-
-def _layer(fast: LayerKernels, model: Decoder, limit: float, generator: torch.Generator) -> Iterator[Difference]:
-    """Each operation of the update's layers, with its gradients."""
-    spec, tokens = model.spec, sum(map(sum, _LENGTHS))
-
-    def normal(*shape: int) -> Tensor:
-        return model.embedding.new_empty(shape).normal_(generator=generator)
-
-    def compare(name: str, operation: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> Difference:
-        found, upstream = [], None
-        for kernels in (fast, REFERENCE_LAYER):
-            with torch.enable_grad():
-                outputs = operation(kernels, *(x.requires_grad_() for x in inputs))
-            upstream = upstream or [normal(*output.shape) for output in outputs]
-            found.append([*outputs, *torch.autograd.grad(outputs, inputs, upstream)])
-        worst = torch.tensor([relative_error(*pair) for pair in zip(*found, strict=True)]).max()  # NaN, if any is
-        return Difference(f"results and gradients of the update's {name}", float(worst), limit)
-
-    cos, sin = normal(2, tokens, 1, spec.head_dim // 2)
-    angles = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
-    yield compare(
-        "RoPE",
-        lambda kernels, qkv, *norms: kernels.split_heads(qkv, spec.kv_heads, *angles, norms or None, spec.norm_eps),
-        normal(tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim),
-        *(normal(spec.head_dim) for _ in range(2 * spec.qk_norm)),
-    )
-    yield compare(
-        "attention",
-        lambda kernels, *heads: (kernels.attention(_LENGTHS, model.device)(*heads),),
-        *(normal(tokens, heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads)),
-    )
-    yield compare("SwiGLU", lambda kernels, gate_up: (kernels.swiglu(gate_up),), normal(_DRAWS, 2 * spec.mlp))
-
-    left, right = normal(tokens, spec.mlp).T, normal(tokens, spec.hidden)
-    total = normal(spec.mlp, spec.hidden).float() * tokens**0.5
-    expected = total + left.float() @ right.float()
-    fast.add_product(total, left, right)
-    yield Difference("sums of the update's matmul", relative_error(total, expected), limit)
+    yield Difference(f"{name} log-probabilities and entropies", relative_error(ours, theirs), FLOAT32_LIMIT)
 
 
 def _hidden(model: Decoder, generator: torch.Generator) -> Tensor:
     return model.embedding.new_empty(_DRAWS, model.spec.hidden).normal_(generator=generator)
-
-
-@torch.no_grad()
-def relative_error(result: Tensor, expected: Tensor) -> float:
-    return float((result.double() - expected.double()).norm() / expected.double().norm())

@@ -33,7 +33,7 @@ def backend_of(model, config):
 @pytest.fixture
 def check(model, monkeypatch):
     monkeypatch.setattr(attention, "PROGRAMS", 8)  # fewer rows then reach the unsplit kernel
-    monkeypatch.setattr("rlvr.engine.parity._LENGTHS", [(5, 2, 3)])
+    monkeypatch.setattr("rlvr.engine.update_parity._LENGTHS", [(5, 2, 3)])
     return lambda: triton_kernels(model.spec, DEVICE, model.dtype)
 
 

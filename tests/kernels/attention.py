@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from rlvr.engine.parity import relative_error
+from rlvr.kernels.difference import relative_error
 
 
 def random_lengths(seed):

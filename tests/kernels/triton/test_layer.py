@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from rlvr.engine.cache import CacheShape
-from rlvr.engine.parity import random_state, relative_error
+from rlvr.engine.parity import random_state
+from rlvr.kernels.difference import relative_error
 from rlvr.kernels.triton import attention
 from rlvr.kernels.triton.pointwise import add_norm, swiglu
 from rlvr.kernels.triton.rope import rotate_and_cache

@@ -1,4 +1,4 @@
-"""Runs many calls of a user's code at once. Results keep the order of the calls, whichever reply came first."""
+"""Runs many calls of a user's code at once, while the caller gets on with other work or waits for them."""
 
 import asyncio
 import inspect
@@ -6,10 +6,11 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from rlvr.errors import RewardError
@@ -18,63 +19,105 @@ from rlvr.user_code import Call
 ASYNC_CALLS = 64  # in flight, unless reward.concurrency is set
 
 Job = tuple[Call, Callable[[], Any]]  # what a message calls it, and the work, which may return an awaitable
+Then = Callable[[Any], object]  # is handed the reply
 
 
 @dataclass(frozen=True)
 class _Running:
-    index: int
+    call: Call
+    then: Then
     began: float
     holds_thread: bool
 
 
-@dataclass(frozen=True)
 class Dispatcher:
-    """By default plain functions run one by one in the caller's own thread, since they may not be thread-safe."""
+    """A run has one, so its limits hold for rewards, environments and tools together.
 
-    concurrency: int | None = None
-    timeout: float | None = None  # seconds for each call
+    By default plain functions run one by one in the caller's own thread, since they may not be thread-safe. Replies
+    are always handed on in that thread, and a failure is raised there.
+    """
 
-    def run(self, jobs: Sequence[Job]) -> list[Any]:
-        threads, in_flight = self.concurrency or 1, self.concurrency or ASYNC_CALLS
-        results: list[Any] = [None] * len(jobs)
-        waiting = deque(range(len(jobs)))
-        running: dict[Future[Any], _Running] = {}
+    def __init__(self, concurrency: int | None = None, timeout: float | None = None) -> None:
+        """`timeout` is the seconds for each call."""
+        self.threads, self._in_flight, self._timeout = concurrency or 1, concurrency or ASYNC_CALLS, timeout
+        self._waiting: deque[tuple[Job, Then]] = deque()
+        self._running: dict[Future[Any], _Running] = {}  # the oldest first
 
-        def returned(index: int, began: float, value: Any) -> None:
-            if inspect.isawaitable(value):
-                future = asyncio.run_coroutine_threadsafe(_awaited(jobs[index][0], value), _loop(os.getpid()))
-                running[future] = _Running(index, began, holds_thread=False)
+    def submit(self, job: Job, then: Then) -> None:
+        self._waiting.append((job, then))
+
+    def advance(self) -> None:
+        """Hands on the replies that have come, and starts the calls that there is room for."""
+        while True:
+            if ended := next((future for future in self._running if future.done()), None):
+                job = self._running.pop(ended)
+                self._returned(job.call, job.then, ended.result())
+            elif self._has_room():
+                self._start(*self._waiting.popleft())
             else:
-                results[index] = value
-
-        try:
-            while waiting or running:
-                if waiting and len(running) < in_flight and sum(job.holds_thread for job in running.values()) < threads:
-                    index, now = waiting.popleft(), time.monotonic()
-                    call, work = jobs[index]
-                    if threads == 1 and self.timeout is None:
-                        returned(index, now, call(work))
-                    else:
-                        running[_in_thread(call, work)] = _Running(index, now, holds_thread=True)
-                    continue
-                for future in self._first_to_end(running, jobs):
-                    job = running.pop(future)
-                    returned(job.index, job.began, future.result())
-        finally:
-            for future in running:
-                future.cancel()
-        return results
-
-    def _first_to_end(self, running: dict[Future[Any], _Running], jobs: Sequence[Job]) -> list[Future[Any]]:
-        oldest = min(running.values(), key=lambda job: job.began)
-        left = None if self.timeout is None else max(0.0, oldest.began + self.timeout - time.monotonic())
-        if not (done := wait(running, left, FIRST_COMPLETED).done):
-            call = jobs[oldest.index][0]
+                break
+        if self._seconds_left() == 0:
+            call = next(iter(self._running.values())).call
             raise RewardError(
-                f"{call.name} gave no answer within reward.timeout={self.timeout:g} seconds on {call.case}. "
+                f"{call.name} gave no answer within reward.timeout={self._timeout:g} seconds on {call.case}. "
                 "Fix it or raise the limit, then resume."
             )
-        return sorted(done, key=lambda future: running[future].index)
+
+    def wait(self, until: Callable[[], bool] = lambda: False) -> None:
+        """At most until every call has ended."""
+        self.advance()
+        while self._running and not until():
+            wait(self._running, self._seconds_left(), FIRST_COMPLETED)
+            self.advance()
+
+    def run(self, jobs: Sequence[Job]) -> list[Any]:
+        """The replies, in the order of the jobs. These go ahead of the calls that nobody is waiting for yet."""
+        replies: dict[int, Any] = {}
+        self._waiting.extendleft((jobs[at], partial(replies.__setitem__, at)) for at in reversed(range(len(jobs))))
+        with self.dropped_on_failure():
+            self.wait(lambda: len(replies) == len(jobs))
+        return [replies[at] for at in range(len(jobs))]
+
+    @contextmanager
+    def dropped_on_failure(self) -> Iterator[None]:
+        """After an exception or a signal no further call is made, and no reply is used."""
+        try:
+            yield
+        except BaseException:
+            for future in self._running:
+                future.cancel()
+            self._running.clear()
+            self._waiting.clear()
+            raise
+
+    def _has_room(self) -> bool:
+        if not self._waiting or len(self._running) >= self._in_flight:
+            return False
+        return sum(job.holds_thread for job in self._running.values()) < self.threads
+
+    def _start(self, job: Job, then: Then) -> None:
+        call, work = job
+        if self.threads == 1 and self._timeout is None:
+            self._returned(call, then, call(work))
+        else:
+            self._running[_in_thread(call, work)] = _Running(call, then, time.monotonic(), holds_thread=True)
+
+    def _returned(self, call: Call, then: Then, value: Any) -> None:
+        if inspect.isawaitable(value):
+            future = asyncio.run_coroutine_threadsafe(_awaited(call, value), _loop(os.getpid()))
+            self._running[future] = _Running(call, then, time.monotonic(), holds_thread=False)
+        else:
+            then(value)
+
+    def _seconds_left(self) -> float | None:
+        if self._timeout is None or not self._running:
+            return None
+        return max(0.0, next(iter(self._running.values())).began + self._timeout - time.monotonic())
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    """As far as can be told without calling it."""
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 async def _awaited(call: Call, awaitable: Awaitable[Any]) -> Any:

@@ -1,7 +1,8 @@
 """From prompts to scored groups, for training, evaluation and the probe. A single answer is an episode of one turn."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rlvr.config import Config
@@ -12,19 +13,21 @@ from rlvr.engine.sampling import Sampling
 from rlvr.envs.environment import Play
 from rlvr.kernels.random import stream_key
 from rlvr.models.folder import ModelFolder
-from rlvr.rewards.composite import Composite
-from rlvr.types import Case, Completion, Group, Prompt, Rollout
+from rlvr.rewards.composite import Composite, Scoring
+from rlvr.types import Case, Completion, Episode, Group, Prompt, Rollout, Verdict
 
 Stream = tuple[int | str, ...]  # names a family of random streams, such as (seed, "train", step)
 Progress = Callable[[int], None] | None  # is told how many rollouts have ended
+Seconds = dict[str, float]  # for which sampling stood still, by what it waited for: "reward" and "env"
 
 
 @dataclass
 class _Trajectory:
     """A rollout under way. Ids are only ever appended, so the learner sees each action after what the sampler saw."""
 
+    index: int  # in the round
     prompt: Prompt
-    play: Play | None  # its episode, if there is an environment
+    play: Play | None = None  # its episode, if there is an environment
     ids: list[int] = field(default_factory=list)
     actions: list[tuple[int, Completion]] = field(default_factory=list)  # each with its start in `ids`
     out_of_room: bool = False
@@ -50,25 +53,34 @@ class RolloutWorker:
 
     def roll_out(
         self, prompts: Sequence[Prompt], stream: Stream, first: int = 0, step: int = 0, progress: Progress = None
-    ) -> tuple[list[Group], float]:
-        """A scored group for each prompt, and the seconds that scoring took. Each rank does a share, and gets all.
+    ) -> tuple[list[Group], Seconds]:
+        """A scored group for each prompt, and the time spent on other work. Each rank does a share, and gets all.
 
         Randomness follows from `stream` and each prompt's number, counted from `first`. Rewards are told that `step`
         steps have been taken.
         """
 
-        def own_share() -> tuple[list[Rollout], float]:
+        def own_share() -> tuple[list[Rollout], Seconds]:
             numbered = {first + index: prompts[index] for index in self.ranks.share(len(prompts))}
-            trajectories = self._generate(numbered, stream, progress)
-            began = time.perf_counter()
-            return self._score(trajectories, step), time.perf_counter() - began
+            seconds = {"reward": 0.0, "env": 0.0}
+            with self.reward.scoring(step) as scoring:
+                trajectories = self._generate(numbered, stream, scoring, seconds, progress)
+                with _timed(seconds, "reward"):
+                    verdicts = scoring.verdicts(len(trajectories))
+            cases = [scoring.cases[trajectory.index] for trajectory in trajectories]
+            return [
+                Rollout(trajectory.completion(), case.response, verdict, case.episode)
+                for trajectory, case, verdict in zip(trajectories, cases, verdicts, strict=True)
+            ], seconds
 
         shares, size = self.ranks.gather(own_share), self.group_size
         rollouts = [rollout for share, _ in shares for rollout in share]
         groups = [Group(prompt, tuple(rollouts[at * size : (at + 1) * size])) for at, prompt in enumerate(prompts)]
-        return groups, max(seconds for _, seconds in shares)
+        return groups, max((seconds for _, seconds in shares), key=lambda seconds: sum(seconds.values()))
 
-    def _generate(self, prompts: dict[int, Prompt], stream: Stream, progress: Progress) -> list[_Trajectory]:
+    def _generate(
+        self, prompts: dict[int, Prompt], stream: Stream, scoring: Scoring, seconds: Seconds, progress: Progress
+    ) -> list[_Trajectory]:
         """Each turn samples an action for every live rollout, and then asks all their environments at once."""
         environments, size = self.reward.environments, self.group_size
         numbers = [group * size + member for group in prompts for member in range(size)]
@@ -77,10 +89,11 @@ class RolloutWorker:
             names = ("turn", turn, number, 0) if environments else divmod(number, size)
             return stream_key(*stream, *names)
 
-        trajectories = [_Trajectory(prompts[number // size], None) for number in numbers]
+        trajectories = [_Trajectory(index, prompts[number // size]) for index, number in enumerate(numbers)]
         if environments:
             seeds = [stream_key(*stream, number) % 2**32 for number in numbers]
-            plays = environments.start([trajectory.prompt.problem for trajectory in trajectories], seeds)
+            with _timed(seconds, "env"):
+                plays = environments.start([trajectory.prompt.problem for trajectory in trajectories], seeds)
             for trajectory, play in zip(trajectories, plays, strict=True):
                 trajectory.play = play
         requests = [
@@ -90,32 +103,38 @@ class RolloutWorker:
         ]
         live = dict(zip(requests, zip(numbers, trajectories, strict=True), strict=True))
 
-        turns = self.config.env.max_turns if environments else 1
-        for turn in range(1, turns + 1):
-            actions: dict[int, Completion] = {}
-            while self.engine.busy:
-                actions |= self.engine.step()
-                if progress:
-                    progress(len(numbers) - len(live) + (len(actions) if turn == turns else 0))
-            for request, (_, trajectory) in live.items():
-                trajectory.actions.append((len(trajectory.ids), actions[request]))
-                trajectory.ids += actions[request].ids
+        def end(request: int) -> None:
+            self.engine.release(request)
+            self._score(live.pop(request)[1], scoring)
 
-            observations = self._observe([trajectory for _, trajectory in live.values()])
+        for turn in range(1, self.config.env.max_turns + 1):
+            while self.engine.busy:
+                for request, action in self.engine.step().items():
+                    trajectory = live[request][1]
+                    trajectory.actions.append((len(trajectory.ids), action))
+                    trajectory.ids += action.ids
+                    if not environments:
+                        end(request)
+                with _timed(seconds, "reward"):
+                    self.reward.dispatcher.advance()
+                if progress:
+                    progress(len(numbers) - len(live))
+            if not (environments and live):
+                break
+
+            plays = [trajectory.play for _, trajectory in live.values() if trajectory.play]
+            actions = [self.folder.tokenizer.decode(trajectory.actions[-1][1].ids) for _, trajectory in live.values()]
+            with _timed(seconds, "env"):
+                observations = environments.step(plays, actions)
             for (request, (number, trajectory)), text in zip(list(live.items()), observations, strict=True):
-                if text is not None and turn < turns and (ids := self._append(trajectory, text)) is not None:
+                goes_on = text is not None and turn < self.config.env.max_turns
+                if goes_on and (ids := self._append(trajectory, text or "")) is not None:
                     self.engine.extend(request, ids, key(number, turn))
                 else:
-                    self.engine.release(request)
-                    del live[request]
+                    end(request)
+        if progress:
+            progress(len(numbers))
         return trajectories
-
-    def _observe(self, trajectories: Sequence[_Trajectory]) -> Sequence[str | None]:
-        """What each one's environment says to its latest action. None ends the episode."""
-        if not (environments := self.reward.environments):
-            return [None] * len(trajectories)
-        actions = [self.folder.tokenizer.decode(trajectory.actions[-1][1].ids) for trajectory in trajectories]
-        return environments.step([trajectory.play for trajectory in trajectories if trajectory.play], actions)
 
     def _append(self, trajectory: _Trajectory, observation: str) -> list[int] | None:
         """The observation's ids, or None if an action of full length would not fit after them."""
@@ -129,22 +148,23 @@ class RolloutWorker:
         trajectory.ids += ids
         return ids
 
-    def _score(self, trajectories: Sequence[_Trajectory], step: int) -> list[Rollout]:
-        if environments := self.reward.environments:
-            ends = environments.finish([trajectory.play for trajectory in trajectories if trajectory.play])
-            cases = [
-                Case(episode.transcript, trajectory.prompt.problem, tuple(trajectory.ids), episode, outcome)
-                for trajectory, (episode, outcome) in zip(trajectories, ends, strict=True)
-            ]
+    def _score(self, trajectory: _Trajectory, scoring: Scoring) -> None:
+        problem, ids = trajectory.prompt.problem, tuple(trajectory.ids)
+
+        def played(episode: Episode, outcome: Verdict) -> None:
+            scoring.add(trajectory.index, Case(episode.transcript, problem, ids, episode, outcome))
+
+        if self.reward.environments and trajectory.play:
+            self.reward.environments.finish(trajectory.play, played)
         else:
-            cases = [
-                Case(self.folder.tokenizer.decode(trajectory.ids), trajectory.prompt.problem, tuple(trajectory.ids))
-                for trajectory in trajectories
-            ]
-        return [
-            Rollout(trajectory.completion(), case.response, verdict, case.episode)
-            for trajectory, case, verdict in zip(trajectories, cases, self.reward.score_all(cases, step), strict=True)
-        ]
+            scoring.add(trajectory.index, Case(self.folder.tokenizer.decode(ids), problem, ids))
+
+
+@contextmanager
+def _timed(seconds: Seconds, name: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    seconds[name] += time.perf_counter() - began
 
 
 def cache_shape(config: Config, prompts: Sequence[Prompt], count: int, group_size: int) -> CacheShape:

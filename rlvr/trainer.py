@@ -62,15 +62,15 @@ def take_step(runtime: Runtime, session: Session, step: int) -> tuple[Batch, Upd
 def roll_out(runtime: Runtime, step: int) -> Batch:
     """One round of prompts; under dynamic sampling, more rounds until enough groups carry signal."""
     config, batch = runtime.plan.config, Batch()
-    began, scoring = time.perf_counter(), 0.0
+    began = time.perf_counter()
     for indices in islice(runtime.state.prompts.rounds(), config.train.max_rounds):
         prompts = [runtime.plan.data.train[index] for index in indices]
         groups, seconds = runtime.rollouts.roll_out(prompts, (config.seed, "train", step), len(batch.groups), step - 1)
         batch.indices += indices
         batch.groups += groups
         batch.returns += [group_returns(group, config.returns) for group in groups]
-        scoring += seconds
+        batch.seconds = {phase: spent + batch.seconds.get(phase, 0.0) for phase, spent in seconds.items()}
         if sum(map(is_mixed, batch.returns)) >= config.train.prompts_per_step:
             break
-    batch.seconds = {"sample": time.perf_counter() - began - scoring, "reward": scoring}
+    batch.seconds["sample"] = time.perf_counter() - began - sum(batch.seconds.values())
     return batch

@@ -39,7 +39,7 @@ PANELS = {
     "Health and speed": {
         "Engine against trainer": ["logprob_gap"],
         "Tokens a second": ["tokens_per_second"],
-        "Seconds a step": ["sample_seconds", "reward_seconds", "update_seconds"],
+        "Seconds a step": ["sample_seconds", "env_seconds", "reward_seconds", "update_seconds"],
         "Peak memory in GiB": ["peak_memory_gib"],
     },
 }

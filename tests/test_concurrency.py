@@ -8,6 +8,7 @@ import pytest
 
 import rlvr
 from rlvr.concurrency import Dispatcher
+from rlvr.engine.requests import Requests
 from rlvr.errors import RewardError
 from rlvr.user_code import Call
 from tests import tiny
@@ -101,3 +102,80 @@ def test_the_order_of_replies_changes_no_bit_of_a_run(model_folder, tmp_path):
         run("shuffled", lambda: random.random() / 50, reward={"concurrency": 16}),
         run("in-turn", lambda: 0, reward={"concurrency": 1}),
     )
+
+
+def train_unevenly(model_folder, tmp_path, name="run", reward=None, **arguments):
+    """Rollouts of very different lengths, so that they end out of order."""
+    settings = {"prompt": "plain", "rollout.max_new_tokens": 60, "rollout.temperature": 5, "rollout.top_p": 1}
+    settings |= {"train.steps": 1, "train.prompts_per_step": 3, "run.dir": name, "wandb.mode": "disabled"}
+    data = tiny.write_problems(tmp_path / "problems.jsonl")
+    return rlvr.train(model=model_folder, data=data, settings=settings | {"reward": reward or {}}, **arguments)
+
+
+@pytest.mark.parametrize("kind", ["async", "threads", "episodes"])
+def test_a_rollout_is_scored_while_others_are_still_sampled(model_folder, tmp_path, monkeypatch, kind):
+    """The last rollout to end is held until another has been scored."""
+    scored, released, release = threading.Event(), [], Requests.release
+
+    def held(engine, request):
+        if len(released) == 23:
+            assert scored.wait(30)
+        released.append(request)
+        release(engine, request)
+
+    def plain(response, task):
+        scored.set()
+        return len(response) % 2
+
+    async def awaited(response, task):
+        return plain(response, task)
+
+    class Long:
+        def __init__(self, task, seed):
+            self.left = seed % 3
+
+        def step(self, action):
+            self.left -= 1
+            return "1" if self.left >= 0 else None
+
+        def score(self):
+            return 0
+
+    monkeypatch.setattr(Requests, "release", held)
+    arguments = {
+        "async": {"rewards": [awaited]},
+        "threads": {"rewards": [plain], "reward": {"concurrency": 2}},
+        "episodes": {"rewards": [awaited], "env": Long},
+    }
+    (metrics,) = train_unevenly(model_folder, tmp_path, **arguments[kind]).metrics
+    assert len(released) == 24
+    assert (metrics["env_seconds"] > 0) == (kind == "episodes")
+    phases = ("sample", "env", "reward", "update")
+    assert metrics["step_seconds"] == pytest.approx(sum(metrics[f"{phase}_seconds"] for phase in phases))
+
+
+def test_a_plain_function_keeps_its_thread_and_order_and_a_batch_reward_its_one_call(model_folder, tmp_path):
+    seen, rounds = [], []
+
+    def plain(response, task):
+        assert threading.current_thread() is threading.main_thread()
+        seen.append(response)
+        return len(seen) % 2
+
+    def batch(completions, **_):
+        rounds.append(completions)
+        return [0] * len(completions)
+
+    rollouts = tiny.read_log(train_unevenly(model_folder, tmp_path, rewards=[plain, batch]).path, "rollouts")
+    lengths = [len(rollout["completion_ids"]) for rollout in rollouts]
+    assert lengths != sorted(lengths)
+    assert [seen] == rounds == [[rollout["response"] for rollout in rollouts]]
+
+
+def test_after_a_failure_no_call_that_was_waiting_is_made():
+    dispatcher, made = Dispatcher(), []
+    dispatcher.submit(jobs(made.append, 1)[0], made.append)
+    with pytest.raises(RewardError, match="ZeroDivisionError"):
+        dispatcher.run(jobs(lambda index: 1 / index, 2))
+    assert dispatcher.run(jobs(str, 2)) == ["0", "1"]
+    assert made == []

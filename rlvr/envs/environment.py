@@ -41,7 +41,7 @@ class Play:
 
 @dataclass(frozen=True)
 class Environments:
-    """Plays the episodes of one run, side by side. Each call waits for all of them, so no reply's timing matters."""
+    """Plays the episodes of one run, side by side. A turn waits for all of them, so no reply's timing matters."""
 
     name: str
     make: Callable[[Mapping[str, Any], int], Environment]
@@ -90,24 +90,21 @@ class Environments:
             play.turns.append(Turn(action, observation, call.number(reward), call.number(potential)))
         return [play.turns[-1].observation for play in plays]
 
-    def finish(self, plays: Sequence[Play]) -> list[tuple[Episode, Verdict]]:
-        jobs = [_job(Call(self.name, f"{play.origin}, when it was scored"), play, "score") for play in plays]
-        ends = []
-        for play, (call, _), score in zip(plays, jobs, self.dispatcher.run(jobs), strict=True):
-            verdict = call.verdict(score)
-            if any(rewards := [turn.reward for turn in play.turns]):  # these are no part of success
-                verdict = replace(
-                    verdict, reward=round(math.fsum([verdict.reward, *rewards]), 12), success=verdict.right
-                )
-            ends.append((Episode(play.seed, tuple(play.turns)), verdict))
-        return ends
+    def finish(self, play: Play, then: Callable[[Episode, Verdict], object]) -> None:
+        """Asks for the episode's score, and does not wait for it."""
+        call = Call(self.name, f"{play.origin}, when it was scored")
+        self.dispatcher.submit(_job(call, play, "score"), lambda score: then(*_ended(play, call.verdict(score))))
 
     def replay(self, problem: Problem, seed: int, actions: Iterable[str]) -> tuple[Episode, Verdict]:
         """One episode whose actions are known."""
         plays = self.start([problem], [seed])
         for action in actions:
             self.step(plays, [action])
-        return self.finish(plays)[0]
+        ends = []
+        self.finish(plays[0], lambda *end: ends.append(end))
+        with self.dispatcher.dropped_on_failure():
+            self.dispatcher.wait()
+        return ends[0]
 
 
 def user_environments(code: UserFunction, shaped: bool) -> Environments:
@@ -116,6 +113,12 @@ def user_environments(code: UserFunction, shaped: bool) -> Environments:
         raise UserError(f"env.name={code.name} has no method {missing[0]}. It needs {' and '.join(needed)}.")
     contract = {"name": "class", "path": code.path, "source_hash": code.source_hash}
     return Environments(code.name, make, contract, shaped=shaped)
+
+
+def _ended(play: Play, verdict: Verdict) -> tuple[Episode, Verdict]:
+    if any(rewards := [turn.reward for turn in play.turns]):  # these are no part of success
+        verdict = replace(verdict, reward=round(math.fsum([verdict.reward, *rewards]), 12), success=verdict.right)
+    return Episode(play.seed, tuple(play.turns)), verdict
 
 
 def _job(call: Call, play: Play, method: str, *arguments: str) -> Job:

@@ -1,11 +1,11 @@
 """Everything that scores a run's rollouts: weighted components that are trained on, and monitors that are not."""
 
 import math
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 from rlvr.concurrency import Dispatcher
@@ -38,6 +38,10 @@ class Composite:
         """The one reward that is trained on, if it is that simple."""
         return next(iter(self.components.values()))[1] if self._single else None
 
+    @property
+    def scorers(self) -> list[Scorer | None]:
+        return [*(reward for _, reward in self.components.values()), *self.monitors.values()]
+
     @cached_property
     def contract(self) -> dict[str, Any]:
         if self.sole and not self.monitors and not self.environments:
@@ -69,8 +73,19 @@ class Composite:
 
     def score_all(self, cases: Sequence[Case], step: int = 0) -> list[Verdict]:
         """Of a whole round, in order. `step` is how many have been taken."""
-        rewards = [*(reward for _, reward in self.components.values()), *self.monitors.values()]
-        scored = self._verdicts(rewards, cases, TrainerState(step, self.steps))
+        with self.scoring(step) as scoring:
+            for index, case in enumerate(cases):
+                scoring.add(index, case)
+            return scoring.verdicts(len(cases))
+
+    @contextmanager
+    def scoring(self, step: int) -> Iterator["Scoring"]:
+        """For a round whose rollouts end one by one."""
+        with self.dispatcher.dropped_on_failure(), ExitStack() as pools:
+            yield Scoring(self, TrainerState(step, self.steps), pools)
+
+    def joined(self, cases: Sequence[Case], scored: Sequence[Sequence[Verdict]]) -> list[Verdict]:
+        """From the verdicts of each of `scorers` on each case."""
         components = dict(zip(self.components, scored, strict=False))
         monitors = dict(zip(self.monitors, scored[len(components) :], strict=True))
         verdicts = []
@@ -82,19 +97,6 @@ class Composite:
             watched |= {name: own[index] for name, own in monitors.items() if own[index].applies}
             verdicts.append(replace(self._combined(parts, case), monitors=watched))
         return verdicts
-
-    def _verdicts(
-        self, rewards: Sequence[Scorer | None], cases: Sequence[Case], state: TrainerState
-    ) -> list[list[Verdict]]:
-        """By reward and case. The calls of all the user's functions are in flight together."""
-        jobs = [reward.jobs(cases, state) if isinstance(reward, FunctionReward) else [] for reward in rewards]
-        replies = iter(self.dispatcher.run([job for own in jobs for job in own]))
-        return [
-            reward.verdicts(cases, list(islice(replies, len(own))))
-            if isinstance(reward, FunctionReward)
-            else _built_in_verdicts(reward, cases)
-            for reward, own in zip(rewards, jobs, strict=True)
-        ]
 
     def _combined(self, parts: Mapping[str, Verdict], case: Case) -> Verdict:
         """Success takes every component that is paid for, and no penalty. The first that fails gives the reason."""
@@ -124,18 +126,71 @@ class Composite:
 
     @property
     def _rewards(self) -> list[Scorer]:
-        return [each for each in (*(own for _, own in self.components.values()), *self.monitors.values()) if each]
+        return list(filter(None, self.scorers))
 
 
-def _built_in_verdicts(reward: Reward | None, cases: Sequence[Case]) -> list[Verdict]:
+class Scoring:
+    """Scores one round. What can work beside the sampler starts on a rollout as soon as that has ended.
+
+    That is a user's function of one rollout, and a built-in reward with `workers`. A function of the whole round has
+    to wait. So do the other built-in rewards, which would only take the interpreter or the device from the sampler.
+    """
+
+    def __init__(self, reward: Composite, state: TrainerState, pools: ExitStack) -> None:
+        self._reward, self._state, self._dispatcher = reward, state, reward.dispatcher
+        self.cases: dict[int, Case] = {}
+        self._unbroken = 0  # cases from the first on that have all ended
+        self._scored: list[dict[int, Verdict | Future[Verdict]]] = [{} for _ in reward.scorers]
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+        for at, scorer in enumerate(reward.scorers):
+            if (workers := getattr(scorer, "workers", 1)) > 1:
+                self._pools[at] = ThreadPoolExecutor(workers)
+                pools.callback(self._pools[at].shutdown, cancel_futures=True)
+
+    def add(self, index: int, case: Case) -> None:
+        """`index` is its place in the round. Calls are made when the dispatcher next advances."""
+        self.cases[index], first = case, self._unbroken
+        while self._unbroken in self.cases:
+            self._unbroken += 1
+        for at, scorer in enumerate(self._reward.scorers):
+            if not isinstance(scorer, FunctionReward):
+                if at in self._pools:
+                    self._scored[at][index] = self._pools[at].submit(_built_in_verdict, scorer, case)
+            elif not scorer.takes_rounds:
+                # A function that is called one at a time may keep state, so the order must not be the sampler's.
+                any_order = scorer.is_async or self._dispatcher.threads > 1
+                for due in [index] if any_order else range(first, self._unbroken):
+                    self._submit(at, scorer, [due])
+
+    def verdicts(self, count: int) -> list[Verdict]:
+        """Of all `count` cases, in order."""
+        self._dispatcher.wait(lambda: len(self.cases) == count)  # environments may still be scoring their episodes
+        cases = [self.cases[index] for index in range(count)]
+        for at, scorer in enumerate(self._reward.scorers):
+            if isinstance(scorer, FunctionReward) and scorer.takes_rounds:
+                self._submit(at, scorer, range(count))
+        self._dispatcher.wait()
+
+        def verdict(at: int, scorer: Scorer | None, index: int) -> Verdict:
+            found = self._scored[at].get(index) or _built_in_verdict(scorer, cases[index])
+            return found.result() if isinstance(found, Future) else found
+
+        scorers = enumerate(self._reward.scorers)
+        return self._reward.joined(cases, [[verdict(*own, index) for index in range(count)] for own in scorers])
+
+    def _submit(self, at: int, scorer: FunctionReward, indices: Sequence[int]) -> None:
+        cases = [self.cases[index] for index in indices]
+
+        def then(reply: Any) -> None:
+            self._scored[at] |= zip(indices, scorer.verdicts(cases, [reply]), strict=True)
+
+        for job in scorer.jobs(cases, self._state):
+            self._dispatcher.submit(job, then)
+
+
+def _built_in_verdict(reward: Scorer | None, case: Case) -> Verdict:
+    assert not isinstance(reward, FunctionReward)
     if reward is None:
-        return [case.outcome for case in cases if case.outcome]
-
-    def score(case: Case) -> Verdict:
-        whole = getattr(reward, "reads_transcripts", False)
-        return reward.score(case.response if whole else last_action(case.response, case.episode), case.problem)
-
-    if (workers := getattr(reward, "workers", 1)) > 1:
-        with ThreadPoolExecutor(workers) as pool:
-            return list(pool.map(score, cases))
-    return list(map(score, cases))
+        return case.outcome or NOT_APPLICABLE
+    whole = getattr(reward, "reads_transcripts", False)
+    return reward.score(case.response if whole else last_action(case.response, case.episode), case.problem)

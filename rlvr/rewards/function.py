@@ -11,7 +11,7 @@ from itertools import chain, repeat
 from statistics import fmean
 from typing import Any
 
-from rlvr.concurrency import Job
+from rlvr.concurrency import Job, is_async
 from rlvr.errors import UserError, excerpt
 from rlvr.rewards.extraction import last_box
 from rlvr.types import NOT_APPLICABLE, Case, Problem, Verdict
@@ -32,10 +32,12 @@ class FunctionReward:
     """`f(response, task)`. Scoring has two halves, so that the calls of several rewards can be in flight together."""
 
     needs_reference = False
+    takes_rounds = False  # if not, each case is one job
 
     def __init__(self, code: UserFunction) -> None:
         self._name, self._function = code.name, code.function
         self.contract = {"name": "function", "path": code.path, "source_hash": code.source_hash}
+        self.is_async = is_async(code.function)
 
     def fault(self, problem: Problem) -> str | None:
         return None
@@ -85,6 +87,8 @@ class VerlReward(FunctionReward):
 
 class TrlReward(FunctionReward):
     """`f(prompts, completions, **columns)`, called once for a round of rollouts, since it may compare siblings."""
+
+    takes_rounds = True
 
     def __init__(self, code: UserFunction) -> None:
         super().__init__(code)

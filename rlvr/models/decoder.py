@@ -7,19 +7,27 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels, NormWeights
-from rlvr.kernels.reference.linear import AddProduct, Prepare, add_product, embed, project, unchanged
+from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels, Norm, NormWeights
+from rlvr.kernels.reference.linear import Prepare, embed, unchanged
 from rlvr.models.spec import DecoderSpec
 
 # (layer, query [tokens, heads, dim], key and value [tokens, kv_heads, dim]) -> [tokens, heads, dim]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# With QK-norm and RoPE: (layer, qkv [tokens, (heads + 2 * kv_heads) * dim]) -> [tokens, heads * dim]
+Mix = Callable[["Layer", Tensor], Tensor]
 
 
 class Linear(nn.Linear):
     branch: Callable[[Tensor, Tensor, Prepare], Tensor] | None = None  # an adapter's, which adds to the product
 
-    def forward(self, x: Tensor, prepare: Prepare = unchanged, add: AddProduct = add_product) -> Tensor:
-        y = project(x, self.weight, self.bias, prepare, add)
+    def forward(
+        self,
+        x: Tensor,
+        kernels: LayerKernels = REFERENCE_LAYER,
+        prepare: Prepare = unchanged,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        y = kernels.project(x, self.weight, self.bias, prepare, kernels.add_product, residual)
         return self.branch(y, x, prepare) if self.branch else y
 
 
@@ -42,12 +50,13 @@ class Layer(nn.Module):
             return None
         return cast(tuple[Tensor, Tensor], (self.query_norm.weight, self.key_norm.weight))
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, kernels: LayerKernels) -> Tensor:
-        spec, add = self.spec, kernels.add_product
-        qkv = self.qkv(x, self.attention_norm, add).unflatten(1, (-1, spec.head_dim))
-        heads = kernels.split_heads(qkv, spec.kv_heads, cos, sin, self.norm_weights, spec.norm_eps)
-        x = x + self.out(attend(self.index, *heads).flatten(1), unchanged, add)
-        return x + self.down(self.gate_up(x, self.mlp_norm, add), kernels.swiglu, add)
+    def forward(self, x: Tensor, mix: Mix, kernels: LayerKernels) -> Tensor:
+        """The one statement of the layer, for every set of kernels, in sampling and in the update."""
+        norm, eps = kernels.rms_norm, self.spec.norm_eps
+        qkv = self.qkv(x, kernels, Norm(norm, self.attention_norm.weight, eps))
+        x = self.out(mix(self, qkv), kernels, residual=x)
+        gate_up = self.gate_up(x, kernels, Norm(norm, self.mlp_norm.weight, eps))
+        return self.down(gate_up, kernels, kernels.swiglu, residual=x)
 
 
 class Decoder(nn.Module):
@@ -108,9 +117,16 @@ class Decoder(nn.Module):
         x = embed(tokens, self.embedding)
         if self.spec.pad_id is not None:  # as in transformers, this token is read, but being read does not train it
             x = torch.where((tokens == self.spec.pad_id)[:, None], x.detach(), x)
+
+        def mix(layer: Layer, qkv: Tensor) -> Tensor:
+            spec = self.spec
+            qkv = qkv.unflatten(1, (-1, spec.head_dim))
+            heads = kernels.split_heads(qkv, spec.kv_heads, cos, sin, layer.norm_weights, spec.norm_eps)
+            return attend(layer.index, *heads).flatten(1)
+
         for layer in self.layers:
             if recompute:
-                x = checkpoint(layer, x, cos, sin, attend, kernels, use_reentrant=False, preserve_rng_state=False)
+                x = checkpoint(layer, x, mix, kernels, use_reentrant=False, preserve_rng_state=False)
             else:
-                x = layer(x, cos, sin, attend, kernels)
-        return self.norm(x)
+                x = layer(x, mix, kernels)
+        return kernels.rms_norm(x, self.norm.weight, self.spec.norm_eps)

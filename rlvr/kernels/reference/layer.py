@@ -1,13 +1,14 @@
-"""The operations that a decoder layer is written over, for whole sequences: in the update, and in a prefill."""
+"""The operations that a decoder layer is written over, in sampling and in the update."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlvr.kernels.reference.linear import AddProduct, Prepare, add_product
+from rlvr.kernels.reference.linear import AddProduct, Prepare, Project, add_product, project
 from rlvr.kernels.reference.ragged import Lengths, RaggedAttention
 
 Heads = tuple[Tensor, Tensor, Tensor]  # query [tokens, heads, dim], key and value [tokens, kv_heads, dim]
@@ -33,12 +34,29 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+class Norm(NamedTuple):
+    """RMSNorm as what prepares a matmul's input, in a form that a kernel can fuse with the matmul."""
+
+    kernel: Callable[[Tensor, Tensor, float], Tensor]
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernel(x, self.weight, self.eps)
+
+
 @dataclass(frozen=True)
 class LayerKernels:
     split_heads: Callable[[Tensor, int, Tensor, Tensor, NormWeights, float], Heads] = split_heads
     attention: Callable[[Lengths, torch.device], Attention] = RaggedAttention
     swiglu: Prepare = swiglu
     add_product: AddProduct = add_product  # to a weight's gradient
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor] = rms_norm
+    project: Project = project
 
 
 REFERENCE_LAYER = LayerKernels()

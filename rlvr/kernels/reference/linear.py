@@ -11,6 +11,7 @@ _FEW_ROWS = 64  # up to here, BLAS on a CPU is up to twice as fast with the weig
 
 Prepare = Callable[[Tensor], Tensor]
 AddProduct = Callable[[Tensor, Tensor, Tensor], None]
+Project = Callable[[Tensor, Tensor, Tensor | None, Prepare, AddProduct, Tensor | None], Tensor]
 
 
 def unchanged(x: Tensor) -> Tensor:
@@ -26,18 +27,25 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def project(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, prepare: Prepare = unchanged, add: AddProduct = add_product
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    prepare: Prepare = unchanged,
+    add: AddProduct = add_product,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """`F.linear` of prepare(x) [rows, inputs]. The weight's gradient goes straight to `weight.grad`.
+    """`residual` plus `F.linear` of prepare(x) [rows, inputs]. The weight's gradient goes straight to its `grad`.
 
     Backward runs `prepare` again instead of keeping its results. For norms and SwiGLU, that saves a third of
     a layer's activations and repeats no matmul.
     """
     if (weight.requires_grad or x.requires_grad) and torch.is_grad_enabled():
-        return _Projection.apply(x, weight, bias, prepare, add)
-    if x.is_cpu and len(x) <= _FEW_ROWS and bias is None:
-        return (weight @ prepare(x).T).T.contiguous()
-    return F.linear(prepare(x), weight, bias)
+        y = _Projection.apply(x, weight, bias, prepare, add)
+    elif x.is_cpu and len(x) <= _FEW_ROWS and bias is None:
+        y = (weight @ prepare(x).T).T.contiguous()
+    else:
+        y = F.linear(prepare(x), weight, bias)
+    return y if residual is None else residual + y
 
 
 def embed(tokens: Tensor, weight: Tensor) -> Tensor:

@@ -44,6 +44,9 @@ class DataConfig:
     hub: Text | None = None
     dev_path: Text | None = None
     sealed: Many[Text] = ()
+    tasks: Many[Text] = ()  # of reasoning-gym
+    task_kwargs: dict[str, dict[str, JsonValue]] = field(default_factory=dict, hash=False)  # by task
+    size: Annotated[Count, Le(1_000_000)] = 1000  # training problems of each generated task
     prompt_field: Text | None = None
     answer_field: Text | None = None
     shuffle: Flag = True
@@ -55,6 +58,12 @@ class DataConfig:
             raise UserError("data.path and data.hub each name the problems to use. Set one of them.")
         if self.dev_path and not (self.path or self.hub):
             raise UserError("data.dev_path goes with data.path or data.hub; a preset has its own development set.")
+        if self.tasks and (self.name != "reasoning_gym" or self.path or self.hub):
+            raise UserError(
+                "data.tasks names tasks to generate. Add data=reasoning_gym, with no data.path or data.hub."
+            )
+        if other := [task for task in self.task_kwargs if self.tasks and task not in self.tasks]:
+            raise UserError(f"data.task_kwargs has options for {other[0]}, which is not in data.tasks. Add it there.")
 
 
 @dataclass(frozen=True)

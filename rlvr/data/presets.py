@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from rlvr.config.inputs import DataConfig
+from rlvr.data.generated import countdown_problems, reasoning_problems
 from rlvr.data.hub import HubSplit, download
 from rlvr.data.overlap import ProblemSet
 from rlvr.data.problems import BadRow, Entry, Fields, identity, to_entries
@@ -55,11 +57,16 @@ HUB_PRESETS = {
 }
 
 
-def preset_splits(name: str, recorded: Sequence[Mapping[str, Any]] = ()) -> Splits:
+def preset_splits(name: str, config: DataConfig, recorded: Sequence[Mapping[str, Any]] = ()) -> Splits:
     """`recorded` are the sources of a stored run."""
-    if name not in (*HUB_PRESETS, "arithmetic"):
+    if name in HUB_PRESETS:
+        return _hub_splits(HUB_PRESETS[name], recorded)
+    if name == "arithmetic":
+        return _arithmetic_splits()
+    if name not in ("countdown", "reasoning_gym"):
         raise UserError(f"data.name={name} is no preset. Choose one with data=NAME, or give a file as data.path.")
-    return _hub_splits(HUB_PRESETS[name], recorded) if name in HUB_PRESETS else _arithmetic_splits()
+    train, dev = countdown_problems(config) if name == "countdown" else reasoning_problems(config)
+    return Splits(_apart(train, ProblemSet.of_problems(dev)), dev, [], {}, [{"id": name, "role": "train"}])
 
 
 def pinned(source: HubSplit, recorded: Sequence[Mapping[str, Any]]) -> HubSplit:

@@ -53,7 +53,7 @@ def read_splits(
         return [entry.problem for entry in to_entries(name, rows, fields)]
 
     def preset(name: str) -> Splits:
-        return given[name]() if name in given else preset_splits(name, recorded)
+        return given[name]() if name in given else preset_splits(name, config, recorded)
 
     splits = Splits([], [], [], {}, [])
     if main := config.path or config.hub:

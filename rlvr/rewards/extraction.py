@@ -50,6 +50,14 @@ def _reasoning(text: str) -> tuple[list[tuple[int, int]], int]:
     return opened, max((end for _, end in closed), default=0)
 
 
+def last_answer(text: str) -> str | None:
+    r"""The content of the last `<answer>` or `\boxed{}`, whichever opens later. None if that is unclosed or empty."""
+    if text.rfind(r"\boxed") >= (start := text.rfind("<answer>")):
+        return last_box(text)
+    content, closed, _ = text[start + len("<answer>") :].partition("</answer>")
+    return content.strip() or None if closed else None
+
+
 def last_box(text: str) -> str | None:
     r"""The content of the last `\boxed{...}`, or None if that box is missing, unclosed or empty.
 

@@ -14,7 +14,9 @@ from rlvr.errors import UserError
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.code.reward import CodeReward
 from rlvr.rewards.composite import Composite, Scorer
+from rlvr.rewards.countdown import CountdownReward
 from rlvr.rewards.function import function_reward
+from rlvr.rewards.reasoning.reward import ReasoningReward
 from rlvr.rewards.reward import Reward
 from rlvr.rewards.rubric import RubricReward
 from rlvr.rewards.rubric_file import read_rubric
@@ -65,6 +67,9 @@ def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:
         "code_public": lambda: CodeReward("public", False, config.code, config.prompt),
         "code_hidden_share": lambda: CodeReward("hidden", True, config.code, config.prompt),
         "code_public_share": lambda: CodeReward("public", True, config.code, config.prompt),
+        "countdown": CountdownReward,
+        "reasoning_gym": lambda: ReasoningReward(config.data.task_kwargs, partial_credit=False),
+        "reasoning_gym_partial": lambda: ReasoningReward(config.data.task_kwargs, partial_credit=True),
         "rubric": lambda: RubricReward(read_rubric(config.judge.rubric)),
         "rubric_model": lambda: _model_judge("rubric_model", config),
         "reward_model": lambda: _model_judge("reward_model", config),

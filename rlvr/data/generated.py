@@ -1,0 +1,94 @@
+"""Problems that are made and not read: reasoning-gym's tasks, and Countdown. No setting of `seed` changes them."""
+
+import operator
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+from typing import Any
+
+from rlvr.config.inputs import DataConfig
+from rlvr.console import say
+from rlvr.data.problems import identity
+from rlvr.errors import UserError, excerpt
+from rlvr.rewards.reasoning.process import Failed, Worker
+from rlvr.types import Problem
+
+DEV_SIZE = 100  # of a task, unless it has fewer for training
+HELD_OUT = 5  # one in this many
+PATIENCE = 300  # draws in a row that give nothing new
+_BATCH, _BATCH_SECONDS = 25, 600
+
+Parts = tuple[list[Problem], list[Problem]]  # for training, and held out
+
+
+def reasoning_problems(config: DataConfig) -> Parts:
+    worker = Worker()
+    if not config.tasks:
+        raise UserError("data=reasoning_gym needs the tasks' names, as in 'data.tasks=[chain_sum,leg_counting]'.")
+    try:
+        for task in config.tasks:
+            if cause := worker.call("objection", task, config.task_kwargs.get(task, {}), seconds=_BATCH_SECONDS):
+                raise UserError(f"data.tasks names {excerpt(task)}, but {cause}.")
+        parts = [
+            _parted(task, _drawn(worker, task, config.task_kwargs.get(task, {})), config)
+            for task in dict.fromkeys(config.tasks)
+        ]
+    except Failed as error:
+        raise UserError(
+            f"reasoning-gym could not make problems of {task}: {error}. Check its installation and data.task_kwargs."
+        ) from error
+    train, held_out = ([problem for part in parts for problem in part[side]] for side in (0, 1))
+    return train, held_out
+
+
+def countdown_problems(config: DataConfig) -> Parts:
+    return _parted("countdown", _puzzles(), config)
+
+
+def _parted(task: str, draws: Iterable[Problem], config: DataConfig) -> Parts:
+    """A problem's text alone decides its side, so no other size, difficulty or mix trains on a held-out one."""
+    wanted = config.size, min(config.size, DEV_SIZE)
+    parts, idle = (dict[str, Problem](), dict[str, Problem]()), 0
+    for problem in draws:
+        key = identity(problem.text)
+        side, idle = int(int(key, 16) % HELD_OUT == 0), idle + 1
+        if key not in parts[side] and len(parts[side]) < wanted[side]:
+            parts[side][key], idle = problem, 0
+        if idle > PATIENCE or tuple(map(len, parts)) == wanted:
+            break
+    found = f"{len(parts[0])} distinct problems for training and {len(parts[1])} to hold out"
+    if not all(parts):
+        raise UserError(f"{task} gives only {found}. Widen its options in data.task_kwargs.")
+    if idle:
+        say(f"{task} gives only {found}")
+    return list(parts[0].values()), list(parts[1].values())
+
+
+def _drawn(worker: Worker, task: str, options: Mapping[str, Any]) -> Iterator[Problem]:
+    """A generator may give up on one draw. It seeds each with the sum of the seed and the index."""
+    for seed in count(0, _BATCH):
+        entries = worker.call("generate", task, options, seed, _BATCH, seconds=_BATCH_SECONDS)
+        if all(isinstance(entry, str) for entry in entries):
+            raise Failed(entries[0])
+        for number, entry in enumerate(entries, seed):
+            if not isinstance(entry, str):
+                entry["metadata"]["source_dataset"] = task
+                yield Problem(entry["question"], entry["answer"], {**entry, "data_source": task}, f"{task}, {number}")
+
+
+def _puzzles() -> Iterator[Problem]:
+    """Three or four numbers below 100, and a target from 10 to 100 that they can make with whole steps."""
+    stream = random.Random(0)
+    for number in count():
+        nums = [stream.randint(1, 99) for _ in range(stream.choice((3, 4)))]
+        values: list[float] = [0]
+        while not 10 <= values[0] <= 100 and stream.random() > 0.01:
+            values = stream.sample(nums, len(nums))
+            while len(values) > 1:
+                step = stream.choice((operator.add, operator.sub, operator.mul, operator.truediv))
+                value = step(values.pop(), values.pop())
+                values = [0] if value <= 0 or value % 1 else [*values, value]
+                stream.shuffle(values)
+        if 10 <= (target := int(values[0])) <= 100:
+            row = {"nums": nums, "target": target, "data_source": "countdown"}
+            yield Problem(f"Make {target} from {sorted(nums)}.", None, row, f"countdown, {number}")

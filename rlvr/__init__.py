@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from rlvr.api import evaluate, sft, train
     from rlvr.envs.environment import Environment
     from rlvr.errors import UserError
+    from rlvr.monitor.comparison.output import compare
     from rlvr.runs.run import Run, load_run
     from rlvr.standalone import boxed_reward, verify
     from rlvr.types import Verdict
@@ -17,6 +18,7 @@ __all__ = [
     "UserError",
     "Verdict",
     "boxed_reward",
+    "compare",
     "evaluate",
     "load_run",
     "sft",
@@ -27,6 +29,7 @@ _HOMES = {
     "api": ("evaluate", "sft", "train"),
     "envs.environment": ("Environment",),
     "errors": ("UserError",),
+    "monitor.comparison.output": ("compare",),
     "standalone": ("boxed_reward", "verify"),
     "runs.run": ("Run", "load_run"),
     "types": ("Verdict",),

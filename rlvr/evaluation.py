@@ -17,7 +17,7 @@ from rlvr.config import Config
 from rlvr.config.inputs import ModelConfig
 from rlvr.config.schema import as_settings
 from rlvr.console import RolloutProgress, say, warn
-from rlvr.data.dataset import Dataset, Past, evaluated_split, load_evaluation
+from rlvr.data.dataset import Dataset, Past, content_hash, evaluated_split, load_evaluation
 from rlvr.data.overlap import ProblemSet
 from rlvr.data.prompts import encode_dataset
 from rlvr.data.rows import look_up
@@ -38,7 +38,7 @@ from rlvr.rewards.loading import open_reward
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
 from rlvr.runs.checkpoints import model_path
 from rlvr.runs.claim import claim
-from rlvr.runs.folder import CONFIG, UNSEALINGS, RunFolder, open_run
+from rlvr.runs.folder import CONFIG, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder, open_run
 from rlvr.runs.history import History, loaded_history, open_checked, runs_at_hand
 from rlvr.runs.manifest import describe_machine
 from rlvr.runs.reading import past_of
@@ -48,7 +48,6 @@ from rlvr.runs.stored import StoredRun
 from rlvr.runs.unchanged import check_unchanged, has_own_data
 from rlvr.types import Group, Objects, Problem, Prompt
 
-_PROBLEMS, _SUMMARY = "problems.jsonl", "summary.json"
 _SPLITS = {"all": "all the data", "train": "the training set", "dev": "the development set", "sealed": "the sealed set"}
 
 
@@ -83,7 +82,7 @@ def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
         ]
         dropped = list(dict.fromkeys(row for own in encoded for row in own.dropped))
         if dropped:
-            warn(f"Rows left out: {len(dropped)}, listed in {_SUMMARY}. The first is {dropped[0]}.")
+            warn(f"Rows left out: {len(dropped)}, listed in {SUMMARY}. The first is {dropped[0]}.")
         labels = _labels(subjects[0].prompts, config.eval.by) if config.eval.by else None
         unsealed = _unseal(config, subjects, data.seal, output)
         for subject in subjects:
@@ -99,14 +98,15 @@ def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
             boxed = isinstance(reward.sole, BoxedReward)
             summary |= {"baseline": scores[1], "comparison": comparison(results[1], results[0], boxed)}
         summary |= {"reward": reward.contract, "folder": str(output.path)}
-        details = {"data_sources": data.sources, "dropped_rows": [asdict(row) for row in dropped]}
+        details: dict[str, Any] = {"data_sources": data.sources, "dropped_rows": [asdict(row) for row in dropped]}
+        details["problem_hashes"] = _hashes(config, subjects[0].prompts)
         output.replace(CONFIG, as_yaml(config))
-        output.append(_PROBLEMS, _problem_records(results))
+        output.append(PROBLEMS, _problem_records(results))
         stored = {**summary, **describe_machine(device, dtype), **details}
-        output.replace(_SUMMARY, json.dumps(stored, indent=2) + "\n")
+        output.replace(SUMMARY, json.dumps(stored, indent=2) + "\n")
     for line in describe_scores(summary, config.eval.by):
         say(line)
-    say(f"Each problem's responses are in {output.path / _PROBLEMS}")
+    say(f"Each problem's responses are in {output.path / PROBLEMS}")
     return json.loads(json.dumps(summary))
 
 
@@ -160,6 +160,12 @@ def _without_trained(
 
 def _row(prompt: Prompt) -> tuple[str, str]:
     return prompt.problem.origin, prompt.problem.text
+
+
+def _hashes(config: Config, prompts: Sequence[Prompt]) -> dict[str, str]:
+    """As a run's manifest has them, so that a comparison can tell whether both were scored on the same problems."""
+    problems = [prompt.problem for prompt in prompts]
+    return {"plain": content_hash(problems), **({"rows": content_hash(problems, True)} if config.reads_rows else {})}
 
 
 def _labels(prompts: Sequence[Prompt], column: str) -> list[str]:
@@ -223,6 +229,7 @@ def _scores(
     return {
         "model": subject.folder.name,
         "commit": subject.folder.commit,
+        **{key: getattr(stage, key) for stage in subject.history.stages[-1:] for key in ("run_id", "step")},
         **eval_metrics(groups),
         "temperature": config.eval_temperature,
         "pass_at": pass_rates(groups, config.eval.k),

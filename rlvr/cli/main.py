@@ -47,6 +47,10 @@ def _run(command: str, options: Namespace) -> int:
             from rlvr.cli.verify import verify_file
 
             return verify_file(options.file, options.contract, options.ordered, options.in_reasoning)
+        case "compare":
+            from rlvr.cli.compare import print_comparison
+
+            print_comparison(options.paths, options.form)
         case "report":
             from rlvr.cli.report import write_report
 

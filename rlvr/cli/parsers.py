@@ -12,6 +12,7 @@ _COMMANDS = {
     "export": "write a run's model as a plain Hugging Face folder",
     "verify": "score responses against references, with no model",
     "audit": "check a run folder against itself",
+    "compare": "group runs by their settings, and say which won",
     "report": "write one HTML page for one run or several",
     "rollouts": "browse what the model wrote",
 }
@@ -102,6 +103,12 @@ def _parser(command: str) -> ArgumentParser:
             add("--in-reasoning", action="store_true", help="the prompts end inside an open <think>")
         case "audit":
             add("run", metavar="RUN", help="a run folder")
+        case "compare":
+            add("paths", nargs="+", metavar="PATH", help="a run, an evaluation, or any folder above them")
+            add_form = parser.add_mutually_exclusive_group().add_argument
+            add_form("--json", dest="form", action="store_const", const="json", help="print one JSON object")
+            add_form("--csv", dest="form", action="store_const", const="csv", help="print a row for each group")
+            parser.set_defaults(form="table")
         case "report":
             add("runs", nargs="+", metavar="RUN", help="a run folder, or the folder of a sweep")
             add("--output", "-o", metavar="FILE", help="where to write the page")

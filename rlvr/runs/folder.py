@@ -22,6 +22,7 @@ from rlvr.types import Record
 FORMAT_VERSION = 1
 METRICS, ROLLOUTS, EVALS, UNSEALINGS = "metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "unsealings.jsonl"
 CONFIG, MANIFEST, SEALED, REWOUND = "config.yaml", "manifest.json", "sealed.txt", "rewound"
+PROBLEMS, SUMMARY = "problems.jsonl", "summary.json"  # in the folder of an evaluation
 _STEP_LOGS = (METRICS, ROLLOUTS, EVALS)
 LOCK = ".lock"
 

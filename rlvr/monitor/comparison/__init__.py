@@ -1,0 +1,1 @@
+"""Which settings won: runs and evaluations are read, grouped by their settings, and ranked."""

@@ -1,0 +1,63 @@
+"""The runs and evaluations below the folders that a user names."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlvr.errors import UserError
+from rlvr.runs.folder import CONFIG, LOCK, MANIFEST, METRICS, PROBLEMS, SUMMARY, open_run
+
+
+@dataclass(frozen=True)
+class Found:
+    path: Path
+    is_run: bool  # else an evaluation
+
+
+def find(paths: Sequence[str]) -> list[Found]:
+    """Each folder once, however often it is named. A damaged one is found too, so that it can be named."""
+    if not paths:
+        raise UserError("No folder is named. Name runs, sweeps or evaluation folders.")
+    found: dict[Path, Found] = {}
+    for path in paths:
+        below = list(_below(Path(os.path.abspath(os.path.expanduser(path)))))  # noqa: PTH100, PTH111
+        for folder in below or [Found(open_run(path).path, is_run=True)]:
+            found.setdefault(folder.path.resolve(), folder)
+    return list(found.values())
+
+
+def short_names(paths: Sequence[Path]) -> dict[Path, str]:
+    """As little of the end of each path as tells it from the others. A sweep's numbered jobs keep its name."""
+    distinct = set(paths)
+
+    def name(path: Path) -> str:
+        depth = 2 if path.name.isdecimal() else 1
+        while sum(other.parts[-depth:] == path.parts[-depth:] for other in distinct) > 1:
+            depth += 1
+        return "/".join(path.parts[1:][-depth:])
+
+    return {path: name(path) for path in paths}
+
+
+def _below(parent: Path) -> Iterator[Found]:
+    """In the order of their names, with numbers by value. Hidden folders are left out, and links are followed once."""
+    seen = set()
+    for folder, children, files in os.walk(parent, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted((name for name in children if not name.startswith(".")), key=_by_value)
+        # Other programs use these names too, so one file proves nothing, and a damaged folder may lack any one.
+        if len({MANIFEST, CONFIG, METRICS} & {*files}) > 1:
+            yield Found(Path(folder), is_run=True)
+            if folder == str(parent):
+                return
+        elif len({SUMMARY, CONFIG, PROBLEMS, LOCK} & {*files}) > 2:
+            yield Found(Path(folder), is_run=False)
+
+
+def _by_value(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)

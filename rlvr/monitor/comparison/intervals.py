@@ -1,0 +1,67 @@
+"""How sure the difference between two groups of runs is, when problems are shared and seeds are few."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import chdtrc, ndtri, stdtrit
+
+from rlvr.monitor.statistics import paired_interval
+
+Floats = NDArray[np.float64]
+
+
+def difference_interval(
+    own: Floats, leader: Floats, others: Sequence[Floats] = (), fixed: bool = False
+) -> tuple[float, float]:
+    """The 95% interval of `own`'s accuracy minus the `leader`'s, over new problems and new seeds of training.
+
+    Both are [seeds, problems] shares of right answers. `others` are the accuracies, by seed, of the remaining groups.
+    A lone seed is taken to vary as the other side's do, unless it is a `fixed` model, which no seed would change.
+    """
+    differences, seeded = own.mean(0) - leader.mean(0), [shares for shares in (own, leader) if len(shares) > 1]
+    low, high = paired_interval(differences.tolist())  # it is never narrower, since a few seeds may agree by chance
+    if not seeded:
+        return low, high
+    pair, problems = (own.mean(1), leader.mean(1)), len(differences)
+    over_seeds = _margin(pair, 1 / len(seeded[0])) if fixed else _seed_margin(*pair, others, problems)
+    # Luck on single answers is already in the spread over seeds, so it is taken out of the spread over problems.
+    luck = sum((shares - shares.mean(1, keepdims=True)).var(0, ddof=1).mean() / len(shares) for shares in seeded)
+    over_problems = ndtri(0.975) * math.sqrt(max(0.0, differences.var() - luck) / max(1, problems - 1))
+    middle, half = float(differences.mean()), math.hypot(over_seeds, over_problems)
+    return max(-1.0, min(low, middle - half)), min(1.0, max(high, middle + half))
+
+
+def _seed_margin(own: Floats, leader: Floats, others: Sequence[Floats], problems: int) -> float:
+    """Two or three seeds say little of a spread, so groups of about the same accuracy as `own` lend theirs.
+
+    Those far from it do not: a run that learned nothing is steadier than one that did, and one that diverged is wilder.
+    """
+    pair, weight = [own, leader], 1 / len(own) + 1 / len(leader)
+    reach = _margin([*pair, *others], weight)
+    near = [seeds for seeds in others if len(seeds) > 1 and abs(seeds.mean() - own.mean()) <= reach]
+    if near and _vary_alike([seeds for seeds in (*pair, *near) if len(seeds) > 1], problems):
+        return _margin([*pair, *near], weight)
+    counts = np.array([len(own), len(leader)])
+    if counts.min() == 1 or not (np.ptp(own) or np.ptp(leader)):
+        return _margin(pair, weight)
+    variances = np.array([seeds.var(ddof=1) for seeds in pair]) / counts
+    # Welch's degrees of freedom of 1947. Satterthwaite's are too few when both sides have two or three seeds.
+    freedom = min(variances.sum() ** 2 / (variances**2 / (counts + 1)).sum() - 2, (counts - 1).sum())
+    return stdtrit(freedom, 0.975) * math.sqrt(variances.sum())
+
+
+def _margin(groups: Sequence[Floats], weight: float) -> float:
+    """Student's, for a quantity with `weight` times the variance of a seed, which is pooled over the groups."""
+    freedom = sum(len(seeds) - 1 for seeds in groups)
+    return stdtrit(freedom, 0.975) * math.sqrt(weight * sum(seeds.var() * len(seeds) for seeds in groups) / freedom)
+
+
+def _vary_alike(groups: Sequence[Floats], problems: int) -> bool:
+    """Bartlett's test at 5%. Half a problem is added to each spread, since accuracies can tie exactly."""
+    freedom = np.array([len(seeds) - 1 for seeds in groups])
+    variances = np.array([seeds.var(ddof=1) for seeds in groups]) + (0.5 / problems) ** 2
+    statistic = freedom @ np.log(np.average(variances, weights=freedom) / variances)
+    correction = 1 + ((1 / freedom).sum() - 1 / freedom.sum()) / (3 * (len(groups) - 1))
+    return bool(chdtrc(len(groups) - 1, max(0.0, statistic) / correction) > 0.05)

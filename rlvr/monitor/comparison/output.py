@@ -1,0 +1,141 @@
+"""A comparison as plain data, as a table for the terminal, and as CSV."""
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.cells import cell_len
+
+from rlvr.console import printable
+from rlvr.errors import UserError, file_errors_explained
+from rlvr.monitor.comparison.finding import find
+from rlvr.monitor.comparison.groups import Group
+from rlvr.monitor.comparison.ranking import Comparison, Row, Table, rank
+from rlvr.monitor.comparison.reading import read_entries
+from rlvr.monitor.comparison.words import as_text, put_in_words
+
+_FOLDERS_SHOWN = 3
+_NOTHING = "No run has finished, so there is nothing to compare yet."
+
+
+def compare(*paths: str | os.PathLike[str]) -> dict[str, Any]:
+    """Group runs, sweeps and evaluation folders by their settings, and say which won. This is `rlvr compare --json`."""
+    return as_data(read_comparison([os.fspath(path) for path in paths]))
+
+
+def read_comparison(paths: Sequence[str]) -> Comparison:
+    with file_errors_explained():
+        entries, notes = read_entries(find(paths))
+    if not entries:
+        raise UserError(" ".join(["Nothing can be compared.", *(f"{note.folder} {note.text}" for note in notes)]))
+    return rank(entries, notes)
+
+
+def as_data(comparison: Comparison) -> dict[str, Any]:
+    tables = [
+        {
+            "problems": table.problems and table.problems.count,
+            "split": table.problems and table.problems.split,
+            "groups": (groups := [_group_data(row, table) for row in table.rows]),
+            "winner": groups[0]["settings"] if table.outcome == "winner" else None,
+            "verdict": worded.verdict,
+        }
+        for table, worded in zip(comparison.tables, put_in_words(comparison.tables, _shown), strict=True)
+    ]
+    first, *others = tables or [{"problems": None, "split": None, "groups": [], "winner": None, "verdict": _NOTHING}]
+    notes = [{"folder": str(note.folder), "note": f"It {note.text}"} for note in comparison.notes]
+    return json.loads(json.dumps({**first, "others": others, "notes": notes}, default=str))
+
+
+def as_lines(comparison: Comparison) -> Iterator[str]:
+    for table, worded in zip(comparison.tables, put_in_words(comparison.tables, _shown), strict=True):
+        folders = {"Folders": list(map(_folders, table.groups))}
+        columns = [
+            [heading, *map(printable, cells)]
+            for heading, cells in ({"Settings": worded.labels} | worded.columns | folders).items()
+        ]
+        padded = [_padded(column, left=index in (0, len(columns) - 1)) for index, column in enumerate(columns)]
+        yield f"{worded.title}:"
+        yield from ("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
+        yield from (*worded.footnotes, worded.verdict, "")
+    yield from note_lines(comparison)
+
+
+def note_lines(comparison: Comparison) -> list[str]:
+    lines = [f"{_near(note.folder)} {note.text}" for note in comparison.notes]
+    return lines if comparison.tables else [*lines, _NOTHING]
+
+
+def as_csv(comparison: Comparison) -> str:
+    """A row for each group. Each set of problems has score columns of its own, so that no sort can mix them."""
+    data, rows = as_data(comparison), []
+    for number, table in enumerate([data, *data["others"]], 1):
+        suffix = f"_{table['split']}_{number}" if number > 1 and table["split"] else ""
+        for group in table["groups"]:
+            difference = group["difference"] or {}
+            scores = {key: group[key] for key in ("accuracy", "spread", "best")}
+            scores |= {
+                "difference": difference.get("mean"),
+                **{key: difference.get(key) for key in ("low", "high", "covers_seeds")},
+            }
+            scores["winner"] = table["winner"] is not None and group is table["groups"][0]
+            figures = {key + suffix: value for key, value in scores.items() if table["split"]}
+            costs = {key: group[key] for key in ("seeds", "rollouts", "seconds")}
+            rows.append((group["settings"], figures, {"problems": table["problems"], **costs, "runs": group["runs"]}))
+    headings = list(dict.fromkeys(key for parts in zip(*rows, strict=True) for part in parts for key in part))
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(map(_cell, headings))
+    writer.writerows(
+        [_cell((settings | figures | costs).get(key)) for key in headings] for settings, figures, costs in rows
+    )
+    return text.getvalue()
+
+
+def _group_data(row: Row, table: Table) -> dict[str, Any]:
+    group = row.group
+    return {
+        "settings": {key: group.settings[key] for key in table.keys if key in group.settings},
+        "runs": list(dict.fromkeys(str(entry.folder) for entry in group.entries)),
+        "seeds": len(group.repeats) if group.trained else None,
+        **{figure: getattr(group, figure) for figure in ("accuracy", "spread", "best", "rollouts", "seconds")},
+        "difference": row.difference and asdict(row.difference),
+    }
+
+
+def _cell(value: Any) -> str | float | None:
+    """A spreadsheet runs text that starts as a formula does, and turns 1/2 into a date. An apostrophe stops both."""
+    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+        return value
+    text = printable(as_text(value))
+    return text if text[:1].isalpha() or text[:1] in "/[{" else f"'{text}"
+
+
+def _padded(column: Sequence[str], left: bool) -> list[str]:
+    width = max(map(cell_len, column))
+    return [cell + gap if left else gap + cell for cell in column for gap in [" " * (width - cell_len(cell))]]
+
+
+def _folders(group: Group) -> str:
+    """As a shell would expand it: `sweep/seed={0,1}`."""
+    names = list(dict.fromkeys(_near(entry.folder) for entry in group.entries))
+    if len(names) == 1:
+        return names[0]
+    start = re.sub(r"[^/\\=]*$", "", os.path.commonprefix(names))  # noqa: RUF071 (it is cut back to a separator)
+    ends = [name.removeprefix(start) for name in names]
+    return f"{start}{{{','.join(ends[:_FOLDERS_SHOWN])}{',...' if ends[_FOLDERS_SHOWN:] else ''}}}"
+
+
+def _shown(value: Any, key: str) -> str:
+    is_path = isinstance(value, str) and not key.startswith(("prompt.", "eval.prompt.")) and Path(value).is_absolute()
+    return _near(Path(value)) if is_path else as_text(value)
+
+
+def _near(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

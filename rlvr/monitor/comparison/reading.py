@@ -1,0 +1,322 @@
+"""What a comparison knows of each run and each evaluated model. Only logs are read."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from math import isfinite, nan
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, NonNegativeInt
+
+from rlvr.config import Config, flatten
+from rlvr.config.schema import as_settings, build_config
+from rlvr.errors import UserError, file_errors_explained, first_line
+from rlvr.monitor.comparison.finding import Found
+from rlvr.monitor.comparison.intervals import Floats
+from rlvr.monitor.privacy import own_settings
+from rlvr.rewards.contracts import digest
+from rlvr.runs.folder import EVALS, METRICS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder, best_step
+from rlvr.runs.shapes import Shape, misshapen
+from rlvr.runs.stored import StoredRun
+from rlvr.types import NOT_APPLICABLE, OBJECT, Record
+
+# The settings of `rlvr eval` that bear on a score.
+_SCORING = (
+    "model.dtype",
+    "model.quantize",
+    "prompt.",
+    "rollout.max_new_tokens",
+    "rollout.stop",
+    "rollout.top_",
+    "reward.",
+    "judge.",
+    "env.",
+    "eval.samples",
+    "eval.temperature",
+)
+
+
+@dataclass(frozen=True)
+class Problems:
+    """What a score was measured on."""
+
+    count: int
+    hashes: Mapping[str, str]  # by what they cover: whole "rows", "plain" texts and references, or "prompts"
+    split: str  # dev, sealed, train or all
+
+    def same_as(self, other: "Problems") -> bool:
+        """The most exact kind of hash that both have decides."""
+        kinds = [kind for kind in ("rows", "plain", "prompts") if kind in self.hashes and kind in other.hashes]
+        return self.count == other.count and bool(kinds) and self.hashes[kinds[0]] == other.hashes[kinds[0]]
+
+
+@dataclass(frozen=True)
+class Score:
+    problems: Problems
+    judge: str  # identifies the rules that call an answer right
+    accuracy: float
+    shares: Floats  # right, by problem; NaN where no reward applied
+    chosen: bool = False  # the model was picked as the best on these very problems, or trained on them
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A run, or one model of an evaluation. A checkpoint's evaluation has the settings and the costs of its run."""
+
+    folder: Path
+    settings: dict[str, Any]  # by dotted key, with the command
+    content: dict[str, str]  # hashes of what the settings only name: the model, the data and the code
+    score: Score | None  # for a run, that of its last step
+    seed: int | None = None  # of training. A model whose run is not at hand has none.
+    run: Path | None = None
+    run_id: str | None = None
+    step: int | None = None
+    curve: dict[int, float] = field(default_factory=dict)  # a run's accuracy, by step
+    best_step: int | None = None
+    rollouts: int | None = None
+    seconds: float | None = None
+    unfinished: str = ""  # in words
+
+    @property
+    def is_run(self) -> bool:
+        return self.folder == self.run
+
+
+@dataclass(frozen=True)
+class Note:
+    folder: Path
+    text: str  # follows the folder's name, and holds no path
+
+
+class _Evaluated(Shape):
+    accuracy: Annotated[float, Field(ge=0, le=1)]
+    samples: Annotated[int, Field(ge=1)]
+    right_by_problem: Annotated[list[NonNegativeInt], Field(min_length=1)]
+    scored_by_problem: list[NonNegativeInt] | None = None
+
+
+class _Scored(Shape):
+    model: str
+    accuracy: Annotated[float, Field(ge=0, le=1)]
+    problems: Annotated[int, Field(ge=1)]
+    run_id: str | None = None
+    step: int | None = None
+
+
+class _Summary(_Scored):
+    reward: dict[str, Any]
+    unsealed: int
+    baseline: _Scored | None = None
+
+
+def number(record: Record, key: str) -> float | None:
+    """Any metric may be missing or null."""
+    value = record.get(key)
+    return value if isinstance(value, int | float) and isfinite(value) else None
+
+
+def read_entries(found: Sequence[Found]) -> tuple[list[Entry], list[Note]]:
+    """With the sealed evaluations that the runs record, wherever those are. The notes name what could not be read."""
+    runs: list[Entry] = []
+    evaluations: list[Entry] = []
+    notes = []
+    for folder in sorted(found, key=lambda folder: not folder.is_run):
+        try:
+            with file_errors_explained():
+                if folder.is_run:
+                    runs.append(read_run(folder.path))
+                else:
+                    evaluations += _read_evaluation(folder.path, runs)
+        except (UserError, KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            notes.append(left_out(folder.path, error))
+    named, compared = {folder.path.resolve() for folder in found}, {run.run for run in runs}
+    for path in dict.fromkeys(path for run in runs for path in _sealed_folders(run.folder) if path not in named):
+        with suppress(UserError, OSError, KeyError, TypeError, ValueError, AttributeError):  # nobody asked for these
+            models = _read_evaluation(path, runs)
+            evaluations += models if any(model.run in compared for model in models) else []
+    return [*runs, *evaluations], notes
+
+
+def left_out(folder: Path, error: Exception) -> Note:
+    ours = isinstance(error, UserError)
+    cause = str(error) if ours else f"its files are not as rlvr wrote them ({type(error).__name__}). Restore them."
+    return Note(folder, "is left out: " + cause.replace(f"{folder}{os.sep}", "").replace(str(folder), "it"))
+
+
+def read_run(path: Path) -> Entry:
+    folder = RunFolder(path)
+    stored, settings = StoredRun(folder, folder.read_manifest()), _settings(folder)
+    done, groups, seconds = 0, 0.0, 0.0
+    for metrics in folder.stream(METRICS):
+        done = metrics["step"]
+        groups += number(metrics, "groups") or 0
+        seconds += number(metrics, "step_seconds") or 0
+    evals = [record for record in folder.stream(EVALS) if number(record, "accuracy") is not None]
+    planned, evaluated = settings["train.steps"], evals[-1]["step"] if evals else None
+    unfinished = ""
+    if done not in stored.manifest.get("finished", ()):  # where a callback has ended it
+        if done < planned:
+            unfinished = f"it is unfinished, at step {done:,} of {planned:,}"
+        elif evals and evaluated != done:
+            unfinished = f"its last step, {done:,}, has not been evaluated"
+    return Entry(
+        folder=path,
+        settings={"command": stored.manifest["command"], **settings},
+        content=content_of(stored),
+        score=_last_score(stored, settings, evals[-1]) if evals else None,
+        seed=int(settings["seed"]),
+        run=path,
+        run_id=stored.manifest["run_id"],
+        step=done,
+        curve={record["step"]: record["accuracy"] for record in evals},
+        best_step=best_step(evals),
+        rollouts=int(groups * settings["rollout.group_size"]),
+        seconds=seconds,
+        unfinished=unfinished,
+    )
+
+
+def content_of(stored: StoredRun) -> dict[str, str]:
+    model, data = stored.manifest["model"], stored.latest("data")
+    # The lab's toy is made anew from each seed, so its name says more than its weights.
+    is_given = Path(model["name"]).is_absolute() or model["name"].startswith(OBJECT)
+    content = {
+        "model.hash": model["commit"] or (model["sha256"] if is_given else model["name"]),
+        "reward.code": digest(stored.latest("reward")),
+        "loss.code": stored.latest("functions") and digest(stored.latest("functions")),
+        "data.hash": data["train"]["sha256"],
+        "data.dev_hash": data["dev"]["sha256"],
+        "sft.targets_hash": stored.latest("targets", {}).get("sha256"),
+    }
+    return {key: value[:12] for key, value in content.items() if value}
+
+
+def _settings(folder: RunFolder) -> dict[str, Any]:
+    """Keys that are newer than the folder have their defaults."""
+    return _defaults() | own_settings(folder.read_settings())
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return own_settings(as_settings(Config()))
+
+
+def _last_score(stored: StoredRun, settings: Record, record: Record) -> Score:
+    if fault := misshapen(record, _Evaluated):
+        raise UserError(f"{stored.folder.path / EVALS} is damaged at step {record['step']}: {fault}. Restore it.")
+    rights = np.array(record["right_by_problem"], float)
+    scored = np.array(record.get("scored_by_problem", record["samples"]))
+    kind = "rows" if _reads_rows(settings) else "plain"
+    hashes = {kind: stored.latest("data")["dev"]["sha256"], "prompts": stored.latest("prompts")}
+    problems = Problems(len(rights), {kind: value for kind, value in hashes.items() if value}, "dev")
+    return Score(problems, _judge(stored.latest("reward")), record["accuracy"], rights / np.where(scored, scored, nan))
+
+
+def _reads_rows(settings: Record) -> bool:
+    section = {key: value for key, value in settings.items() if key.startswith(("reward.", "env."))}
+    return build_config(section).reads_rows
+
+
+def _judge(contract: Record) -> str:
+    """Weights, monitors and optional components change the reward, but not which answers are right."""
+    parts = contract.get("components", {"": contract})
+    required = [part for name, part in parts.items() if name not in contract.get("optional", ())]
+    rules = sorted(digest({key: value for key, value in part.items() if key != "weight"}) for part in required)
+    return digest([rules, contract.get("environment")])
+
+
+def _read_evaluation(path: Path, runs: Sequence[Entry]) -> list[Entry]:
+    """The model, and the baseline if there was one."""
+    folder = RunFolder(path)
+    try:
+        summary = json.loads((path / SUMMARY).read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path / SUMMARY} cannot be read: {first_line(error)}. Evaluate again.") from error
+    if fault := misshapen(summary, _Summary):
+        raise UserError(f"{path / SUMMARY} is damaged: {fault}. Evaluate again.")
+    subjects = [summary, *filter(None, [summary.get("baseline")])]
+    texts, shares = hashlib.sha256(), []
+    for record in folder.stream(PROBLEMS):
+        texts.update(ascii((record["problem"], record["reference"])).encode())  # as a run's manifest has plain problems
+        shares.append([_share(answers) for answers in (record, record.get("baseline"))[: len(subjects)]])
+    if len(shares) != summary["problems"]:
+        raise UserError(f"{path / PROBLEMS} has {len(shares)} of {summary['problems']} problems. Evaluate again.")
+    split = "sealed" if summary["unsealed"] else summary.get("split", "all")
+    problems = Problems(len(shares), {"plain": texts.hexdigest(), **summary.get("problem_hashes", {})}, split)
+    scoring = {key: value for key, value in _settings(folder).items() if key.startswith(_SCORING)}
+    entries = []
+    for subject, own in zip(subjects, np.array(shares).T, strict=True):
+        trained_on = split == "train" and bool(summary.get("trained_on"))
+        score = Score(problems, _judge(summary["reward"]), subject["accuracy"], own, trained_on)
+        run, step = _run_of(subject, runs, path, summary.get("folder"))
+        entries.append(_checkpoint(path, run, step, score, scoring) if run else _model(path, subject, score, scoring))
+    return entries
+
+
+def _share(answers: Record) -> float:
+    scored = sum(sample["reason"] != NOT_APPLICABLE.reason for sample in answers["samples"])
+    return answers["right"] / scored if scored else nan
+
+
+def _model(path: Path, subject: Record, score: Score, scoring: Record) -> Entry:
+    weights = digest([subject.get(key) for key in ("model", "commit", "run_id", "step")])
+    settings = {"command": "eval", "model.name": subject["model"], **scoring}
+    return Entry(path, settings, {"model.hash": weights[:12], "eval.reward.code": score.judge[:12]}, score)
+
+
+def _checkpoint(path: Path, run: Entry, step: int, score: Score, scoring: Record) -> Entry:
+    """Where it was scored otherwise than it was trained, that is a setting too, such as `eval.prompt.template`."""
+    own = {key: value for key, value in scoring.items() if key.startswith("eval.")}
+    own |= {
+        f"eval.{key}": None if value == run.settings.get(key) else value
+        for key, value in scoring.items()
+        if key not in own
+    }
+    best = step == run.best_step != run.step and run.score is not None and run.score.problems.same_as(score.problems)
+    return replace(
+        run,
+        folder=path,
+        settings={**run.settings, **own, "step": step},
+        content={**run.content, "eval.reward.code": score.judge[:12]},
+        score=replace(score, chosen=score.chosen or best),
+        step=step,
+        curve={},
+        best_step=None,
+        unfinished="",
+    )
+
+
+def _run_of(subject: Record, runs: Sequence[Entry], path: Path, written_at: str | None) -> tuple[Entry | None, int]:
+    """The run that trained an evaluated model, and the step. Earlier releases recorded only the checkpoint's path."""
+    checkpoint, run_id = _moved(subject["model"], written_at, path), subject.get("run_id")
+    in_name = checkpoint.name.removeprefix("step-")
+    if not (step := subject.get("step") or (in_name.isdecimal() and int(in_name))):
+        return None, 0
+    beside = [run for run in runs if run.folder.resolve() == checkpoint.parent.resolve()]
+    if not beside and RunFolder(checkpoint.parent).started:
+        with suppress(UserError, OSError):
+            beside = [read_run(checkpoint.parent)]
+    candidates = [run for run in (*beside, *runs) if run.run_id == run_id] if run_id else beside
+    return next(iter(candidates), None), step
+
+
+def _sealed_folders(run: Path) -> Iterator[Path]:
+    folder = RunFolder(run)
+    with suppress(UserError, OSError, KeyError, TypeError):
+        written_at = flatten(folder.read_manifest()["config"])["run.dir"]
+        yield from (_moved(record["folder"], written_at, run).resolve() for record in folder.stream(UNSEALINGS))
+
+
+def _moved(path: str, written_at: str | None, folder: Path) -> Path:
+    """A path that `folder` recorded when it was at `written_at`. What has moved or been copied along is preferred."""
+    with suppress(ValueError):  # on Windows, another drive
+        if written_at and Path(path).is_absolute():
+            along = Path(os.path.normpath(folder / os.path.relpath(path, written_at)))
+            return along if along.exists() else Path(path)
+    return Path(path)

@@ -1,0 +1,136 @@
+"""A comparison's labels, cells and verdicts, for the terminal and the report alike."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rlvr.monitor.comparison.groups import Group, telling_keys, varying
+from rlvr.monitor.comparison.ranking import Row, Table
+from rlvr.monitor.comparison.reading import Problems
+
+Show = Callable[[Any, str], str]  # a setting's value and key, to text
+MAX_VALUE, _KEYS_SHOWN, _RIVALS_SHOWN = 48, 3, 3
+_SPLITS = {"dev": "development ", "sealed": "sealed ", "train": "training "}
+
+
+@dataclass(frozen=True)
+class Worded:
+    title: str
+    labels: list[str]  # by row
+    columns: dict[str, list[str]]  # by heading. One with nothing in it is left out.
+    footnotes: list[str]
+    verdict: str
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def distinct_texts(values: Sequence[Any], show: Callable[[Any], str]) -> list[str]:
+    """Values that differ and would look the same, such as files of one name in different folders, are numbered."""
+    raw, texts = list(map(as_text, values)), list(map(show, values))
+    distinct = list(dict.fromkeys(raw))
+    if len(set(texts)) == len(distinct):
+        return texts
+    return [f"{text} ({distinct.index(value) + 1})" for text, value in zip(texts, raw, strict=True)]
+
+
+def describe_problems(problems: Problems) -> str:
+    return f"{problems.count:,} {_SPLITS.get(problems.split, '')}problem{'s' * (problems.count != 1)}"
+
+
+def put_in_words(tables: Sequence[Table], show: Show) -> list[Worded]:
+    worded, seen = [], list[Problems]()
+    for table in tables:
+        title = "With no held-out accuracy"
+        if problems := table.problems:
+            other = any(own.split == problems.split and not own.same_as(problems) for own in seen)
+            title = f"On {'another ' * other}{describe_problems(problems)}"
+            seen.append(problems)
+        keys = table.keys if len(table.keys) <= _KEYS_SHOWN else telling_keys(table.among, table.keys)
+        labels = _labels(table, keys, show)
+        worded.append(Worded(title, labels, _columns(table), _footnotes(table, keys), _verdict(table, labels)))
+    return worded
+
+
+def _labels(table: Table, keys: Sequence[str], show: Show) -> list[str]:
+    def own_keys(group: Group) -> Sequence[str]:
+        """A model that was only evaluated goes by its name."""
+        return keys if group.trained else ["model.name", *(key for key in keys if key not in ("command", "model.name"))]
+
+    parts: dict[int, list[str]] = {id(group): [] for group in table.among}
+    for key in dict.fromkeys([*keys, "model.name"]):
+        groups = [group for group in table.among if key in group.settings and key in own_keys(group)]
+        texts = distinct_texts([group.settings[key] for group in groups], partial(_value, key=key, show=show))
+        for group, text in zip(groups, texts, strict=True):
+            parts[id(group)].append(f"{key}={text}")
+    return [" ".join(parts[id(group)]) or "the same in all" for group in table.groups]
+
+
+def _value(value: Any, key: str, show: Show) -> str:
+    """On one line. Both ends of a long one are kept."""
+    text, half = show(value, key).replace("\n", "\\n"), MAX_VALUE // 2
+    return text if len(text) <= MAX_VALUE else f"{text[: half - 3]}...{text[-half:]}"
+
+
+def _columns(table: Table) -> dict[str, list[str]]:
+    def cells(figure: str, form: str, scale: int = 1) -> list[str]:
+        values = [getattr(group, figure) for group in table.groups]
+        return ["" if value is None else format(scale * value, form) for value in values]
+
+    best = cells("best", ".1%")
+    columns = {
+        "Seeds": [str(len(group.repeats)) if group.trained else "" for group in table.groups],
+        "Step": list(map(_steps, table.groups)),
+        "Last" if any(best) else "Accuracy": cells("accuracy", ".1%"),
+        "Spread": cells("spread", ".1f", 100),
+        "Best": best,
+        "Against the leader": list(map(_difference, table.rows)),
+        "Rollouts": cells("rollouts", ",.0f"),
+        "Seconds": cells("seconds", ",.0f"),
+    }
+    return {heading: column for heading, column in columns.items() if any(column)}
+
+
+def _steps(group: Group) -> str:
+    """Of evaluated checkpoints."""
+    steps = sorted({entry.step for entry in group.entries if entry.step and not entry.is_run})
+    return "-".join(map(str, dict.fromkeys(steps[:1] + steps[-1:])))
+
+
+def _difference(row: Row) -> str:
+    if not (own := row.difference):
+        return ""
+    return f"{100 * own.mean:+.1f} ({100 * own.low:+.1f} to {100 * own.high:+.1f}){'' if own.covers_seeds else '*'}"
+
+
+def _footnotes(table: Table, keys: Sequence[str]) -> list[str]:
+    lines = []
+    if any(row.difference and not row.difference.covers_seeds for row in table.rows):
+        lines.append("* With a single seed, the interval covers the choice of problems alone.")
+    if unshown := [
+        key for key in table.keys if key not in keys and key in varying([own.settings for own in table.groups])
+    ]:
+        lines.append(f"They also differ in {', '.join(unshown)}.")
+    return lines
+
+
+def _verdict(table: Table, labels: Sequence[str]) -> str:
+    leader = labels[0]
+    named = [
+        label for label, group in zip(labels, table.groups, strict=True) if any(group is own for own in table.rivals)
+    ]
+    rivals = "; ".join(named[:_RIVALS_SHOWN]) + (f"; and {more} more" if (more := len(named[_RIVALS_SHOWN:])) else "")
+    return {
+        "winner": f"The winner is {leader}: it leads every other by more than chance explains.",
+        "close": f"Too close to call: {leader} leads, but chance can explain its lead over {rivals}.",
+        "one seed": f"{leader} leads by more than the choice of problems explains. To name a winner takes more seeds.",
+        "chosen": f"No winner is named: {leader} leads on problems that it was picked or trained on.",
+        "other rewards": f"No winner is named: another reward decided what is right for {rivals}. To compare them, "
+        "score them under one reward with rlvr eval.",
+        "sealed": "No winner is named: settings that are chosen on sealed problems would leave none to test them on.",
+        "alone": "There is nothing else on these problems to compare it with.",
+        "unscored": "To rank them, train with a development set, or score them on the same problems with rlvr eval.",
+    }[table.outcome]

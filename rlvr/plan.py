@@ -191,7 +191,11 @@ def _plan(
         training = replace(training, rows=count, suffix_span=longest)
     inputs = inputs_record(config, data, folder, targets)
     if resume:
-        resume = replace(resume, reread=check_inputs(resume.stored, inputs, data, folder))
+        as_run, limit = data, resume.stored.config.eval.limit
+        if limit != config.eval.limit:  # the run knows its development set by the part that it scored
+            as_run = training_prompts(replace(config, eval=replace(config.eval, limit=limit)), problems, folder)
+        recorded = inputs if as_run is data else inputs_record(config, as_run, folder, targets)
+        resume = replace(resume, reread=check_inputs(resume.stored, recorded, as_run, folder))
         resume.stored.check_code(code, config.reward.allow_change)
         check_scores(resume.stored, resume.step, config, reward, data.train)
     evaluation = None
@@ -201,7 +205,7 @@ def _plan(
         evaluation = cache_shape(config, data.dev, ranks.most(len(data.dev)), data.samples(config.eval.samples))
     copied = bool(reference and not folder.lora)
     footprint = footprint_of(folder, device, dtype, optim=config.optim, has_reference=copied, ranks=ranks.size)
-    before = resume.stored.latest("sizes") if resume else None
+    before = resume.sizes(config) if resume else None
     sizes = choose_sizes(
         config.rollout, config.train, footprint, training, evaluation, before, partial(_smaller, folder, footprint)
     )

@@ -26,7 +26,7 @@ def probe(config: Config, objects: Objects) -> dict[str, Any]:
         announce(plan := plan_run("probe", one_round, objects, RunFolder(Path(scratch)), Ranks()))
         with open_runtime(plan) as runtime:
             # Shuffled even if the run is not, since a file may be sorted by difficulty.
-            prompts = batch_at(plan.data.train, 1, min(config.probe.problems, len(plan.data.train)), config.seed)
+            prompts = batch_at(plan.data.train, 0, min(config.probe.problems, len(plan.data.train)), config.seed)
             size, rollouts = config.probe_samples, len(prompts) * config.probe_samples
             worker = runtime.worker("eval", prompts, len(prompts), size, config.rollout.temperature)
             began = time.perf_counter()

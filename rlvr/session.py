@@ -1,11 +1,13 @@
 """All that surrounds a training loop: starting or resuming the run, and when to evaluate, save and stop."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from rlvr.config import Config
+from rlvr.console import say
 from rlvr.distributed import join_ranks
-from rlvr.errors import RewardError, Stopped
+from rlvr.errors import RewardError, Stopped, UserError
 from rlvr.hardware import is_out_of_memory
 from rlvr.monitor.logger import open_logger
 from rlvr.monitor.trackers.client import check_installed
@@ -25,10 +27,12 @@ _STEPS_RECALLED = 100  # by a resumed run's check of its health
 class Session:
     """Every rank runs this. The recorder sees to it that only the main one writes and speaks."""
 
-    def __init__(self, runtime: Runtime, recorder: Recorder, signals: StopSignals) -> None:
+    def __init__(self, runtime: Runtime, recorder: Recorder, signals: StopSignals, began: float) -> None:
+        """`began` is when the command did, by `time.monotonic`."""
         self._runtime, self._plan, self._state = runtime, runtime.plan, runtime.state
         self.recorder, self._signals = recorder, signals
         self._stop_asked, self._updates = False, self._count_updates()
+        self._began, self._out_of_time, self._longest_close = began, False, 0.0
         step, lead = self._state.step, self._plan.ranks.lead
         recent = lead(lambda: list(recorder.run.between(METRICS, step - _STEPS_RECALLED, step)))
         self._health = Health(recent, gap_corrected=bool(self._plan.config.loss.importance_cap))
@@ -40,10 +44,12 @@ class Session:
 
     def remaining_steps(self) -> Iterator[int]:
         self._close_step()  # a kill may have cut this short
-        while self._state.step < self._plan.config.train.steps and not self._stop_asked:
+        while self._state.step < self._plan.config.train.steps:
+            if cause := self._cause_to_end():
+                self._end_early(cause)
+                break
             self._signals.check()
             yield self._state.step + 1
-        (self.recorder.finish_early if self._stop_asked else self.recorder.save)(self._state)
         self._signals.check()  # or a sweep would go on to its next run
 
     def abandonable(self) -> AbstractContextManager[None]:
@@ -61,21 +67,58 @@ class Session:
         state.ledger.add(rollout["problem"] for rollout in rollouts)
         state.step, self._updates = metrics["step"], self._count_updates()
         self._close_step()
-        self._stop_asked = self._plan.ranks.lead(lambda: self._call_back(logged))
+        self._stop_asked, self._out_of_time = self._plan.ranks.lead(
+            lambda: (self._call_back(logged), self._overruns(metrics["step_seconds"]))
+        )
 
     def _close_step(self) -> None:
-        config, step = self._plan.config, self._state.step
+        config, step, began = self._plan.config, self._state.step, time.monotonic()
 
         def due(every: int) -> bool:
             return step == config.train.steps or (every > 0 and step % every == 0)
 
         if due(config.checkpoint.every):
-            self.recorder.save(self._state)
-        if self._plan.evaluates and due(config.eval.every) and not self.recorder.has_evaluated(step):
+            self.recorder.write(self._state)
+        if due(config.eval.every):
+            self._evaluate()
+        self.recorder.prune(self._state, last=step == config.train.steps)
+        self._longest_close = max(self._longest_close, time.monotonic() - began)
+
+    def _evaluate(self) -> None:
+        if self._plan.evaluates and not self.recorder.has_evaluated(self._state.step):
             with self.abandonable():
                 record = self._runtime.evaluate()
+            resume, temperature = self._plan.resume, self._plan.config.eval_temperature
+            if resume and temperature != resume.stored.config_at(0).eval_temperature:
+                record = {**record, "temperature": temperature}  # which sets it apart from the earlier ones
             self.recorder.evaluation(record, self._state)
-        self.recorder.prune(self._state)
+
+    def _overruns(self, step_seconds: float) -> bool:
+        """Whether one more step like the last, with a save and an evaluation after it, would pass the time budget."""
+        minutes = self._plan.config.train.max_minutes
+        needed = time.monotonic() - self._began + step_seconds + self._longest_close
+        return minutes is not None and needed > 60 * minutes
+
+    def _cause_to_end(self) -> str | None:
+        if self._stop_asked:
+            return "callback"
+        if self.recorder.has_stalled(self._plan.config.eval.patience):
+            return "eval.patience"
+        return "train.max_minutes" if self._out_of_time else None
+
+    def _end_early(self, cause: str) -> None:
+        config = self._plan.config
+        if cause == "train.max_minutes":
+            self.recorder.write(self._state)
+            self._evaluate()
+        self.recorder.finish_early(self._state, cause)
+        why = {
+            "callback": "a callback asked for that",
+            "eval.patience": f"the last {config.eval.patience} evaluation(s) did not improve on the earlier ones",
+            "train.max_minutes": "another step would pass train.max_minutes. A resume gives it that time again",
+        }
+        if self._plan.ranks.main:
+            say(f"The run ends after step {self._state.step} of {config.train.steps}, since {why[cause]}.")
 
     def _count_updates(self) -> tuple[int, int]:
         """Rounds of problems dealt, and steps of the optimiser."""
@@ -92,20 +135,26 @@ class Session:
 
 @contextmanager
 def open_session(command: Command, config: Config, objects: Objects) -> Iterator[tuple[Runtime, Session]]:
+    began = time.monotonic()
     check_installed(config.log)
     ranks = join_ranks(config.device)
     with ExitStack() as stack:
         run = ranks.lead(lambda: stack.enter_context(claim(config.run.dir, resume=config.resume is not None)))
         with interruptible():
             plan = plan_run(command, config, objects, run, ranks)
+        if config.eval.patience and not plan.evaluates:
+            raise UserError(
+                "eval.patience watches the run's evaluations, and this run has none. Give it a development set, as "
+                "with data.dev_path, and an eval.every above 0."
+            )
         ranks.lead(lambda: announce(plan))
         runtime = stack.enter_context(open_runtime(plan))
         signals = stack.enter_context(StopSignals(ranks))
         # The folder is written only now, so a run that cannot start leaves nothing behind.
         manifest = ranks.lead(lambda: plan.write_folder(run, runtime.backend.record))
         logger = ranks.here_if_main(lambda: stack.enter_context(open_logger(run, runtime.state.step)))
-        recorder = Recorder(run, manifest, config.checkpoint.keep, runtime.state.step, logger, ranks)
-        session = Session(runtime, recorder, signals)
+        recorder = Recorder(run, manifest, config.checkpoint, runtime.state.step, logger, ranks)
+        session = Session(runtime, recorder, signals, began)
         try:
             yield runtime, session
         except (Stopped, RewardError, MemoryError, RuntimeError) as error:

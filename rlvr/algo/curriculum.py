@@ -28,6 +28,7 @@ class PromptSampler:
     seed: int
     shuffle: bool
     drawn: int = 0  # rounds, each of train.prompts_per_step problems
+    position: int = 0  # the problems in all those rounds, whose size a resume may have changed
     tallies: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # by problem: right and wrong rollouts
     chances: Mapping[int, float] = field(default_factory=dict)  # of signal, kept so that no step works them all out
 
@@ -35,10 +36,8 @@ class PromptSampler:
         """Indices of problems, a round at a time."""
         size = self.config.prompts_per_step
         if not self.config.curriculum:
-            return (
-                batch_at(range(self.problems), n, size, self.seed if self.shuffle else None)
-                for n in count(self.drawn + 1)
-            )
+            seed = self.seed if self.shuffle else None
+            return (batch_at(range(self.problems), start, size, seed) for start in count(self.position, size))
         order = cycle(self._weighted_order())
         return (list(islice(order, size)) for _ in count())
 
@@ -60,16 +59,21 @@ class PromptSampler:
             before = tallies.get(index, (0.0, 0.0))
             tallies[index] = _MEMORY * before[0] + right, _MEMORY * before[1] + len(own) - right
             chances[index] = chance_of_signal(*tallies[index], self.group_size)
-        drawn = self.drawn + len(indices) // self.config.prompts_per_step
-        return replace(self, drawn=drawn, tallies=tallies, chances=chances)
+        return replace(self.past(len(indices)), tallies=tallies, chances=chances)
+
+    def past(self, problems: int) -> "PromptSampler":
+        """After that many more have been dealt, with nothing learned of them."""
+        rounds = problems // self.config.prompts_per_step
+        return replace(self, drawn=self.drawn + rounds, position=self.position + problems)
 
     def state(self) -> dict[str, Any]:
-        return {"dealt": self.drawn, "tallies": [[index, *tally] for index, tally in self.tallies.items()]}
+        tallies = [[index, *tally] for index, tally in self.tallies.items()]
+        return {"dealt": self.drawn, "position": self.position, "tallies": tallies}
 
     def restored(self, state: Mapping[str, Any]) -> "PromptSampler":
         tallies = {index: (right, wrong) for index, right, wrong in state["tallies"]}
         chances = {index: chance_of_signal(*tally, self.group_size) for index, tally in tallies.items()}
-        return replace(self, drawn=state["dealt"], tallies=tallies, chances=chances)
+        return replace(self, drawn=state["dealt"], position=state["position"], tallies=tallies, chances=chances)
 
     def _weighted_order(self) -> list[int]:
         """All problems, drawn one after another by weight: sorting exponential waiting times does that."""
@@ -87,9 +91,9 @@ def chance_of_signal(right: float, wrong: float, group_size: int) -> float:
     return 1 - sum(math.prod((side + n) / (a + b + n) for n in range(group_size)) for side in (a, b))
 
 
-def batch_at(items: Sequence[T], step: int, size: int, shuffle_seed: int | None) -> list[T]:
-    """The batch of a step, from 1. It follows from the arguments alone, so a resume has nothing to restore."""
-    places = (divmod(index, len(items)) for index in range((step - 1) * size, step * size))
+def batch_at(items: Sequence[T], start: int, size: int, shuffle_seed: int | None) -> list[T]:
+    """The `size` items that come after the first `start`, as one epoch follows another."""
+    places = (divmod(index, len(items)) for index in range(start, start + size))
     if shuffle_seed is None:
         return [items[offset] for _, offset in places]
     return [items[_order(len(items), shuffle_seed, epoch)[offset]] for epoch, offset in places]

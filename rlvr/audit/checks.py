@@ -55,6 +55,7 @@ def audit(run: RunFolder, config: Config, objects: Objects) -> int:
         "Every rollout scores as recorded": stored.rewards,
         "Advantages follow from the rewards": stored.advantages,
         "Step metrics follow from the rollouts": lambda: audit_logs.metrics(logs),
+        "Every step had the rate that the run or its resume recorded": lambda: audit_logs.rates(logs),
         "Every step ran on the recorded device": stored.device,
         "No sealed problem was sampled": stored.sealed,
         "Checkpoints are whole, and the last one reloads": stored.checkpoints_whole,
@@ -177,7 +178,7 @@ class _Audit:
             lora = self._folder.lora
             weights = lora.weights().items() if lora else load_merged(self._folder, torch.float32).named_parameters()
             yield from (f"{name} is not finite" for name, each in weights if not each.isfinite().all())
-            moments = tree_leaves(checkpoints.read_optimizer(last))
+            moments = tree_leaves(checkpoints.read_optimizer(last)) if checkpoints.has_optimizer(last) else []
             if not all(moment.isfinite().all() for moment in moments if isinstance(moment, torch.Tensor)):
                 yield "the optimiser's state is not finite"
 

@@ -13,6 +13,7 @@ from rlvr.config import Config
 from rlvr.config.training import LossConfig
 from rlvr.data.prompts import encode_prompt
 from rlvr.errors import excerpt
+from rlvr.learner.optimizer import learning_rate, learning_rates
 from rlvr.models.folder import ModelFolder
 from rlvr.monitor.metrics import batch_metrics
 from rlvr.rewards.composite import Composite
@@ -44,8 +45,13 @@ class Logs:
 
     def read_otherwise(self, step: int) -> bool:
         """Whether the step was taken under earlier rules of reading, or with prompts that have since changed."""
-        same_prompts = self.stored.at(step, "prompts") == self.stored.latest("prompts")
-        return self.stored.at(step, "reading", 1) < READING or not same_prompts
+        reread = self.stored.steps_before(lambda _, entry: "prompts" in entry.get("reread", ()))
+        return self.stored.at(step, "reading", 1) < READING or step <= reread
+
+    def round_at(self, step: int) -> tuple[int, int]:
+        """The groups in a round of that step, and the rollouts in each."""
+        config = self.stored.config_at(step)
+        return config.train.prompts_per_step, 1 if self.supervised else config.rollout.group_size
 
     def steps(self) -> Iterator[list[list[Record]]]:
         """Each step's groups, if it has its metrics; a kill may have left part of one more."""
@@ -57,7 +63,7 @@ class Logs:
 
 def counts(logs: Logs, reached: int) -> Iterator[str]:
     """`reached` is the newest checkpoint's step."""
-    train, size = logs.config.train, 1 if logs.supervised else logs.config.rollout.group_size
+    train = logs.config.train
     rounds = [(record["step"], record.get("rounds", 1)) for record in logs.run.stream(METRICS)]
     steps = [step for step, _ in rounds]
     last = max([reached, *steps])
@@ -65,7 +71,8 @@ def counts(logs: Logs, reached: int) -> Iterator[str]:
         yield f"{METRICS} does not hold steps 1 to {min(last, train.steps)}, once each and in order"
     found = Counter((record["step"], record["group"]) for record in logs.run.stream(ROLLOUTS))
     for step, taken in rounds:
-        for group in range(min(taken, train.max_rounds) * train.prompts_per_step):
+        groups, size = logs.round_at(step)
+        for group in range(min(taken, train.max_rounds) * groups):
             if (count := found.pop((step, group), 0)) != size:
                 yield f"step {step}, group {group} has {count} rollouts, not {size}"
     for step, group in found:
@@ -100,14 +107,12 @@ def problems(logs: Logs, train: Sequence[Prompt]) -> Iterator[str]:
 
 def rewards(logs: Logs, reward: Composite, train: Sequence[Prompt] | None) -> Iterator[str]:
     """Without `train`, the problems are taken from the log, which has their references but not their rows."""
-    size = logs.config.train.prompts_per_step * logs.config.rollout.group_size
     yield from _on_other_rows(logs) if train else ()
     yield from _under_other_code(logs, "scores")
     for step, pairs in groupby(_with_problems(logs, train), lambda pair: pair[0]["step"]):
         # A round at a time, as the run scored them: a reward may compare rollouts. Targets were scored one by one.
-        while step > logs.stored.steps_under_other_code and (
-            batch := list(islice(pairs, 1 if logs.supervised else size))
-        ):
+        size = 1 if logs.supervised else math.prod(logs.round_at(step))
+        while step > logs.stored.steps_under_other_code and (batch := list(islice(pairs, size))):
             yield from other_scores(batch, reward, 0 if logs.supervised else step - 1)
 
 
@@ -133,9 +138,10 @@ def advantages(logs: Logs, own: AdvantageFunction | None = None) -> Iterator[str
 
 
 def metrics(logs: Logs) -> Iterator[str]:
-    config, logged = logs.config, {record["step"]: record for record in logs.run.stream(METRICS)}
+    logged = {record["step"]: record for record in logs.run.stream(METRICS)}
     for of_step in logs.steps():
         step, groups = of_step[0][0]["step"], list(map(stored_group, of_step))
+        config = logs.stored.config_at(step)
         record, mixed = logged[step], [is_mixed(group_returns(group, config.returns)) for group in groups]
         if logs.supervised:
             expected = {"trained_tokens": sum(group.rollouts[0].completion.sampled for group in groups)}
@@ -152,6 +158,17 @@ def metrics(logs: Logs) -> Iterator[str]:
         for key, value in expected.items():
             if not nearly_equal({key: record[key]}, {key: value}):
                 yield f"step {step}: {key} is {record[key]}, and the rollouts give {value}"
+
+
+def rates(logs: Logs) -> Iterator[str]:
+    for record in logs.run.stream(METRICS):
+        step, config = record["step"], logs.stored.config_at(record["step"])
+        if logs.supervised:
+            due = learning_rate(step, config.train.steps, config.optim)
+        else:
+            due = learning_rates(step, config.train, config.optim)[0]
+        if not math.isclose(record["learning_rate"], due):
+            yield f"step {step} had the rate {record['learning_rate']:g}, and its settings give {due:g}"
 
 
 def _by_success(metrics: Record) -> bool:
@@ -235,8 +252,11 @@ def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple
         by_text = {(each.problem.text, each.problem.reference): each.problem for each in train}
     unlike = logs.stored.steps_on_other_rows if train else 0
     for groups in logs.steps():
-        if groups[0][0]["step"] <= unlike:  # the resume kept the count of rounds, and forgot the tallies
-            sampler = replace(sampler, drawn=sampler.drawn + len(groups) // config.train.prompts_per_step)
+        own = logs.stored.config_at(groups[0][0]["step"])
+        if (own.train, own.rollout.group_size) != (sampler.config, sampler.group_size):  # as the resume did
+            sampler = replace(sampler, config=own.train, group_size=own.rollout.group_size).restored(sampler.state())
+        if groups[0][0]["step"] <= unlike:  # the resume kept its place in the data, and forgot the tallies
+            sampler = sampler.past(len(groups))
             continue
         due = [stored_problem(records[0]) for records in groups]
         if by_text:

@@ -16,6 +16,7 @@ class EvalConfig:
     samples: Annotated[Count, Le(MAX_GROUP_SIZE)] = 1
     temperature: Float | None = None
     limit: Count | None = None
+    patience: Count | None = None  # evaluations in a row with no improvement, after which the run ends
     # The rest is for rlvr eval alone.
     run: Text | None = None
     split: Literal["auto", "all", "train", "dev", "sealed"] = "auto"
@@ -48,3 +49,4 @@ class RunConfig:
 class CheckpointConfig:
     every: Natural = 25
     keep: Count = 2
+    optimizer: Literal["all", "last"] = "all"  # which of them hold the optimiser's state

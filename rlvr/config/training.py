@@ -56,6 +56,7 @@ class TrainConfig:
     minibatches: Count = 1
     split: Literal["groups", "rollouts"] = "groups"  # what minibatches are made of
     max_updates: Count | None = None  # optimiser steps in all, if the last step is to take fewer than the others
+    max_minutes: Positive | None = None  # for each command that trains the run
     max_rounds: Count = 1
     curriculum: Flag = False
     revisit: PositiveShare = 0.1

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from rlvr.runs.evals import measured_alike
 from rlvr.types import Record
 
 _SHORTEST_BLOCK, _BLOCKS = 5, 5
@@ -32,7 +33,7 @@ class HackingWatch:
         self._measures: dict[str, tuple[_Series, _Series]] = defaultdict(lambda: (_Series(), _Series()))
         for metrics in steps:
             self.step(metrics)
-        self._evals = list(evals)
+        self._evals = measured_alike(list(evals))
         self._best_low = max((record["accuracy_low"] for record in self._evals), default=0.0)
         self._accuracy_signs = dict(self._falling_accuracy())
 
@@ -47,6 +48,8 @@ class HackingWatch:
                 values.add(metrics["step"], value)
 
     def evaluation(self, record: Record) -> None:
+        if len(measured_alike([*self._evals[-1:], record])) == 1:
+            self._evals, self._best_low = [], 0.0
         self._evals.append(record)
         self._best_low = max(self._best_low, record["accuracy_low"])
         self._accuracy_signs = dict(self._falling_accuracy())

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from rlvr.monitor.hacking import hacking_signs
 from rlvr.monitor.statistics import paired_gains, paired_interval
+from rlvr.runs.evals import measured_alike
 from rlvr.types import NOT_APPLICABLE, Record
 
 LOW_SIGNAL_SHARE = 0.25
@@ -71,15 +72,15 @@ def alarms(metrics: Record) -> list[str]:
 
 def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
     lines = describe_training(steps, evals)
-    if len(evals) > 1:
-        first, last = evals[0], evals[-1]
+    if len(alike := measured_alike(evals)) > 1:
+        first, last = alike[0], alike[-1]
         boxed = f"; the share of boxed answers went from {first['boxed_rate']:.0%} to {last['boxed_rate']:.0%}"
         lines.append(
             f"Held-out accuracy went from {first['accuracy']:.1%} at step {first['step']} to {last['accuracy']:.1%} "
             f"at step {last['step']} on {scored_problems(last)} problems{boxed if _about_boxes(last) else ''}."
         )
         lines.append(against_start(first, last))
-    elif "groups" not in steps[0]:  # a supervised run
+    elif not evals and "groups" not in steps[0]:  # a supervised run
         lines.append("Nothing was evaluated, so the model may have got worse unseen. Compare with rlvr eval.")
     return lines
 

@@ -1,5 +1,7 @@
 """A checkpoint is a Hugging Face folder of the master weights, the rest of the run's state, and a record of both."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os
@@ -10,20 +12,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from rlvr.algo.curriculum import PromptSampler
 from rlvr.errors import ResumableError, UserError, first_line
-from rlvr.learner.optimizer import Optimizer, State
-from rlvr.models.policy import Policy, Weights
-from rlvr.runs.checksums import RECORD, altered_file, read_record, write_record
+from rlvr.runs.checksums import OPTIMIZER, ORDER, RECORD, altered_file, read_record, write_record
 from rlvr.runs.folder import RunFolder, flush_to_disk
-from rlvr.runs.history import OPTIMIZER, ORDER, Ledger
+
+if TYPE_CHECKING:  # these import torch, which takes seconds, and finding a checkpoint needs none of it
+    from rlvr.algo.curriculum import PromptSampler
+    from rlvr.learner.optimizer import Optimizer, State
+    from rlvr.models.policy import Policy, Weights
+    from rlvr.runs.history import Ledger
 
 _PARTIAL = ".saving"
-_CHANGING = ("format_version", "resumes", "finished", "nondeterministic")  # of the manifest's keys
+_CHANGING = ("format_version", "resumes", "finished", "ended_by", "nondeterministic")  # of the manifest's keys
 
 
 @dataclass
@@ -65,6 +67,13 @@ class Checkpoints:
         record = read_record(self.path(step))
         return record if record and (record["run_id"], record["step"]) == (self.run_id, step) else None
 
+    def records(self) -> dict[int, dict[str, Any]]:
+        """Of the checkpoints that this run wrote, by step, the oldest first."""
+        return {step: record for step in self.steps() if (record := self.record(step))}
+
+    def has_optimizer(self, step: int) -> bool:
+        return (record := self.record(step)) is not None and not record.get("optimizer_freed")
+
     def newest(self) -> Path | None:
         """Refuses one that is not this run's. An older one is no stand-in for it."""
         if (steps := self.steps()) and not self.record(steps[-1]):
@@ -75,10 +84,15 @@ class Checkpoints:
         """Why the checkpoint cannot be trusted, or None if every byte is as it was written."""
         if (record := self.record(step)) is None:
             return f"its {RECORD} is missing, damaged or another run's"
-        return altered_file(self.path(step), record["files"])
+        freed = {OPTIMIZER} if record.get("optimizer_freed") else set()
+        return altered_file(
+            self.path(step), {name: file for name, file in record["files"].items() if name not in freed}
+        )
 
     def save(self, state: RunState, masters: Weights, moments: State, origin: Mapping[str, Any]) -> None:
         """The folder gets its name only when it, and the logs up to its step, are safely on the disk."""
+        import torch
+
         step, partial = state.step, self.run.path / _PARTIAL
         self.run.check_held()
         shutil.rmtree(partial, ignore_errors=True)
@@ -112,19 +126,38 @@ class Checkpoints:
     def prune(self, keep: int, spared: Collection[int | None]) -> None:
         """Delete the files that this run wrote for all but the newest `keep` and `spared`. Others' files stay."""
         self.run.check_held()
-        records = {step: record for step in self.steps() if (record := self.record(step))}
+        records = self.records()
         for step in [*records][:-keep]:
             if step not in spared:
                 # The record goes last, so that pruning which a kill cuts short is finished by the next.
                 _delete_within(self.run.path.resolve() / self.path(step).name, [*records[step]["files"], RECORD])
 
+    def optimizer_file(self, step: int) -> Path | None:
+        """If the run wrote it, and it is still in the run's own folder and not behind a link."""
+        file, record = self.run.path.resolve() / self.path(step).name / OPTIMIZER, self.record(step)
+        return file if record and OPTIMIZER in record["files"] and file.is_file() and file.resolve() == file else None
+
+    def free_optimizer(self, step: int) -> None:
+        """The record is changed first, so that a kill leaves a whole checkpoint, and a file that is known as ours."""
+        if (file := self.optimizer_file(step)) and (record := self.record(step)):
+            freed = json.dumps({**record, "optimizer_freed": True}, indent=2) + "\n"
+            self.run.replace(f"{self.path(step).name}/{RECORD}", freed)
+            flush_to_disk(file.parent)
+            file.unlink()
+
     def restore(self, step: int, state: RunState) -> None:
         """All but the weights, since the policy is loaded from the checkpoint's folder."""
-        state.optimizer.load_state_dict(self.read_optimizer(step))
-        state.prompts = state.prompts.restored(json.loads((self.path(step) / ORDER).read_bytes()))
+        if self.has_optimizer(step):  # else the run has no step left to take
+            state.optimizer.load_state_dict(self.read_optimizer(step))
+        order = json.loads((self.path(step) / ORDER).read_bytes())
+        if "position" not in order:  # from a release in which the batch's size could not change
+            order["position"] = order["dealt"] * self.run.read_manifest()["config"]["train"]["prompts_per_step"]
+        state.prompts = state.prompts.restored(order)
         state.step = step
 
     def read_optimizer(self, step: int) -> dict[str, Any]:
+        import torch
+
         file = self.path(step) / OPTIMIZER
         try:
             return torch.load(file, map_location="cpu", weights_only=True)

@@ -11,6 +11,7 @@ from typing import Any
 from rlvr.runs.shapes import CheckpointRecord, misshapen
 
 RECORD = "checkpoint.json"
+OPTIMIZER, ORDER = "optimizer.pt", "order.json"  # what only a resume reads
 
 
 def write_record(folder: Path, record: Mapping[str, Any], patterns: Collection[str] = ("*",)) -> None:

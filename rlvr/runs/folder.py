@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -17,7 +17,6 @@ from rlvr.config import Config, nest
 from rlvr.errors import UserError, first_line
 from rlvr.runs.settings import as_yaml, recorded_settings
 from rlvr.runs.shapes import Manifest, Shape, StepLine, misshapen
-from rlvr.types import Record
 
 FORMAT_VERSION = 1
 METRICS, ROLLOUTS, EVALS, UNSEALINGS = "metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "unsealings.jsonl"
@@ -44,12 +43,6 @@ def _unshared(path: Path) -> Path:
         flush_to_disk(copy := shutil.copyfile(path, path.with_name(f"{path.name}.partial")))
         copy.replace(path)
     return path
-
-
-def best_step(evals: Sequence[Record]) -> int | None:
-    """The trained step with the highest development accuracy, then mean reward; of equals, the latest."""
-    ranks = ((record["accuracy"], record.get("reward_mean", 0), record["step"]) for record in evals if record["step"])
-    return max(ranks, default=(0, 0, None))[2]
 
 
 def open_run(path: str) -> "RunFolder":
@@ -97,7 +90,7 @@ class RunFolder:
 
     def replace(self, name: str, text: str) -> None:
         self.check_held()
-        partial = self.path / f"{name}.partial"
+        partial = self.path / f"{Path(name).name}.partial"
         partial.write_text(text, encoding="utf-8")
         flush_to_disk(partial)
         partial.replace(self.path / name)

@@ -17,13 +17,13 @@ from rlvr.data.overlap import ProblemSet, Wrapper
 from rlvr.errors import UserError
 from rlvr.models.folder import ModelFolder, hub_records, open_model
 from rlvr.models.loaded import LoadedModel
-from rlvr.runs.checksums import RECORD, altered_file, follow_umask, read_record, write_record
+from rlvr.runs.checksums import OPTIMIZER, ORDER, RECORD, altered_file, follow_umask, read_record, write_record
 from rlvr.runs.folder import ROLLOUTS, RunFolder
 from rlvr.runs.settings import recorded_settings, relocated
 from rlvr.runs.shapes import RolloutLine
 from rlvr.runs.stored import StoredRun
 
-HISTORY, OPTIMIZER, ORDER = "history.json", "optimizer.pt", "order.json"
+HISTORY = "history.json"
 _REMEMBERED = "rlvr_history"  # an attribute of a loaded model that a run has trained
 _Mark = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}(:[0-9]{1,10}:[0-9]{1,10})?$")]
 
@@ -63,9 +63,11 @@ class History:
     def hand_on(self, folder: Path) -> None:
         """For a model that leaves its run. Only its weights and history are checked later; the rest may be edited."""
         self.write(folder)
-        for stage in self.stages[-1:]:
-            write_record(folder, {"step": stage.step, "run_id": stage.run_id}, ("*.safetensors", HISTORY))
-        follow_umask(folder, folder / HISTORY)
+        if self.stages:
+            last = self.stages[-1]
+            write_record(folder, {"step": last.step, "run_id": last.run_id}, ("*.safetensors", HISTORY))
+        else:
+            follow_umask(folder, folder / HISTORY)
 
 
 class Ledger:

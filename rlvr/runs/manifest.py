@@ -54,7 +54,8 @@ def resumed_manifest(
         own["allow_change"] = True
     if resume.reread:
         own |= {"reread": list(resume.reread), "dropped_rows": list(map(asdict, dropped))}
-    return {**manifest, "resumes": [*manifest["resumes"], own]}
+    going_on = {key: value for key, value in manifest.items() if key != "ended_by"}
+    return {**going_on, "resumes": [*manifest["resumes"], own]}
 
 
 def model_record(config: Config, folder: ModelFolder) -> dict[str, Any]:

@@ -3,13 +3,17 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
+from rlvr.config.outputs import CheckpointConfig
 from rlvr.console import say
 from rlvr.distributed import Ranks
 from rlvr.runs.checkpoints import Checkpoints, RunState, provenance
-from rlvr.runs.folder import EVALS, RunFolder, best_step
+from rlvr.runs.evals import best_step, best_steps, has_stalled
+from rlvr.runs.folder import EVALS, RunFolder
 from rlvr.runs.shapes import EvalLine
 from rlvr.runs.stored import StoredRun
 from rlvr.types import Record
+
+_FALLBACKS = 1  # checkpoints before the newest from which a resume may go on, if that one is damaged
 
 
 class Log(Protocol):
@@ -21,11 +25,17 @@ class Log(Protocol):
 
 class Recorder:
     def __init__(
-        self, run: RunFolder, manifest: Mapping[str, Any], keep: int, saved: int, log: Log | None, ranks: Ranks
+        self,
+        run: RunFolder,
+        manifest: Mapping[str, Any],
+        config: CheckpointConfig,
+        saved: int,
+        log: Log | None,
+        ranks: Ranks,
     ) -> None:
         """`saved` is the step of the newest checkpoint. Only the main rank has a `log`."""
         self.run, self._checkpoints, self._origin = run, Checkpoints(run, manifest["run_id"]), provenance(manifest)
-        self._keep, self._saved, self._log, self._lead = keep, saved, log, ranks.lead
+        self._config, self._saved, self._log, self._lead = config, saved, log, ranks.lead
         self._manifest, self._finished = manifest, StoredRun(run, dict(manifest)).finished_steps
         self._gather = ranks.gather
         self._evals: list[Record] = self._lead(lambda: list(run.stream(EVALS, EvalLine)))
@@ -41,36 +51,52 @@ class Recorder:
     def has_evaluated(self, step: int) -> bool:
         return any(record["step"] == step for record in self._evals)
 
+    def has_stalled(self, patience: int | None) -> bool:
+        return has_stalled(self._evals, patience)
+
     def evaluation(self, record: Record, state: RunState) -> None:
-        """The best weights so far are saved."""
+        """The best weights so far are written."""
         self._lead(lambda: self._log.evaluation(record) if self._log else None)
         self._evals.append(record)
         if best_step(self._evals) == state.step:
-            self.save(state)
+            self.write(state)
 
-    def save(self, state: RunState, announced: bool = False) -> None:
+    def write(self, state: RunState) -> None:
+        """A checkpoint, unless this step has one."""
         if self._saved != state.step:
             collected = state.optimizer.collect()
             self._lead(
                 lambda: self._checkpoints.save(state, *collected, {**self._origin, "evaluations": len(self._evals)})
             )
             self._saved = state.step
+
+    def save(self, state: RunState, announced: bool = False) -> None:
+        if self._saved != state.step:
+            self.write(state)
             self.prune(state)
         if announced and state.step and self._log:
             say(f"Saved after step {state.step}.")
 
-    def finish_early(self, state: RunState) -> None:
+    def finish_early(self, state: RunState, cause: str) -> None:
         """The model of a finished run is never pruned, should the run be taken further."""
-        self.save(state)
+        self.write(state)
         self._finished.add(state.step)
-        self._amend(finished=sorted(self._finished))
+        self._amend(finished=sorted(self._finished), ended_by=cause)
+        self.prune(state, last=True)
 
-    def prune(self, state: RunState) -> None:
+    def prune(self, state: RunState, last: bool = False) -> None:
         """Only while the present weights are on the disk, since an older checkpoint may yet be resumed from."""
         if self._saved == state.step:
-            ends = {*self._finished, state.step}  # each finished run has announced its last model and its best
-            best = {best_step([each for each in self._evals if each["step"] <= end]) for end in ends}
-            self._lead(lambda: self._checkpoints.prune(self._keep, best | self._finished))
+            self._lead(lambda: self._prune(state.step, last))
+
+    def _prune(self, step: int, last: bool) -> None:
+        spared: set[int | None] = {*self._finished}
+        for end in {*self._finished, step}:  # each finished run has announced its last model and its best
+            spared |= best_steps([record for record in self._evals if record["step"] <= end])
+        self._checkpoints.prune(self._config.keep, spared)
+        if self._config.optimizer == "last":
+            for older in [*self._checkpoints.records()][: -1 if last else -1 - _FALLBACKS]:
+                self._checkpoints.free_optimizer(older)
 
     def _amend(self, **entries: Any) -> None:
         self._manifest = {**self._manifest, **entries}

@@ -22,11 +22,15 @@ def check_scores(stored: StoredRun, last: int, config: Config, reward: Composite
     if config.reward.allow_change or not config.reward.repeatable or not has_user_code(reward.contract):
         return
     supervised = stored.manifest["command"] == "sft"
-    size = config.train.prompts_per_step * (1 if supervised else config.rollout.group_size)
+
+    def size(step: int) -> int:
+        own = stored.config_at(step)
+        return own.train.prompts_per_step * (1 if supervised else own.rollout.group_size)
+
     steps = range(last, stored.steps_under_other_code, -1)
-    count = min(len(steps), _STEPS_RESCORED, max(1, _ROLLOUTS_RESCORED // size))
+    count = min(len(steps), _STEPS_RESCORED, max(1, _ROLLOUTS_RESCORED // size(last)))
     rounds = {
-        step: list(islice(stored.folder.between(ROLLOUTS, step, step, RolloutLine), size))
+        step: list(islice(stored.folder.between(ROLLOUTS, step, step, RolloutLine), size(step)))
         for step in (steps[index * (len(steps) - 1) // max(1, count - 1)] for index in range(count))
     }
     problems = _problems([rollout for rollouts in rounds.values() for rollout in rollouts], train)

@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rlvr.config import Config, flatten
-from rlvr.config.schema import as_settings
 from rlvr.console import say, warn
 from rlvr.errors import UserError
 from rlvr.models.folder import content_sha256
 from rlvr.runs.checkpoints import Checkpoints
+from rlvr.runs.evals import has_stalled
 from rlvr.runs.folder import EVALS, METRICS, REWOUND, ROLLOUTS, RunFolder
-from rlvr.runs.settings import differences, frozen, recorded_settings
+from rlvr.runs.settings import LENGTH, MEASURE, RATE_AND_BATCH, differences, dotted, frozen, only, recorded_settings
 from rlvr.runs.shapes import EvalLine
 from rlvr.runs.stored import StoredRun
 
@@ -24,12 +25,18 @@ class Resume:
     step: int  # of the newest sound checkpoint; 0 if there is none
     logged: int  # the last step in the logs
     unusable: dict[int, str]  # newer checkpoints, and what is wrong with each
+    changes: Sequence[str]  # of the settings that decide what the later steps do, in words
     reread: Sequence[str] = ()  # what this release reads differently from the one that took the last step
 
     @property
     def rows_renumbered(self) -> bool:
         """Whether the checkpoint counts the problems otherwise than they are counted now."""
         return bool({"rows", "targets"} & {*self.reread}) or self.step <= self.stored.steps_on_other_rows
+
+    def sizes(self, config: Config) -> dict[str, Any] | None:
+        """Of cache and micro-batch, as the run had them. Another batch gets its own."""
+        batches = {(own.train.prompts_per_step, own.rollout.group_size) for own in (self.stored.config, config)}
+        return self.stored.latest("sizes") if len(batches) == 1 else None
 
     def check_start(self, source: Path) -> None:
         """A local starting model is known by its hash. A checkpoint can do without it, but not contradict it."""
@@ -44,6 +51,8 @@ class Resume:
             warn(f"The checkpoint of step {step} cannot be used: {fault}. It is now called {aside.name}.")
         self.checkpoints.run.rewind(self.step)
         say(f"Resuming after step {self.step}")
+        if self.changes:
+            say(f"From here on: {'; '.join(self.changes)}. The manifest records this.")
         if self.reread:
             warn(
                 f"This release reads the run's {' and '.join(self.reread)} differently, after a correction. The run "
@@ -61,13 +70,13 @@ def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
             f"{run.path} is a run of rlvr {manifest['command']}, and only that resumes it. To start a new run from "
             "its weights, give a checkpoint as model.name."
         )
-    recorded = frozen(recorded_settings(manifest))
+    before, now = dotted(stored.config), dotted(config)
+    recorded = frozen(before | recorded_settings(manifest))
     if manifest["model"]["sha256"] and Path(config.model.name).is_absolute() and Path(config.model.name).is_dir():
         del recorded["model.name"]  # it may have moved, and is compared by its hash
-    if changes := differences(recorded, flatten(as_settings(config))):
+    if changes := differences(recorded, now):
         raise stored.refusal(changes)
-    checkpoints = Checkpoints(run, manifest["run_id"])
-    step, unusable = 0, {}
+    checkpoints, step, unusable = stored.checkpoints, 0, {}
     for candidate in reversed(checkpoints.steps()):
         if (fault := checkpoints.fault(candidate)) is None:
             step = candidate
@@ -86,7 +95,26 @@ def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
         at_start = manifest["data"]["dev"]["problems"] and flatten(manifest["config"]).get("eval.every")
         _check_logs(run, step, record.get("evaluations", int(bool(at_start))))
     logged = max((metrics["step"] for metrics in run.between(METRICS, step + 1, math.inf)), default=step)
-    return Resume(stored, checkpoints, step, logged, unusable)
+    changes = differences(only(before, (*RATE_AND_BATCH, *MEASURE, *LENGTH)), now)
+    if step == config.train.steps or has_stalled(list(run.between(EVALS, 0, step)), config.eval.patience):
+        if idle := differences(only(before, (*RATE_AND_BATCH, *MEASURE)), now):  # it would pass for the run's setting
+            raise UserError(
+                f"{run.path} has ended at step {step}, so this change would apply to no step: {'; '.join(idle)}. "
+                f"Raise {'train.steps' if step == config.train.steps else 'eval.patience'} too, or start a new run in "
+                "another run.dir. To score the run in another way, use rlvr eval."
+            )
+    elif step and not checkpoints.has_optimizer(step):
+        raise _without_optimizer(checkpoints, step, unusable)
+    return Resume(stored, checkpoints, step, logged, unusable, changes)
+
+
+def _without_optimizer(checkpoints: Checkpoints, step: int, unusable: dict[int, str]) -> UserError:
+    damage = "".join(f"{checkpoints.path(later).name} cannot be used: {fault}. " for later, fault in unusable.items())
+    return UserError(
+        f"{checkpoints.run.path} cannot be trained further. {damage}The optimiser's state of step {step} was deleted, "
+        "by rlvr clean or under checkpoint.optimizer=last. To start a new run from its weights, give "
+        f"model.name={checkpoints.path(step)} and another run.dir."
+    )
 
 
 def _check_logs(run: RunFolder, step: int, evaluations: int) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from rlvr.errors import file_errors_explained
 from rlvr.runs.checkpoints import Checkpoints
-from rlvr.runs.folder import EVALS, METRICS, RunFolder, best_step, open_run
+from rlvr.runs.evals import best_step
+from rlvr.runs.folder import EVALS, METRICS, RunFolder, open_run
 
 
 @dataclass(frozen=True)

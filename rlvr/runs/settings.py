@@ -15,18 +15,28 @@ from rlvr.config.training import LossConfig
 from rlvr.errors import MissingObject
 from rlvr.types import OBJECT, Objects
 
-# What a resume may change. Files may move, because their content is compared instead.
+# What a resume may change, though the steps that follow then train or are measured in another way.
+RATE_AND_BATCH = (
+    "optim.decay",
+    "optim.lr",
+    "optim.scheduler",
+    "optim.warmup_steps",
+    "rollout.group_size",
+    "train.prompts_per_step",
+)
+MEASURE = ("eval.limit", "eval.samples", "eval.temperature")
+LENGTH = ("eval.patience", "train.max_minutes", "train.max_updates", "train.steps")
+# All that a resume may change. Files may move, because their content is compared instead.
 _RESUMABLE = (
+    *RATE_AND_BATCH,
+    *LENGTH,
     "checkpoint.",
     "data.dev_path",
     "data.path",
     "data.sealed",
     "deterministic",
     "device",
-    "eval.baseline",
-    "eval.by",
-    "eval.every",
-    "eval.k",
+    "eval.",
     "judge.",
     "log.",
     "probe.",
@@ -42,8 +52,6 @@ _RESUMABLE = (
     "sft.rollouts",
     "train.micro_batch_tokens",
     "train.recompute",
-    "train.steps",
-    "train.max_updates",
     "wandb.",
 )
 _PATHS = ("model.name", "data.path", "data.dev_path", "data.sealed", "judge.", "sft.rollouts")
@@ -61,6 +69,14 @@ def recorded_settings(manifest: Mapping[str, Any]) -> dict[str, Any]:
     for resume in manifest["resumes"]:
         recorded |= resume["changed"]
     return recorded
+
+
+def dotted(config: Config) -> dict[str, Any]:
+    return flatten(as_settings(config))
+
+
+def only(settings: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key.startswith(prefixes)}
 
 
 def relocated(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
@@ -107,7 +123,7 @@ def frozen(flat: Mapping[str, Any]) -> dict[str, Any]:
 def comparable(config: Config) -> dict[str, Any]:
     """By dotted key, the settings that do not depend on the machine."""
     local = (*_PATHS, "device", "log.", "resume", "run.dir", "wandb.")
-    return {key: value for key, value in flatten(as_settings(config)).items() if not key.startswith(local)}
+    return {key: value for key, value in dotted(config).items() if not key.startswith(local)}
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

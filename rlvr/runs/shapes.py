@@ -59,6 +59,7 @@ class Manifest(_Setup):
     sealed: _Hashed
     resumes: list[_Resume]
     finished: list[int] = []
+    ended_by: str | None = None
 
 
 class CheckpointRecord(Shape):
@@ -66,6 +67,7 @@ class CheckpointRecord(Shape):
     run_id: str
     files: dict[str, dict[str, int]]
     evaluations: int = 0
+    optimizer_freed: bool = False
 
 
 class StepLine(Shape):

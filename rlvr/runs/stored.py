@@ -1,8 +1,9 @@
 """A stored run's manifest, read as a timeline: what held at each step, and what must still hold now."""
 
 import hashlib
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlvr.config import Config, flatten
@@ -10,7 +11,8 @@ from rlvr.config.schema import build_config
 from rlvr.console import warn
 from rlvr.errors import UserError
 from rlvr.rewards.contracts import CORRECTION, corrected
-from rlvr.runs.folder import SEALED, RunFolder
+from rlvr.runs.checkpoints import Checkpoints
+from rlvr.runs.folder import EVALS, METRICS, SEALED, RunFolder
 from rlvr.runs.settings import differences, recorded_settings, relocated
 from rlvr.types import Record
 
@@ -22,11 +24,21 @@ class StoredRun:
     folder: RunFolder
     manifest: dict[str, Any]
     use: str = "used"  # completes "It cannot be ..."
+    _configs: dict[int, Config] = field(default_factory=dict, init=False, compare=False)  # each is built once
 
     @property
     def config(self) -> Config:
-        """As the manifest has it. Keys that are newer than the run take their defaults."""
-        return build_config(relocated(recorded_settings(self.manifest), self.folder.path))
+        """As the manifest has it now. Keys that are newer than the run take their defaults."""
+        return self._config_after(len(self.manifest["resumes"]))
+
+    def config_at(self, step: int) -> Config:
+        """The config under which `step` was last taken."""
+        earlier = (count for count, entry in enumerate(self.manifest["resumes"], 1) if entry["step"] < step)
+        return self._config_after(max(earlier, default=0))
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.folder, self.manifest["run_id"])
 
     @property
     def entries(self) -> list[dict[str, Any]]:
@@ -62,12 +74,24 @@ class StoredRun:
 
     @property
     def finished_steps(self) -> set[int]:
-        """At which the run has come to an end before: at its `train.steps` of the time, or at a callback's wish."""
+        """At which the run has come to an end before: at its `train.steps` of the time, or early and in order."""
         finished, last = set(self.manifest.get("finished", ())), flatten(self.manifest["config"]).get("train.steps")
         for entry in self.manifest["resumes"]:
             finished |= {entry["step"]} & {last}
             last = entry["changed"].get("train.steps", last)
         return finished
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has ended in order, at its last step or before, and has not been taken further since."""
+        step, config = max(self.checkpoints.records(), default=0), self.config
+        if not step or next(self.folder.between(METRICS, step + 1, math.inf), None):
+            return False
+        if step == config.train.steps:
+            evaluates = config.eval.every and self.latest("data")["dev"]["problems"]
+            return not evaluates or bool(next(self.folder.between(EVALS, step, step), None))
+        since_last_resume = step > self.latest("step", 0)  # earlier releases did not record what ended a run
+        return step in self.manifest.get("finished", ()) and (since_last_resume or "ended_by" in self.manifest)
 
     def sealed(self) -> frozenset[str]:
         """The identities that the run itself seals."""
@@ -98,6 +122,12 @@ class StoredRun:
             f"{self.folder.path} cannot be {self.use}: {'; '.join(changes)}. Restore that, or start afresh with one of "
             f"its checkpoints as model.name.{hint}"
         )
+
+    def _config_after(self, resumes: int) -> Config:
+        if resumes not in self._configs:
+            settings = recorded_settings({**self.manifest, "resumes": self.manifest["resumes"][:resumes]})
+            self._configs[resumes] = build_config(relocated(settings, self.folder.path))
+        return self._configs[resumes]
 
 
 def has_user_code(code: Mapping[str, Any]) -> bool:

@@ -90,14 +90,14 @@ def test_every_epoch_meets_each_problem_once():
     rng = random.Random(0)
     for seed in range(20):
         items, size = list(range(rng.randint(10, 30))), rng.randint(2, 40)
-        met = [each for step in range(1, 31) for each in batch_at(items, step, size, seed)]
+        met = [each for step in range(1, 31) for each in batch_at(items, (step - 1) * size, size, seed)]
         first, second = met[: len(items)], met[len(items) : 2 * len(items)]
         assert sorted(first) == sorted(second) == items
         assert items != first != second
 
 
 def test_without_shuffling_problems_come_in_file_order():
-    assert [batch_at("abc", step, 2, None) for step in (1, 2, 3)] == [["a", "b"], ["c", "a"], ["b", "c"]]
+    assert [batch_at("abc", start, 2, None) for start in (0, 2, 4)] == [["a", "b"], ["c", "a"], ["b", "c"]]
 
 
 @pytest.mark.parametrize("source", [{"name": "math"}, {"hub": MATH}])

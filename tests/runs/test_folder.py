@@ -9,7 +9,8 @@ import pytest
 import rlvr
 from rlvr.cli.main import main
 from rlvr.errors import UserError
-from rlvr.runs.folder import EVALS, METRICS, ROLLOUTS, RunFolder, best_step
+from rlvr.runs.evals import best_step
+from rlvr.runs.folder import EVALS, METRICS, ROLLOUTS, RunFolder
 from rlvr.runs.shapes import RolloutLine
 from tests import tiny
 

@@ -83,7 +83,7 @@ def test_an_existing_run_is_never_overwritten(train, refusal):
 
 def test_a_resume_refuses_what_would_make_it_another_run(train, refusal, tmp_path):
     resume = f"resume={train()}"
-    assert "optim.lr was 0.001, and is now 3e-06" in refusal(resume, "optim.lr=3e-6", base=[])
+    assert "optim.weight_decay was 0.0, and is now 0.1" in refusal(resume, "optim.weight_decay=0.1", base=[])
     assert "Raise train.steps" in refusal(resume, "train.steps=2", base=[])
     assert "not a run folder" in refusal(f"{resume}/step-000004", base=[])
     tiny.write_problems(tmp_path / "problems.jsonl", start=1)

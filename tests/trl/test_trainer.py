@@ -83,8 +83,8 @@ def test_a_run_goes_on_with_more_steps_unless_it_ended_within_a_batch(model_fold
     with pytest.raises(UserError, match="Step 3 ended partway"):
         longer.train(resume_from_checkpoint=True)
     assert longer.train(resume_from_checkpoint="out/checkpoint-2").global_step == 6
-    with pytest.raises(UserError, match=r"cannot be resumed: learning_rate was 0\.01"):
-        make_trainer(model_folder, max_steps=8, num_iterations=2, learning_rate=0.5).train(resume_from_checkpoint=True)
+    with pytest.raises(UserError, match=r"cannot be resumed: weight_decay was 0"):
+        make_trainer(model_folder, max_steps=8, num_iterations=2, weight_decay=0.5).train(resume_from_checkpoint=True)
 
 
 def test_a_reused_output_folder_loses_nothing(model_folder):

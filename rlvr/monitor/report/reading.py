@@ -12,6 +12,7 @@ from typing import Any
 from rlvr.config import flatten
 from rlvr.monitor.privacy import own_settings, without_paths
 from rlvr.monitor.report.rollouts import Sample, sample
+from rlvr.runs.evals import measured_alike
 from rlvr.runs.folder import CONFIG, EVALS, METRICS, UNSEALINGS, RunFolder, open_run
 from rlvr.types import Record
 
@@ -115,7 +116,7 @@ def _read(folder: RunFolder, name: str) -> Run:
         settings=own_settings(folder.read_settings()),
         manifest=folder.read_manifest(),
         steps=steps,
-        evals=[record for record in folder.records(EVALS) if number(record, "accuracy") is not None],
+        evals=[record for record in measured_alike(folder.records(EVALS)) if number(record, "accuracy") is not None],
         samples=[found for step in sampled if (found := sample(folder, step))],
         unsealings=len(folder.records(UNSEALINGS)),
     )

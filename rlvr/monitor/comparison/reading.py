@@ -21,7 +21,8 @@ from rlvr.monitor.comparison.finding import Found
 from rlvr.monitor.comparison.intervals import Floats
 from rlvr.monitor.privacy import own_settings
 from rlvr.rewards.contracts import digest
-from rlvr.runs.folder import EVALS, METRICS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder, best_step
+from rlvr.runs.evals import best_step
+from rlvr.runs.folder import EVALS, METRICS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder
 from rlvr.runs.shapes import Shape, misshapen
 from rlvr.runs.stored import StoredRun
 from rlvr.types import NOT_APPLICABLE, OBJECT, Record

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from rlvr import commands
 from rlvr.config import Config, flatten
-from rlvr.config.inputs import check_typed_template
-from rlvr.config.presets import with_presets
+from rlvr.config.inputs import check_typed_texts
+from rlvr.config.presets import named_by, with_presets
 from rlvr.configure import configure
 from rlvr.errors import UserError, file_errors_explained
 from rlvr.models.loaded import LoadedModel
@@ -24,9 +24,9 @@ class Arguments(TypedDict, total=False):
 
     model: Any  # a hub id, a folder, or a loaded transformers model
     tokenizer: Any  # of a loaded model
-    data: Any  # a list of dicts, a datasets.Dataset, a DataFrame, or a path
+    data: Any  # a list of dicts, a datasets.Dataset, a DataFrame, a path or a list of paths
     dev_data: Any
-    rewards: Any  # functions, names of built-in rewards or import paths: one, or a list
+    rewards: Any  # functions, names of built-in rewards or import paths: one, a list, or a dict by source
     reward_weights: Sequence[float] | None
     env: Any  # an `Environment` class
     tools: Sequence[Callable[..., Any]] | None
@@ -73,12 +73,13 @@ def prepare(command: Literal["train", "sft", "eval"], arguments: Arguments) -> t
         given.settings["loss"] = given.settings.pop("loss.function")
 
     settings = flatten(own)
-    check_typed_template(settings.get("prompt.template"))
+    check_typed_texts(settings)
     if twice := [key for key, value in given.settings.items() if value and settings.get(key, value) != value]:
         raise UserError(f"{twice[0]} is set by an argument, and again in settings. Leave one of the two out.")
     settings = given.settings | settings
+    named = {*settings, *named_by(settings.get("experiment"))}
     with file_errors_explained():
-        config = configure(command, with_presets(command, settings), settings, given.models)
+        config = configure(command, with_presets(command, settings), named, given.models)
     callbacks = _listed(arguments.get("callbacks"))
     if odd := [callback for callback in callbacks if not callable(callback)]:
         raise UserError(f"callbacks holds a {type(odd[0]).__name__}. Each must be a function of a step's metrics.")
@@ -107,11 +108,16 @@ class _Given:
     def add_data(self, key: str, argument: str, data: Any) -> None:
         if isinstance(data, str | os.PathLike):
             self.settings[key] = os.fspath(data)
+        elif isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
+            self.settings[key] = list(map(os.fspath, data))
         elif data is not None:
             self.settings[key] = name = OBJECT + argument
             self.data[name] = data
 
     def add_rewards(self, rewards: Any, weights: Sequence[float] | None) -> None:
+        if isinstance(rewards, Mapping) and weights is None:
+            self.settings["reward.by_source"] = {key: self.name_code("rewards", own) for key, own in rewards.items()}
+            return
         names = [self.name_code("rewards", reward) for reward in _listed(rewards)]
         weights = [1.0] * len(names) if weights is None else list(weights)
         if len(weights) != len(names):

@@ -4,7 +4,7 @@ The command line and the Python API both come through here, which is why they gi
 """
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,9 @@ def configure(
             key: former for key, former in FORMER_DEFAULTS.items() if key not in named and given[key] == usual[key]
         }
         merged |= {key: former for key, former in unset.items() if stored.get(key) == former}
-    result = _with_preset_seal(_resolved(build_config(merged)), "data.name" in changed)
+    # A run that an earlier release began without the preset's seal goes on without.
+    unsealed = run and config.resume and stored["data.path"] and PRESET + config.data.name not in stored["data.sealed"]
+    result = _with_preset_seal(_resolved(build_config(merged)), "data.name" in changed and not unsealed)
     if run and config.resume not in (None, "auto"):
         if config.run.dir not in (None, str(run.path)):
             raise UserError("A run is resumed in its own folder. Leave run.dir out, or use resume=auto with it.")
@@ -158,8 +160,8 @@ def _resolved(config: Config) -> Config:
         prompt = replace(prompt, template=_read_template(Path(absolute(prompt.file))), file=None)
     data = replace(
         data,
-        path=data.path and absolute(data.path),
-        dev_path=data.dev_path and _source(data.dev_path),
+        path=_mapped(absolute, data.path),
+        dev_path=_mapped(_source, data.dev_path),
         sealed=tuple(map(_source, data.sealed)),
     )
     return replace(
@@ -178,6 +180,10 @@ def _resolved(config: Config) -> Config:
     )
 
 
+def _mapped(resolve: Callable[[str], str], names: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+    return resolve(names) if isinstance(names, str) else names and tuple(map(resolve, names))
+
+
 def _source(name: str) -> str:
     return name if name.startswith(PRESET) or names_hub(name) else absolute(name)
 
@@ -194,6 +200,6 @@ def _read_template(path: Path) -> str:
         text = read_text(path)
     except OSError as error:
         raise UserError(f"prompt.file={path} cannot be read: {error.strerror or first_line(error)}.") from error
-    if PLACEHOLDER not in text:
+    if "{" not in text:
         raise UserError(f"prompt.file={path} has no {PLACEHOLDER}. Put it where the problem's text goes.")
     return text.removesuffix("\n")  # the one that an editor adds

@@ -126,8 +126,9 @@ def _load(config: Config, objects: Objects, reward: Composite, subjects: Sequenc
     stored = StoredRun(run, run.read_manifest(), "evaluated") if run else None
     past = past_of(History(), stored) if stored and has_own_data(stored, config) else Past()
     past = replace(past, sealed=reduce(or_, (subject.history.sealed for subject in subjects)))
-    split, unseal, shown = config.eval.split, config.eval.unseal, config.prompt.names_in_braces
-    data = load_evaluation(config.data, reward, split, unseal, objects.data, past, shown)
+    data = load_evaluation(
+        config.data, reward, config.eval.split, config.eval.unseal, objects.data, past, config.prompt
+    )
     if stored:
         own = (
             subjects[0]
@@ -248,5 +249,6 @@ def _problem_records(results: Sequence[Sequence[Group]]) -> Iterator[dict[str, A
 
     for group, *baseline in zip(*results, strict=True):
         problem = group.prompt.problem
-        record = {"origin": problem.origin, "problem": problem.text, "reference": problem.reference, **answers(group)}
+        record = {"origin": problem.origin, **({"source": problem.source} if problem.source else {})}
+        record |= {"problem": problem.text, "reference": problem.reference, **answers(group)}
         yield record | ({"baseline": answers(baseline[0])} if baseline else {})

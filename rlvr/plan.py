@@ -170,7 +170,7 @@ def _plan(
     code = {"reward": reward.contract, **({"functions": functions} if functions else {})}
     # A mistake in a file is named before a model is fetched, while a preset may take longer to download than that.
     early = config.data.path and not resume and not Path(config.model.name).is_dir()
-    load = partial(load_dataset, config.data, reward, objects.data, shown=config.prompt.names_in_braces)
+    load = partial(load_dataset, config.data, reward, objects.data, prompt=config.prompt)
     problems = load() if early else None
     folder, history = current_model(config, objects, run, resume)
     reference = None

@@ -157,7 +157,7 @@ class RolloutWorker:
         if self.reward.environments and trajectory.play:
             self.reward.environments.finish(trajectory.play, played)
         else:
-            scoring.add(trajectory.index, Case(self.folder.tokenizer.decode(ids), problem, ids))
+            scoring.add(trajectory.index, Case(problem.prefill + self.folder.tokenizer.decode(ids), problem, ids))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 # @package _global_
 # A long run for Qwen3-0.6B-Base on MATH. UNVALIDATED: it has never been run, and each reason below is an argument.
 defaults:
+  - override /data: math  # its seal holds beside a file of your own too
   - override /loss: dapo  # every token counts alike, so a long wrong answer is not let off lightly
 
 rollout:

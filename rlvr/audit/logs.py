@@ -220,6 +220,7 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
     stop_ids = logs.stored.at(record["step"], "stop_ids", tokenizer.stop_ids)
     actions = [completion.ids[start:end] for start, end in completion.actions]
     said = [turn.action for turn in episode.turns] if episode else [rollout.response]
+    said[0] = said[0].removeprefix(record.get("prefill", ""))
     rebuilt = list(actions[0])
     if episode:
         chat = logs.config.prompt if tokenizer.is_chat(logs.config.prompt, stored_problem(record).messages) else None

@@ -15,8 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlvr.cli.overrides import expand_jobs, key_of, quoted
 from rlvr.config import Config, flatten
-from rlvr.config.inputs import check_typed_template
-from rlvr.config.presets import CONFIGS, unknown_preset
+from rlvr.config.inputs import check_typed_texts
+from rlvr.config.presets import CONFIGS, named_by, unknown_preset
 from rlvr.config.schema import GROUPS, KEYS, as_settings, unknown_key
 from rlvr.configure import absolute, configure
 from rlvr.errors import UserError, first_line
@@ -36,7 +36,7 @@ def compose_jobs(
     own = _own_configs(config_dir, config_name)
     base = ("command=sft",) if command == "sft" else ()
     composed = [
-        (_compose([*base, *job], own, config_name, multirun), {*map(key_of, job), *_own_rate(job, own, config_name)})
+        (_compose([*base, *job], own, config_name, multirun), _named(job) | _own_rate(job, own, config_name))
         for job in expand_jobs(overrides, multirun)
     ]
     jobs = [configure(command, settings, named) for settings, named in composed]
@@ -51,6 +51,11 @@ def compose_jobs(
         else config
         for index, (config, (settings, named)) in enumerate(zip(jobs, composed, strict=True))
     ]
+
+
+def _named(overrides: Sequence[str]) -> set[str]:
+    values = {key_of(override): override.partition("=")[2] for override in overrides}
+    return {*values, *named_by(values.get("experiment"))}
 
 
 def _own_rate(overrides: Sequence[str], own: Path | None, name: str | None) -> set[str]:
@@ -101,7 +106,7 @@ def _compose(overrides: Sequence[str], own: Path | None, name: str | None, multi
         raise UserError(
             f"{unset[0]} is not set. Set it; a config of your own gets the defaults by starting with {_DEFAULTS_LIST}."
         )
-    check_typed_template(settings.get("prompt.template"))
+    check_typed_texts(settings)
     return settings
 
 

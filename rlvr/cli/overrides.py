@@ -1,6 +1,7 @@
 """Command-line overrides as Hydra's grammar needs them, and the jobs of a sweep."""
 
 import math
+import re
 from collections.abc import Sequence
 from itertools import islice, product
 
@@ -8,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from rlvr.config.schema import GROUPS, TEXT_KEYS
+from rlvr.config.schema import GROUPS, NAMES_KEYS, TEXT_KEYS
 from rlvr.errors import UserError, first_line
 
 MAX_JOBS = 1000
@@ -44,11 +45,17 @@ def _choices(override: str, multirun: bool) -> list[str]:
     if key_of(override) == "loss.name":
         raise UserError(f"{override} would only rename the loss. To choose one, write loss={value}.")
     # Unquoted, the grammar would trip over a path like `~/數學 (1).csv` and read the revision 1e10 as a number.
-    if key_of(override) in TEXT_KEYS and equals and value != "null" and not value.startswith(("'", '"')):
+    if key_of(override) in NAMES_KEYS and value[:1] + value[-1:] == "[]" and not {"'", '"'} & set(value):
+        return [f"{key}={_listed(names)}" for names in (re.split(r"(?<=\]),(?=\[)", value) if multirun else [value])]
+    if equals and (entry := re.fullmatch(r"(\w+\.by_source)(?:\.(.+))?", key_of(override))) and key[0] != "~":
+        source = re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", entry[2] or "")  # its keys are new to Hydra, and may have dots
+        text = value if value.startswith(("'", '"')) else quoted(value)
+        return [f"++{entry[1]}={{{source}:{text}}}" if source else f"++{entry[1]}={value}"]
+    is_text = key_of(override) in TEXT_KEYS or (key_of(override) in NAMES_KEYS and not re.match(r"\[['\"]", value))
+    if is_text and equals and value != "null" and not value.startswith(("'", '"')):
         return [f"{key}={quoted(text)}" for text in (value.split(",") if multirun else [value])]
     if key_of(override) == "data.sealed" and value not in ("", "null") and not {"'", '"'} & set(value):
-        paths = [each.strip() for each in value.removeprefix("[").removesuffix("]").split(",")]
-        return [f"{key}=[{','.join(quoted(each) for each in paths if each)}]"]
+        return [f"{key}={_listed(value)}"]
     try:
         parsed = OverridesParser.create().parse_override(override)
         values = list(islice(parsed.sweep_string_iterator(), MAX_JOBS + 1)) if parsed.is_sweep_override() else None
@@ -61,3 +68,8 @@ def _choices(override: str, multirun: bool) -> list[str]:
     if not values:
         raise UserError(f"{override} gives no value. Give at least one.")
     return [f"{key}={each}" for each in values]
+
+
+def _listed(value: str) -> str:
+    names = [name.strip() for name in value.removeprefix("[").removesuffix("]").split(",")]
+    return f"[{','.join(quoted(name) for name in names if name)}]"

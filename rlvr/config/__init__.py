@@ -107,14 +107,15 @@ class Config:
         """Whether scoring may use more of a data row than its problem and reference."""
         reward = self.reward
         named = {reward.name, reward.function, *(each.reward for each in reward.components), *reward.monitors}
+        named |= {*reward.by_source.values()}
         return bool(self.env.name or named - {None, "boxed"})
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one mapping with dotted keys. Keyword arguments for other code stay one value."""
+    """Nested mappings as one mapping with dotted keys. A setting whose keys are the user's stays one value."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        opens = isinstance(value, Mapping) and not str(key).endswith("_kwargs")
+        opens = isinstance(value, Mapping) and not str(key).endswith(("_kwargs", "by_source"))
         flat |= flatten(value, f"{prefix}{key}.") if opens else {f"{prefix}{key}": value}
     return flat
 

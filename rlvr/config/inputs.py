@@ -1,14 +1,16 @@
 """What a run starts from: the model, the problems and the prompt."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Annotated, Literal
 
 from annotated_types import Le
 from pydantic import JsonValue
 
-from rlvr.config.values import Count, Flag, Many, Positive, Text
+from rlvr.config.values import Count, Flag, Many, Names, Natural, Positive, Text
 from rlvr.errors import UserError
 
 PLACEHOLDER = "{problem}"
@@ -40,15 +42,18 @@ class LoraConfig:
 @dataclass(frozen=True)
 class DataConfig:
     name: Text = "math"  # of a preset
-    path: Text | None = None
+    path: Names = None
     hub: Text | None = None
-    dev_path: Text | None = None
+    dev_path: Names = None
+    dev_size: Natural = 0  # problems held out of each file by their hashes
     sealed: Many[Text] = ()
+    sealed_size: Natural = 0  # likewise
     tasks: Many[Text] = ()  # of reasoning-gym
     task_kwargs: dict[str, dict[str, JsonValue]] = field(default_factory=dict, hash=False)  # by task
     size: Annotated[Count, Le(1_000_000)] = 1000  # training problems of each generated task
-    prompt_field: Text | None = None
-    answer_field: Text | None = None
+    prompt_field: Names = None  # of several, each file uses the first that it has
+    answer_field: Names = None
+    source_field: Text | None = None  # by default data_source, and for rows without it their file's name
     shuffle: Flag = True
     on_bad_row: Literal["refuse", "drop"] = "refuse"
     on_overlap: Literal["refuse", "drop"] = "refuse"
@@ -58,12 +63,18 @@ class DataConfig:
             raise UserError("data.path and data.hub each name the problems to use. Set one of them.")
         if self.dev_path and not (self.path or self.hub):
             raise UserError("data.dev_path goes with data.path or data.hub; a preset has its own development set.")
+        if self.dev_path and self.dev_size:
+            raise UserError("data.dev_path and data.dev_size each give the development set. Set one of them.")
         if self.tasks and (self.name != "reasoning_gym" or self.path or self.hub):
             raise UserError(
                 "data.tasks names tasks to generate. Add data=reasoning_gym, with no data.path or data.hub."
             )
         if other := [task for task in self.task_kwargs if self.tasks and task not in self.tasks]:
             raise UserError(f"data.task_kwargs has options for {other[0]}, which is not in data.tasks. Add it there.")
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.dev_size or self.sealed_size)
 
 
 @dataclass(frozen=True)
@@ -81,33 +92,76 @@ class PromptConfig:
     examples: Many[Example] = ()
     file: Text | None = None  # it is read into `template`, so a run stores the text
     thinking: Flag = True
+    by_source: dict[Text, Text] = field(default_factory=dict, hash=False)  # templates in place of that one
+    system: Text | None = None
+    prefill: Text | None = None  # the start of every response
     template_kwargs: dict[str, JsonValue] = field(default_factory=dict, hash=False)  # for the chat template
     special_tokens: Flag = False  # whether a problem that spells one gets the token, and not its text
 
     def __post_init__(self) -> None:
-        if PLACEHOLDER not in self.template:
-            raise UserError(f"prompt.template has no {PLACEHOLDER}. Put it where the problem's text goes.")
+        for key, template in {"template": self.template, **self.by_source}.items():
+            if PLACEHOLDER not in template and not _names(template):
+                raise UserError(
+                    f"prompt.{'by_source.' * (key != 'template')}{key} has no {PLACEHOLDER}. "
+                    "Put it, or the name of a column in braces, where the problem's text goes."
+                )
         if self.examples and self.chat is False:
             raise UserError(
                 "prompt.examples are earlier chat turns, but prompt.chat is false. "
                 "For a plain prompt, set prompt.examples=[] and write them into prompt.template."
             )
 
+    def of(self, source: str) -> "PromptConfig":
+        """With the template of this source's problems."""
+        return replace(self, template=for_source(self.by_source, source) or self.template, by_source={})
+
     @property
+    def texts(self) -> list[str]:
+        """All in which columns are filled in."""
+        return [self.template, *self.by_source.values(), *filter(None, (self.system, self.prefill))]
+
+    @cached_property
     def names_in_braces(self) -> list[str]:
         """Those that are columns of the data are filled in."""
-        return [match["name"] for match in _BRACES.finditer(self.template) if match["name"] not in (None, "problem")]
+        return list(dict.fromkeys(name for text in self.texts for name in _names(text)))
+
+    @cached_property
+    def stating_columns(self) -> list[str]:
+        """Those that state the problem in a template that has no place for it whole."""
+        return [] if PLACEHOLDER in self.template else _names(self.template)
 
     def filled(self, problem: str, fields: Mapping[str, str]) -> str:
-        """In one pass, so that braces in the data stay as they are."""
-        values = {**fields, "problem": problem}
-        return _BRACES.sub(lambda match: values.get(match["name"], match[0]), self.template)
+        return fill(self.template, {**fields, "problem": problem})
 
 
-def check_typed_template(template: object) -> None:
+def fill(text: str, values: Mapping[str, str]) -> str:
+    """In one pass, so that braces in the data stay as they are."""
+    return _BRACES.sub(lambda match: values.get(match["name"], match[0]), text)
+
+
+def _names(text: str) -> list[str]:
+    return [match["name"] for match in _BRACES.finditer(text) if match["name"] not in (None, "problem")]
+
+
+def for_source(choices: Mapping[str, str], source: str) -> str | None:
+    """By its own name, or else by the longest pattern, such as `aime*`, that it fits."""
+    fitting = (pattern for pattern in choices if fnmatchcase(source, pattern))
+    return choices.get(source) or choices.get(max(fitting, key=len, default=""))
+
+
+def unmatched(choices: Collection[str], sources: Collection[str]) -> list[str]:
+    return [name for name in choices if not any(name == source or fnmatchcase(source, name) for source in sources)]
+
+
+def check_typed_texts(settings: Mapping[str, object]) -> None:
     """A shell, and single quotes in YAML, leave a backslash and a letter where a line break was meant."""
-    if isinstance(template, str) and "\n" not in template and (escape := _ESCAPE.search(template)):
-        raise UserError(
-            f"The {escape[0]} in prompt.template is a backslash and a letter, not a line break or a tab. Write the "
-            "template in a file and give that as prompt.file, or in bash quote it as $'Q: {problem}\\nA:'."
-        )
+    texts = [(key, settings.get(key)) for key in ("prompt.template", "prompt.system", "prompt.prefill")]
+    if isinstance(templates := settings.get("prompt.by_source"), Mapping):
+        texts += [("prompt.by_source", template) for template in templates.values()]
+    for key, text in texts:
+        if isinstance(text, str) and "\n" not in text and (escape := _ESCAPE.search(text)):
+            in_file = "Write the template in a file and give that as prompt.file, or in" * (key == "prompt.template")
+            raise UserError(
+                f"The {escape[0]} in {key} is a backslash and a letter, not a line break or a tab. "
+                f"{in_file or 'In'} bash quote it as $'Q: {{problem}}\\nA:'."
+            )

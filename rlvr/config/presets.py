@@ -32,6 +32,12 @@ def with_presets(command: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     return found | own
 
 
+def named_by(experiment: object) -> set[str]:
+    """An experiment that is about a preset's problems names it as `data=` would, and so keeps its seal."""
+    packaged = experiment in [file.stem for file in (CONFIGS / "experiment").glob("*.yaml")]
+    return {"data.name"} if packaged and "data" in _read("experiment", str(experiment))[1] else set()
+
+
 def packaged_rates(command: str, named: Collection[str]) -> set[float]:
     """The learning rates that a run may have been given by us and not by its user. They are for full training."""
     experiments = [file.stem for file in (CONFIGS / "experiment").glob("*.yaml")] if "experiment" in named else []

@@ -1,7 +1,7 @@
 """Which rewards score a rollout, and how they are called."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from annotated_types import Interval, Le
@@ -30,6 +30,7 @@ class RewardConfig:
     version: Int = 2  # of the boxed contract
     function: Text | None = None
     components: Many[Component] = ()
+    by_source: dict[Text, Text] = field(default_factory=dict, hash=False)  # `name` or `function` is for the rest
     monitors: Many[Text] = ()
     allow_change: Flag = False
     concurrency: Annotated[Count, Le(4096)] | None = None
@@ -39,18 +40,28 @@ class RewardConfig:
     def __post_init__(self) -> None:
         if len(given := [f"reward.{key}" for key in ("name", "function", "components") if getattr(self, key)]) > 1:
             raise UserError(f"{' and '.join(given)} each say what to train on. Set one, and the other to null.")
+        if "environment" in self.routes.values():
+            raise UserError("An environment plays every source. Name it in reward.components, not reward.by_source.")
         labels = {"components": [each.label for each in self.components], "monitors": map(label_of, self.monitors)}
+        if routed := {*self.routes.values()}:
+            labels["by_source"] = [*map(label_of, routed), *(each.label for each in self.components)]
         for key, names in labels.items():
             for name, count in Counter(names).items():
                 if count > 1 or not name.isidentifier():
                     raise UserError(f"Each of reward.{key} needs a one-word name of its own, and {name!r} is not one.")
-        if self.components and not any(each.required for each in self.components):
+        if self.components and not self.by_source and not any(each.required for each in self.components):
             raise UserError("None of reward.components is required, so every rollout would succeed. Require one.")
+
+    @property
+    def routes(self) -> dict[str, str]:
+        """From sources to their rewards, if those differ."""
+        rest = self.function or self.name
+        return self.by_source | {"*": rest} if self.by_source and rest else self.by_source
 
     @property
     def environment_weight(self) -> float:
         """What an environment's own reward counts for, if there is one."""
-        if self.components:
+        if self.components or self.by_source:
             return sum(each.weight for each in self.components if each.reward == "environment")
         return float(self.name in (None, "environment") and not self.function)
 

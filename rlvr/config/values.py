@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from annotated_types import Ge, Gt, Interval, MinLen
-from pydantic import AfterValidator, AllowInfNan, BeforeValidator, Strict
+from pydantic import AfterValidator, AllowInfNan, BeforeValidator, GetPydanticSchema, Strict
 
 T = TypeVar("T")
 
@@ -36,11 +36,22 @@ def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
+def _lone(names: tuple[str, ...]) -> str | tuple[str, ...] | None:
+    return names if len(names) > 1 else names[0] if names else None
+
+
+def each_of(setting: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """Of a setting that takes one name or a list."""
+    return (setting,) if isinstance(setting, str) else setting or ()
+
+
 Flag = Annotated[bool, Strict()]
 Int = Annotated[int, Strict(), Interval(gt=-(2**63), lt=2**63), BeforeValidator(_whole)]
 Float = Annotated[float, Strict(), AllowInfNan(False)]
 Text = Annotated[str, MinLen(1), BeforeValidator(_text)]
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+_AS_LIST = GetPydanticSchema(lambda _, handler: handler(Annotated[Many[Text], AfterValidator(_lone)]))
+Names = Annotated[str | tuple[str, ...] | None, _AS_LIST]  # one name, or a list of several
 
 Count = Annotated[Int, Ge(1)]
 Natural = Annotated[Int, Ge(0)]

@@ -16,13 +16,19 @@ _COUNTERS = frozenset({"", "id", "idx", "index", "uid", "uuid", "unique_id", "__
 
 
 def without_contradictions(
-    items: Sequence[Problem | BadRow], shown: Collection[str], same_answer: Callable[[str, str], bool]
+    items: Sequence[Problem | BadRow],
+    shown: Collection[str],
+    same_answer: Callable[[str, str], bool],
+    answered: Callable[[str], bool],
 ) -> Sequence[Problem | BadRow]:
-    """Where copies have different answers, nothing says which is right, so all of them are bad rows."""
+    """Where copies have different answers, nothing says which is right, so all of them are bad rows.
+
+    Only the sources that are `answered` are scored by their answers.
+    """
     prompt_key = _prompt_key(shown)
     answers: dict[Hashable, dict[str, str]] = defaultdict(dict)
     for item in items:
-        if isinstance(item, Problem) and item.reference:
+        if isinstance(item, Problem) and item.reference and answered(item.source):
             answers[prompt_key(item)].setdefault(item.reference, item.origin)
     causes = {}
     for key, origins in answers.items():

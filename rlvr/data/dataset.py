@@ -4,20 +4,23 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Generic, Literal, TypeVar, cast
 
-from rlvr.config.inputs import DataConfig
+from rlvr.config.inputs import DataConfig, PromptConfig, unmatched
 from rlvr.config.training import MAX_GROUP_SIZE
+from rlvr.config.values import each_of
+from rlvr.console import warn
 from rlvr.data.copies import distinct, without_contradictions
 from rlvr.data.overlap import ProblemSet
 from rlvr.data.presets import HUB_PRESETS, Splits
-from rlvr.data.problems import BadRow
+from rlvr.data.problems import BadRow, Fields
 from rlvr.data.splits import read_splits
-from rlvr.errors import UserError
+from rlvr.errors import UserError, excerpt
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.reward import Reward
+from rlvr.rewards.routing import Routed, needs_reference
 from rlvr.types import Problem
 
 T = TypeVar("T")
@@ -39,7 +42,7 @@ class Past:
     lenient: bool = False  # that run began under earlier rules, so rows that today's refuse are left out
 
 
-NO_PAST = Past()
+NO_PAST, _USUAL_PROMPT = Past(), PromptConfig()
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Dataset(Generic[T]):
     sources: Sequence[dict[str, str]]
     drops: bool  # whether bad rows are dropped or refused
     sealed: frozenset[str] = frozenset()  # identities only, so nothing downstream can sample a sealed problem
-    answer_field: str | None = None  # a template must not use it
+    answer_fields: Sequence[str] = ()  # a template must not use them
     seal: ProblemSet = field(default_factory=ProblemSet)  # finds the sealed problems, also inside longer texts
     inherited: ProblemSet = field(default_factory=ProblemSet)  # those that the model's earlier runs sealed
     copies: int = 1  # of each development problem in its source
@@ -74,18 +77,23 @@ class Dataset(Generic[T]):
 
 
 def load_dataset(
-    config: DataConfig, reward: Reward, given: Mapping[str, Any], past: Past = NO_PAST, shown: Collection[str] = ()
+    config: DataConfig,
+    reward: Reward,
+    given: Mapping[str, Any],
+    past: Past = NO_PAST,
+    prompt: PromptConfig = _USUAL_PROMPT,
 ) -> Dataset[Problem]:
     """The training and development problems that `reward` can score. None is sealed, and none is in both.
 
-    `given` holds the sources that came from Python, and `shown` names the columns that prompts show too.
+    `given` holds the data that came from Python.
     """
     if not _own(config) and config.name == "math500":
         raise UserError(
             "data=math500 is sealed, so nothing may train on it. Train on data=math, and score MATH-500 with "
             "`rlvr eval data=math500 eval.unseal=true`."
         )
-    splits = read_splits(config, reward.needs_reference, ("train", "dev"), given, past.sources)
+    splits = _read(config, reward, ("train", "dev"), given, past, prompt)
+    _check_sources(splits, reward, prompt)
     train, dev, overlaps = _kept_apart(splits, splits.seal | past.sealed)
     if overlaps and not (_drops_overlap(config) or past.lenient):
         raise _refusal(overlaps, "Remove these rows, or set data.on_overlap=drop to leave them out.")
@@ -93,14 +101,14 @@ def load_dataset(
         if not after and (before or purpose == "to train on"):
             raise _refusal(overlaps, _NONE_LEFT.format(purpose))
     dev, known = _without(dev, past.trained, "one that the model was trained on")
-    return _scorable(config, reward, splits, train, dev, [*overlaps, *known], past, shown)
+    return _scorable(config, reward, splits, train, dev, [*overlaps, *known], past, prompt.names_in_braces)
 
 
 def evaluated_split(config: DataConfig, split: Split | Literal["auto"]) -> Split:
     if split != "auto":
         return split
     if _own(config):
-        return "dev" if config.dev_path else "all"
+        return "dev" if config.dev_path or config.dev_size else "sealed" if config.sealed_size else "all"
     return "sealed" if config.name == "math500" else "dev"
 
 
@@ -111,14 +119,14 @@ def load_evaluation(
     unseal: bool,
     given: Mapping[str, Any],
     past: Past = NO_PAST,
-    shown: Collection[str] = (),
+    prompt: PromptConfig = _USUAL_PROMPT,
 ) -> Dataset[Problem]:
     """The problems to score, as `dev`. Sealed ones among them are refused unless `unseal`."""
     part = evaluated_split(config, split)
     if part == "sealed" and not unseal:
         raise UserError(f"The problems asked for are sealed. {_UNSEAL}")
     drops = part in ("train", "dev") and (_drops_overlap(config) or past.lenient)
-    splits = read_splits(config, reward.needs_reference, (part, "dev") if drops else (part,), given, past.sources)
+    splits = _read(config, reward, (part, "dev") if drops else (part,), given, past, prompt)
     seal = splits.seal | past.sealed
     # What training would have left out is no part of its splits.
     train, dev, overlaps = (
@@ -128,12 +136,40 @@ def load_evaluation(
     origins = {item.origin for item in (splits.dev if part == "dev" else splits.train)}
     overlaps = [row for row in overlaps if row.origin in origins]
     if not chosen:
-        key = {"dev": "data.dev_path", "sealed": "data.sealed"}.get(part) if _own(config) else None
+        key = (
+            {"dev": "data.dev_path or data.dev_size", "sealed": "data.sealed or data.sealed_size"}.get(part)
+            if _own(config)
+            else None
+        )
         remedy = f"Name them with {key}, or choose" if key else "Choose"
         raise _refusal(overlaps, f"The {part} split of this data has no problems. {remedy} another eval.split.")
     if not unseal and (sealed := _without(chosen, seal, "sealed")[1]):
         raise _refusal(sealed, _UNSEAL)
-    return replace(_scorable(config, reward, splits, [], chosen, overlaps, past, shown), seal=seal)
+    return replace(_scorable(config, reward, splits, [], chosen, overlaps, past, prompt.names_in_braces), seal=seal)
+
+
+def _read(
+    config: DataConfig,
+    reward: Reward,
+    wanted: Collection[str],
+    given: Mapping[str, Any],
+    past: Past,
+    prompt: PromptConfig,
+) -> Splits:
+    fields = Fields(needs_answer=cache(partial(needs_reference, reward)), templates=prompt)
+    return read_splits(
+        config, fields, wanted, given, past.sources, isinstance(reward, Routed) or bool(prompt.by_source)
+    )
+
+
+def _check_sources(splits: Splits, reward: Reward, prompt: PromptConfig) -> None:
+    if isinstance(reward, Routed) or prompt.by_source:
+        sources = sorted({item.source for item in (*splits.train, *splits.dev) if isinstance(item, Problem)})
+        if isinstance(reward, Routed) and sources:
+            reward.check_sources(sources)
+        listed = excerpt(", ".join(sources), 200)
+        for name in unmatched(prompt.by_source, sources):  # no refusal, since a checkpoint hands its prompt on
+            warn(f"prompt.by_source names {excerpt(name)}, but the data's sources are {listed}.")
 
 
 def _own(config: DataConfig) -> bool:
@@ -142,7 +178,7 @@ def _own(config: DataConfig) -> bool:
 
 def _drops_overlap(config: DataConfig) -> bool:
     preset = None if _own(config) else HUB_PRESETS.get(config.name)
-    return config.on_overlap == "drop" or (preset is not None and preset.drops_overlap)
+    return config.on_overlap == "drop" or config.holds_out or (preset is not None and preset.drops_overlap)
 
 
 def _kept_apart(splits: Splits, seal: ProblemSet) -> tuple[_Items, _Items, list[BadRow]]:
@@ -188,18 +224,22 @@ def _scorable(
     train, dev = list(map(scorable, train)), list(map(scorable, dev))
     if reward.needs_reference and not getattr(reward, "environments", None):  # a game's prompt need not fix its answer
         same_answer = (boxed or BoxedReward()).same_answer
-        train, dev = (without_contradictions(split, shown, same_answer) for split in (train, dev))
+        answered = cache(partial(needs_reference, reward))
+        train, dev = (without_contradictions(split, shown, same_answer, answered) for split in (train, dev))
     # A preset's faults are not the user's to fix.
     drops = not _own(config) or config.on_bad_row == "drop" or past.lenient
     sealed = frozenset(splits.origins)
-    data = Dataset(train, dev, dropped, splits.sources, drops, sealed, config.answer_field, splits.seal, past.sealed)
+    data = Dataset(
+        train, dev, dropped, splits.sources, drops, sealed, each_of(config.answer_field), splits.seal, past.sealed
+    )
     screened: Dataset[Problem] = data.screened(lambda item: item)
     problems, copies = distinct(screened.dev, shown, whole_rows=not boxed)
+    copies = 1 if config.holds_out else copies  # those of a training file ask for no more samples
     return replace(screened, dev=problems, copies=copies, merged=len(problems) < len(screened.dev))
 
 
 def _boxed_alone(reward: Reward) -> BoxedReward | None:
-    alone = isinstance(reward, Composite) and not (reward.monitors or reward.environments)
+    alone = isinstance(reward, Composite) and not (reward.monitors or reward.environments or isinstance(reward, Routed))
     sole = cast(Composite, reward).sole if alone else reward
     return sole if isinstance(sole, BoxedReward) else None
 

@@ -24,13 +24,16 @@ _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation|set)?(?![a-z])")
 
 
-def read_rows(path: Path, prompt_columns: Collection[str], answer_columns: Collection[str]) -> list[Row]:
+def read_rows(
+    path: Path, prompt_columns: Collection[str], answer_columns: Collection[str], name: str = ""
+) -> list[Row]:
     """The names of the columns serve to find a table's header, and the rows in a JSON document."""
+    name = name or path.name
     if not path.is_dir():
-        return file_rows(path, path.name, prompt_columns, answer_columns)
+        return file_rows(path, name, prompt_columns, answer_columns)
     rows: list[Row] = []
     for shard in _shards(path):
-        rows += file_rows(shard, f"{path.name}/{shard.relative_to(path)}", prompt_columns, answer_columns)
+        rows += file_rows(shard, f"{name}/{shard.relative_to(path)}", prompt_columns, answer_columns)
         check_row_count(str(path), len(rows))
     return rows
 
@@ -66,6 +69,11 @@ def file_rows(
         raise UserError(f"{path} cannot be unpacked: {first_line(error)}. Copy or compress it again.") from error
     except MemoryError as error:
         raise UserError(f"{path} does not fit in the memory. Use a part of it.") from error
+
+
+def without_suffixes(file_name: str) -> str:
+    kind, compression = _format(file_name)
+    return file_name[: len(file_name) - len(kind if kind in _FORMATS else "") - len(compression or "")]
 
 
 def _format(file_name: str) -> tuple[str, str | None]:

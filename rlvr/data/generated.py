@@ -73,7 +73,8 @@ def _drawn(worker: Worker, task: str, options: Mapping[str, Any]) -> Iterator[Pr
         for number, entry in enumerate(entries, seed):
             if not isinstance(entry, str):
                 entry["metadata"]["source_dataset"] = task
-                yield Problem(entry["question"], entry["answer"], {**entry, "data_source": task}, f"{task}, {number}")
+                row = {**entry, "data_source": task}
+                yield Problem(entry["question"], entry["answer"], row, f"{task}, {number}", source=task)
 
 
 def _puzzles() -> Iterator[Problem]:

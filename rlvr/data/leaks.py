@@ -8,6 +8,7 @@ from rlvr.data.problems import ANSWER_COLUMNS, identity
 from rlvr.data.rows import column_key
 from rlvr.errors import UserError, excerpt
 from rlvr.rewards.code.cases import COLUMNS
+from rlvr.rewards.extraction import last_box
 from rlvr.types import Problem
 
 # In \boxed{answer} the braces are LaTeX's, and the word is an instruction.
@@ -16,17 +17,19 @@ _LATEX_ARGUMENT = re.compile(r"\\(?:boxed|fbox|mbox|text[a-z]{0,2}|math[a-z]{2}|
 
 def check_prompt(prompt: PromptConfig, data: Dataset[Problem]) -> None:
     columns = [*ANSWER_COLUMNS, "reference", *COLUMNS["hidden"]]
-    columns += [column_key(data.answer_field)] if data.answer_field else []
+    columns += map(column_key, data.answer_fields)
     name = "|".join("[ _-]".join(map(re.escape, column.split("_"))) for column in columns)
     placeholder = re.compile(
         rf"""\{{\s*(?:\w+(?:\.|\[["']?))?(?:{name})(?:["']?\])?\s*(?:[!:|.\[][^{{}}]*)?\}}"""  # str.format and Jinja
         rf"|\$(?:{name})(?![\w$])|%\((?:{name})\)",
         re.IGNORECASE,
     )
-    if used := placeholder.search(_LATEX_ARGUMENT.sub(" ", prompt.template)):
+    if used := placeholder.search(_LATEX_ARGUMENT.sub(" ", "\0".join(prompt.texts))):
         raise UserError(
             f"The prompt template uses {excerpt(used[0])}, but the reference must never reach a prompt. Remove it."
         )
+    if prompt.prefill and last_box(prompt.prefill):
+        raise UserError("prompt.prefill has a whole box, which would be scored as the model's answer. Leave it open.")
     evaluated = {identity(each.text): each.origin for each in data.dev} if prompt.examples else {}
     for example in prompt.examples:
         key = identity(example.problem)

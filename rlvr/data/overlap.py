@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, takewhile
 
-from rlvr.data.problems import identity
+from rlvr.data.problems import identity, questions
 from rlvr.types import Problem
 
 SHORTEST_PASSAGE = 24  # characters other than spaces. A shorter problem may stand inside another text by chance.
@@ -64,7 +64,7 @@ class ProblemSet:
         if not self.origins:
             return None
         texts = [problem.text, *(content for role, content in problem.messages if role != "assistant")]
-        return next(filter(None, map(self.find_text, texts)), None)
+        return next(filter(None, map(self.find_text, [*texts, questions(problem.text, problem.messages)])), None)
 
     def find_text(self, text: str) -> str | None:
         if text not in self._found:  # a file may repeat each problem a hundred times

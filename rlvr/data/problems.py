@@ -1,12 +1,14 @@
 """Turns rows into problems: which column is the problem, and which holds the reference."""
 
 import hashlib
+import json
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from rlvr.config.inputs import PromptConfig
 from rlvr.data.answers import answer_text, check_answer, final_answer
 from rlvr.data.chats import Statement, statement, with_prefill
 from rlvr.data.damage import check_text, with_backslashes
@@ -36,6 +38,7 @@ _ANSWER_TIERS = (
 PROMPT_COLUMNS = tuple(name for tier in _PROMPT_TIERS for name in tier)
 ANSWER_COLUMNS = tuple(name for tier in _ANSWER_TIERS for name in tier)
 _BARE_COLUMNS = ("problem", "question", "extra_info.question")
+_SOURCE_COLUMN = "data_source"
 _SHORTEST_BARE = 12  # characters; a shorter text inside a chat may be a number or a label
 
 
@@ -57,12 +60,15 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Fields:
-    """The columns that the user has named."""
+    """How a file's columns are read."""
 
-    prompt: str | None = None
+    prompt: str | None = None  # as the user has named them
     answer: str | None = None
-    needs_answer: bool = True
-    optional: bool = False  # a source without these columns may have the usual ones
+    source_column: str | None = None
+    optional: bool = False  # a file without these columns may have the usual ones
+    source: str = ""  # of the rows that name none
+    needs_answer: Callable[[str], bool] = lambda source: True
+    templates: PromptConfig = field(default_factory=PromptConfig)
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,16 @@ class _Cell:
     value: Any
 
 
+class _Reading(NamedTuple):
+    """The keys of the columns that a row is read from, and what its source asks of it."""
+
+    prompts: Sequence[str]
+    stating: Sequence[str]  # in place of those, under a template that is filled from several
+    answers: Sequence[str]
+    source: str
+    needs_answer: bool
+
+
 @lru_cache(maxsize=2**16)  # some data sets repeat each problem a hundred times
 def identity(text: str) -> str:
     """The same for problems that differ only in letter case, spacing and how accents are encoded."""
@@ -79,24 +95,39 @@ def identity(text: str) -> str:
     return hashlib.sha256(plain.encode(errors="surrogatepass")).hexdigest()
 
 
+def questions(text: str, messages: Sequence[tuple[str, str]]) -> str:
+    """What tells a chat from others that end alike: all its user turns, or else the problem's `text`."""
+    asked = [content for role, content in messages if role == "user"]
+    return "\n\n".join(asked) if len(asked) > 1 else text
+
+
 @collector_paused()
 def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
     columns = _columns(source, rows, fields)
     prompts = _choose(columns, fields.prompt, _PROMPT_TIERS, fields.optional)
     answers = _choose(columns, fields.answer, _ANSWER_TIERS, fields.optional)
-    if not prompts:
-        raise _missing(source, rows, "data.prompt_field", fields.prompt, PROMPT_COLUMNS)
+    sources = _choose(columns, fields.source_column, [[_SOURCE_COLUMN]], fields.optional)
+    stating = cache(lambda name: stating_keys(fields.templates.of(name)))
+    if fields.source_column and not (sources or fields.optional):
+        raise _missing(source, rows, "data.source_field", fields.source_column, ())
+    if not prompts and not {*columns.values()} & {
+        *(stating_keys(fields.templates) if sources else stating(fields.source))
+    }:
+        raise _missing(source, rows, "data.prompt_field", fields.prompt, stating(fields.source) or PROMPT_COLUMNS)
     # A whole conversation may end in its solution.
-    if not answers and ((fields.answer and not fields.optional) or (fields.needs_answer and prompts != ["messages"])):
-        raise _missing(source, rows, "data.answer_field", fields.answer, ANSWER_COLUMNS)
+    needed = fields.needs_answer(fields.source) and prompts != ["messages"]
+    if not answers and ((fields.answer and not fields.optional) or needed):
+        other = " If these problems need another reward, give it in reward.by_source." * bool(fields.source)
+        raise UserError(f"{_missing(source, rows, 'data.answer_field', fields.answer, ANSWER_COLUMNS)}{other}")
     shared = [name for name in prompts if name in answers or name in ANSWER_COLUMNS]
-    if shared == prompts:
+    if prompts and shared == prompts:
         raise UserError(
             f"The column {shared[0]} of {source} holds the reference, which must never reach a prompt. "
             "Name different columns with data.prompt_field and data.answer_field."
         )
     prompts = [name for name in prompts if name not in shared]
-    used = {path: key for path, key in columns.items() if key in (*prompts, *answers, *_BARE_COLUMNS)}
+    keys = (*prompts, *answers, *sources, *_BARE_COLUMNS, *stating_keys(fields.templates))
+    used = {path: key for path, key in columns.items() if key in keys}
     entries, first_copies = [], dict[object, Entry]()
     spellings = zip(*(_spellings(rows, path) for path in used), strict=True)
     for row, spelling in zip(with_progress(rows, "Checking problems", len(rows)), spellings, strict=True):
@@ -104,7 +135,9 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
         if (first := first_copies.get(content)) is not None:
             entries.append(_copy(first, row))
         elif cells := _cells(row, used):
-            entries.append(first_copies.setdefault(content, _to_entry(row, cells, prompts, answers, fields)))
+            name = next((str(cell.value).strip() for cell in cells if cell.key in sources), fields.source)
+            entry = _to_entry(row, cells, _Reading(prompts, stating(name), answers, name, fields.needs_answer(name)))
+            entries.append(first_copies.setdefault(content, entry))
         elif row.fault or not all(map(is_blank, row.cells.values())):
             entries.append(Entry(None, BadRow(row.origin, row.fault or "the problem is empty")))
     if not entries:
@@ -115,8 +148,11 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
 def sealed_texts(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[tuple[str, str]]:
     """(text, origin) of whatever a row may state as its problem: sealing too much does no harm."""
     wanted = {column_key(fields.prompt or ""), *PROMPT_COLUMNS, *_BARE_COLUMNS}
-    columns = {path: key for path, key in _columns(source, rows, fields).items() if key in wanted}
-    if not columns:
+    found = _columns(source, rows, fields)
+    columns = {path: key for path, key in found.items() if key in wanted}
+    templates = map(fields.templates.of, ("", *fields.templates.by_source))
+    stating = [keys for keys in map(stating_keys, templates) if {*keys} & {*found.values()}]
+    if not (columns or stating):
         raise _missing(source, rows, "data.prompt_field", None, PROMPT_COLUMNS)
     for row in with_progress(rows, "Sealing problems", len(rows)):
         texts, cause = [], row.fault
@@ -125,6 +161,7 @@ def sealed_texts(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[t
                 texts.append(statement(cell.value).text)
             except BadCell as error:
                 cause = str(error)
+        texts += filter(None, (_from_columns(_cells(row, found), keys) for keys in stating))
         if cause and not texts:
             raise UserError(f"{row.origin}: {cause}. A problem that cannot be read cannot be sealed. Correct the row.")
         yield from ((form, row.origin) for text in texts for form in {text, with_backslashes(text)})
@@ -136,9 +173,25 @@ def _columns(source: str, rows: Sequence[Row], fields: Fields) -> dict[CellPath,
         raise UserError(f"{source} has no rows. Add problems to it.")
     if not any(row.cells for row in rows):
         raise UserError(f"{rows[0].origin}: {rows[0].fault or 'it is empty'}. No row of {source} can be read.")
-    named = [column_key(name) for name in (fields.prompt, fields.answer) if name]
-    keys = [*named, *PROMPT_COLUMNS, *ANSWER_COLUMNS, *_BARE_COLUMNS]
+    named = [column_key(name) for name in (fields.prompt, fields.answer, fields.source_column) if name]
+    keys = [*named, *PROMPT_COLUMNS, *ANSWER_COLUMNS, *_BARE_COLUMNS, _SOURCE_COLUMN, *stating_keys(fields.templates)]
     return {path: key for key, path in find_columns([row.cells for row in rows], keys)}
+
+
+def stating_keys(prompt: PromptConfig) -> list[str]:
+    """The keys of the columns that state a problem under any of its templates."""
+    templates = [prompt, *map(prompt.of, prompt.by_source)]
+    return sorted({column_key(name) for own in templates for name in own.stating_columns})
+
+
+def _from_columns(cells: Sequence[_Cell], keys: Sequence[str]) -> str:
+    """A problem that no one column states. The template's words are left out, so that they change no split or seal."""
+
+    def spelt(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+    values = dict(sorted((cell.key, spelt(cell.value)) for cell in cells if cell.key in keys))
+    return "\n".join(f"{key}: {text}" if len(values) > 1 else text for key, text in values.items())
 
 
 def _cells(row: Row, columns: Mapping[CellPath, str]) -> list[_Cell]:
@@ -175,25 +228,24 @@ def _missing(source: str, rows: Sequence[Row], key: str, named: str | None, usua
     )
 
 
-def _to_entry(
-    row: Row, cells: Sequence[_Cell], prompts: Sequence[str], answers: Sequence[str], fields: Fields
-) -> Entry:
-    known_as = None
+def _to_entry(row: Row, cells: Sequence[_Cell], reading: _Reading) -> Entry:
+    known_as, answers = None, reading.answers
     try:
-        stated = _statement(row.origin, cells, prompts)
-        known_as = identity(stated.text)
+        stated = _statement(row.origin, cells, reading)
+        known_as = identity(questions(stated.text, stated.messages))
         for text in [content for _, content in stated.messages] or [stated.text]:
             check_text(text)
         if answers:
             values = {cell.name: cell.value for cell in cells if cell.key in answers}
         else:
             values = {"": None if stated.is_unfinished else stated.reply}
-        reference = _reference(row, values, fields.needs_answer)
-        stated = with_prefill(stated, reference if answers else None, whole_conversation=prompts == ["messages"])
+        reference = _reference(row, values, reading.needs_answer)
+        whole = reading.prompts == ["messages"]
+        stated = with_prefill(stated, reference if answers else None, whole_conversation=whole)
     except BadCell as error:
         return Entry(known_as, BadRow(row.origin, str(error)))
     problem = Problem(stated.text, reference, row.cells, row.origin, stated.messages, message_extras=stated.extras)
-    return Entry(known_as, problem)
+    return Entry(known_as, replace(problem, source=reading.source) if reading.source else problem)
 
 
 def _copy(first: Entry, row: Row) -> Entry:
@@ -201,14 +253,14 @@ def _copy(first: Entry, row: Row) -> Entry:
     read = first.problem
     if isinstance(read, BadRow):
         return Entry(first.identity, BadRow(row.origin, read.cause))
-    problem = Problem(
-        read.text, read.reference, row.cells, row.origin, read.messages, message_extras=read.message_extras
-    )
-    return Entry(first.identity, problem)
+    # dataclasses.replace takes three times as long, and there may be millions of copies.
+    return Entry(first.identity, Problem(**vars(read) | {"row": row.cells, "origin": row.origin}))
 
 
-def _statement(origin: str, cells: Sequence[_Cell], prompts: Sequence[str]) -> Statement:
-    stated = {cell.name: statement(cell.value) for cell in cells if cell.key in prompts}
+def _statement(origin: str, cells: Sequence[_Cell], reading: _Reading) -> Statement:
+    stated = {cell.name: statement(cell.value) for cell in cells if cell.key in reading.prompts}
+    if not stated and (text := _from_columns(cells, reading.stating)):
+        return Statement(text)
     if not stated:
         raise BadCell("the problem is empty")
     chosen = max(stated.values(), key=lambda candidate: len(candidate.messages))

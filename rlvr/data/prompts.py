@@ -1,15 +1,18 @@
 """Problems as the model reads them."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from difflib import get_close_matches
+from functools import cache
 
 from rlvr.config import Config
-from rlvr.config.inputs import PromptConfig
+from rlvr.config.inputs import PLACEHOLDER, PromptConfig
 from rlvr.console import say
 from rlvr.data.dataset import Dataset
 from rlvr.data.leaks import check_prompt
 from rlvr.data.problems import BadRow, identity
 from rlvr.data.rows import collector_paused, column_key, is_blank
-from rlvr.errors import UserError
+from rlvr.errors import UserError, excerpt
 from rlvr.models.folder import ModelFolder
 from rlvr.models.tokenizer import Encoded
 from rlvr.types import Problem, Prompt
@@ -32,16 +35,20 @@ def encode_dataset(
         shown = identity(problem.text) in examples
         return BadRow(problem.origin, "prompt.examples shows its answer") if shown else problem
 
-    columns = _template_columns(prompt, data)
+    present = {name for problem in (*data.train, *data.dev) if prompt.names_in_braces for name in problem.row}
+    template_of = cache(prompt.of)
+    columns_of = cache(lambda source: _template_columns(template_of(source), {*map(column_key, present)}))
     known: dict[object, Encoded | str] = {}  # data sets repeat their problems up to a hundred times
 
     def encode(problem: Problem) -> Prompt | BadRow:
-        if columns:
+        if columns := columns_of(problem.source):
             cells = {column_key(name): value for name, value in problem.row.items()}
             if empty := [name for name in columns if is_blank(cells.get(column_key(name)))]:
                 return BadRow(problem.origin, f"its {empty[0]} is empty, and prompt.template needs it")
             problem = replace(problem, fields=tuple((name, _as_text(cells[column_key(name)])) for name in columns))
-        if (key := (problem.text, problem.messages, problem.fields, str(problem.message_extras))) not in known:
+        if (
+            key := (problem.text, problem.source, problem.messages, problem.fields, str(problem.message_extras))
+        ) not in known:
             known[key] = _encoded(problem, prompt, folder, max_new_tokens)
         return BadRow(problem.origin, encoded) if isinstance(encoded := known[key], str) else _prompt(problem, encoded)
 
@@ -60,24 +67,34 @@ def encode_prompt(problem: Problem, config: PromptConfig, folder: ModelFolder, m
 
 
 def _prompt(problem: Problem, encoded: Encoded) -> Prompt:
-    return Prompt(replace(problem, in_reasoning=True) if encoded.in_reasoning else problem, encoded.ids)
+    if encoded.in_reasoning or encoded.prefill:
+        problem = replace(problem, in_reasoning=encoded.in_reasoning, prefill=encoded.prefill)
+    return Prompt(problem, encoded.ids)
 
 
-def _template_columns(prompt: PromptConfig, data: Dataset[Problem]) -> list[str]:
-    if not (names := list(dict.fromkeys(prompt.names_in_braces))):
-        return []
-    present = set(map(column_key, {name for problem in (*data.train, *data.dev) for name in problem.row}))
-    if (columns := [name for name in names if column_key(name) in present]) and prompt.examples:
+def _template_columns(prompt: PromptConfig, present: Collection[str]) -> list[str]:
+    columns = [name for name in prompt.names_in_braces if column_key(name) in present]
+    # With no {problem}, a misspelt column would leave the model without a part of its problem.
+    for name in (name for name in prompt.stating_columns if name not in columns):
+        if get_close_matches(column_key(name), present, 1, 0.7) or not {*columns} & {*prompt.stating_columns}:
+            raise UserError(
+                f"prompt.template has no {PLACEHOLDER}, and its {excerpt(f'{{{name}}}')} is no column of the data. "
+                f"Choose from {excerpt(', '.join(sorted(present)), 200)}."
+            )
+    if prompt.examples and (asked := [name for name in columns if f"{{{name}}}" in prompt.template]):
         raise UserError(
-            f"prompt.template has {{{columns[0]}}}, and prompt.examples have no such column. "
+            f"prompt.template has {{{asked[0]}}}, and prompt.examples have no such column. "
             "Write the examples into the template, or leave the column out."
         )
     return columns
 
 
 def _as_text(value: object) -> str:
-    """A list, such as a question's options, has a line for each item."""
-    return "\n".join(map(_as_text, value)) if isinstance(value, list | tuple) else str(value)
+    """A list of numbers stays on one line. Any other, such as a question's options, has a line for each item."""
+    if not isinstance(value, list | tuple):
+        return str(value)
+    items = map(_as_text, value)
+    return f"[{', '.join(items)}]" if all(isinstance(item, int | float) for item in value) else "\n".join(items)
 
 
 def _encoded(problem: Problem, config: PromptConfig, folder: ModelFolder, max_new_tokens: int) -> Encoded | str:
@@ -87,6 +104,8 @@ def _encoded(problem: Problem, config: PromptConfig, folder: ModelFolder, max_ne
             f"{folder.spec.context} tokens. Lower it."
         )
     encoded = folder.tokenizer.encode(problem, config)
+    if encoded.verbatim and config.system:
+        return "it is a finished chat prompt, in which prompt.system has no place"
     if not (ids := encoded.ids):
         return "the model's tokenizer finds no token in the prompt"
     if max(ids) >= folder.spec.vocab:

@@ -1,85 +1,201 @@
 """The splits that a config names: a preset's or the user's own, with whatever `data.sealed` adds."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 from rlvr.config.inputs import DataConfig
-from rlvr.data.files import read_rows
+from rlvr.config.values import each_of
+from rlvr.data.files import read_rows, without_suffixes
 from rlvr.data.hub import download, names_hub, parse_hub
 from rlvr.data.in_memory import object_rows
 from rlvr.data.overlap import ProblemSet
 from rlvr.data.presets import Splits, pinned, preset_splits
-from rlvr.data.problems import ANSWER_COLUMNS, PROMPT_COLUMNS, BadRow, Fields, identity, sealed_texts, to_entries
-from rlvr.data.rows import Row, column_key
+from rlvr.data.problems import (
+    ANSWER_COLUMNS,
+    PROMPT_COLUMNS,
+    BadRow,
+    Entry,
+    Fields,
+    identity,
+    sealed_texts,
+    stating_keys,
+    to_entries,
+)
+from rlvr.data.rows import Row, column_key, find_columns
+from rlvr.errors import UserError
 from rlvr.types import OBJECT, Problem
 
 PRESET = "preset:"  # in data.sealed, `preset:math` stands for all that this preset seals
+_Files = Mapping[str, Sequence[Entry]]  # by name
 
 
 def read_splits(
     config: DataConfig,
-    needs_answer: bool,
+    fields: Fields,
     wanted: Collection[str],
     given: Mapping[str, Any],
     recorded: Sequence[Mapping[str, Any]] = (),
+    by_source: bool = False,
 ) -> Splits:
-    """Of the user's sources, only the `wanted` ones become problems: "train" or "all", "dev", "sealed".
+    """Of the user's files, only the `wanted` ones become problems: "train" or "all", "dev", "sealed".
 
-    `recorded` are the sources of a stored run, whose hub data sets are read at the same commits.
+    `recorded` are the sources of a stored run, whose hub data sets are read at the same commits. `by_source` says
+    that even a lone file is to be a source of its own name.
     """
-    fields = Fields(config.prompt_field, config.answer_field, needs_answer)
-    others = replace(fields, optional=True)  # the settings describe the main source; the rest may come from elsewhere
-    sources: list[dict[str, str]] = []
-
-    def rows_of(name: str, role: str, hub: bool, fields: Fields) -> list[Row]:
-        named = [column_key(fields.prompt)] if fields.prompt else []
-        prompts = named if named and not fields.optional else [*named, *PROMPT_COLUMNS]
-        answers = [column_key(fields.answer), *ANSWER_COLUMNS] if fields.answer else ANSWER_COLUMNS
-        if name.startswith(OBJECT):
-            rows, record = object_rows(name.removeprefix(OBJECT), given[name]), {"object": name}
-        elif hub:
-            source = pinned(parse_hub(name), recorded)
-            rows, record = download(source, "train" if role == "train" else None, prompts, answers)
-        else:
-            rows, record = read_rows(Path(name), prompts, answers), {"path": name}
-            record["sha256"] = _sha256(Path(name))
-        sources.append(record | {"role": role})
-        return rows
-
-    def problems(name: str, rows: list[Row], fields: Fields) -> list[Problem | BadRow]:
-        return [entry.problem for entry in to_entries(name, rows, fields)]
+    main, dev = each_of(config.path or config.hub), each_of(config.dev_path)
+    if config.holds_out and not main:
+        raise UserError("data.dev_size and data.sealed_size split data.path or data.hub; a preset is split already.")
+    reader = _Reader(config, fields, given, recorded, by_source or len(main) > 1 or len(dev) > 1)
 
     def preset(name: str) -> Splits:
         return given[name]() if name in given else preset_splits(name, config, recorded)
 
     splits = Splits([], [], [], {}, [])
-    if main := config.path or config.hub:
-        if role := next((each for each in ("train", "all") if each in wanted), None):
-            splits = replace(splits, train=problems(main, rows_of(main, role, bool(config.hub), fields), fields))
-        if (dev := config.dev_path) and "dev" in wanted:
-            splits = replace(splits, dev=problems(dev, rows_of(dev, "dev", names_hub(dev), others), others))
+    if main and (config.holds_out or {"train", "all"} & {*wanted}):
+        role = "all" if "all" in wanted and not config.holds_out else "train"
+        files = reader.entries(main, reader.rows(main, role, lambda _: bool(config.hub)), is_main=True)
+        splits = _held_out(files, config.dev_size, config.sealed_size)
+        splits = replace(splits, train=_in_turn(files)) if "all" in wanted else splits
+    if dev and "dev" in wanted:
+        splits = replace(splits, dev=_in_turn(reader.entries(dev, reader.rows(dev, "dev", names_hub))))
     # Before a preset's download, so that a mistake in a file's name is refused at once.
-    files = [name for name in config.sealed if not name.startswith(PRESET)]
-    sealed = {name: rows_of(name, "sealed", names_hub(name), others) for name in files}
+    names = [*dict.fromkeys(name for name in config.sealed if not name.startswith(PRESET))]
+    sealed = reader.rows(names, "sealed", names_hub)
     origins, passages = dict[str, str](), ProblemSet()
-    for name, rows in sealed.items():
-        texts = dict(sealed_texts(name, rows, others))
+    for name, rows in zip(names, sealed, strict=True):
+        texts = dict(sealed_texts(name, rows, reader.fields_of(rows, optional=True)))
         origins |= {identity(text): origin for text, origin in texts.items()}
         passages |= ProblemSet.of(texts)
-    presets = [preset(name.removeprefix(PRESET)) for name in config.sealed if name not in files]
+    presets = [preset(name.removeprefix(PRESET)) for name in config.sealed if name not in names]
     for named in presets:
         origins, passages = origins | dict(named.origins), passages | named.seal
-        sources += [record | {"role": "sealed"} for record in named.sources]
+        reader.records += [record | {"role": "sealed"} for record in named.sources]
     if not main:
         splits = preset(config.name)
-    if "sealed" in wanted and not splits.sealed:
-        own = [item for name, rows in sealed.items() for item in problems(name, rows, others)]
-        splits = replace(splits, sealed=[*own, *(item for named in presets for item in named.sealed)])
+    if "sealed" in wanted and (main or not splits.sealed):
+        of_presets = [] if splits.sealed else [item for named in presets for item in named.sealed]
+        splits = replace(splits, sealed=[*splits.sealed, *_in_turn(reader.entries(names, sealed)), *of_presets])
     origins |= splits.origins
-    return replace(splits, origins=origins, passages=splits.passages | passages, sources=[*splits.sources, *sources])
+    sources = [*splits.sources, *reader.records]
+    return replace(splits, origins=origins, passages=splits.passages | passages, sources=sources)
+
+
+@dataclass
+class _Reader:
+    """Reads the user's files, hub data sets and objects, and keeps a record of each."""
+
+    config: DataConfig
+    fields: Fields
+    given: Mapping[str, Any]
+    recorded: Sequence[Mapping[str, Any]]
+    by_source: bool
+    records: list[dict[str, str]] = field(default_factory=list)
+
+    def rows(self, names: Sequence[str], role: str, on_hub: Callable[[str], bool]) -> list[list[Row]]:
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise UserError(f"{twice[0]} is in the list of files twice. Name it once.")
+        named = [*map(column_key, each_of(self.config.prompt_field))]
+        alone = role in ("train", "all") and len(names) == 1
+        prompts = named if named and alone else [*named, *PROMPT_COLUMNS, *stating_keys(self.fields.templates)]
+        answers = [*map(column_key, each_of(self.config.answer_field)), *ANSWER_COLUMNS]
+        found = []
+        for name, label in zip(names, _labels(names), strict=True):
+            if name.startswith(OBJECT):
+                rows, record = object_rows(name.removeprefix(OBJECT), self.given[name]), {"object": name}
+            elif on_hub(name):
+                source = pinned(parse_hub(name), self.recorded)
+                rows, record = download(source, "train" if role == "train" else None, prompts, answers)
+            else:
+                rows = read_rows(Path(name), prompts, answers, label)
+                record = {"path": name, "sha256": _sha256(Path(name))}
+            self.records.append(record | {"role": role})
+            found.append(rows)
+        return found
+
+    def entries(self, names: Sequence[str], files: Sequence[Sequence[Row]], is_main: bool = False) -> _Files:
+        """The settings describe the main files, or some of them. The rest may come from elsewhere."""
+        for key in ("prompt_field", "answer_field", "source_field") if is_main and len(names) > 1 else ():
+            for column in each_of(getattr(self.config, key)):
+                if not any(_has(rows, column) for rows in files):
+                    raise UserError(f"No file of data.path has a column called {column}. Correct data.{key}.")
+        optional, sources = not is_main or len(names) > 1, _source_names(names)
+        return {
+            name: to_entries(name, rows, replace(self.fields_of(rows, optional), source=source * self.by_source))
+            for name, rows, source in zip(names, files, sources, strict=True)
+        }
+
+    def fields_of(self, rows: Sequence[Row], optional: bool) -> Fields:
+        def chosen(columns: Sequence[str]) -> str | None:
+            return next((column for column in columns if column == columns[-1] or _has(rows, column)), None)
+
+        prompt, answer = (chosen(each_of(named)) for named in (self.config.prompt_field, self.config.answer_field))
+        source = self.config.source_field
+        return replace(self.fields, prompt=prompt, answer=answer, source_column=source, optional=optional)
+
+
+def _has(rows: Sequence[Row], column: str) -> bool:
+    return any(find_columns([row.cells for row in rows], [column_key(column)]))
+
+
+def _labels(names: Sequence[str]) -> list[str]:
+    """As little of the end of each path as tells it from the others."""
+    paths = [Path(name).parts for name in names]
+
+    def label(parts: tuple[str, ...]) -> str:
+        depths = (depth for depth in range(1, len(parts)) if sum(own[-depth:] == parts[-depth:] for own in paths) == 1)
+        return "/".join(parts[-next(depths, len(parts)) :])
+
+    return list(map(label, paths))
+
+
+def _source_names(names: Sequence[str]) -> list[str]:
+    """`math` for math.jsonl. Files of one name, such as math/train.jsonl and code/train.jsonl, go by their folders."""
+    labels = _labels(names)
+    short = [label.rpartition("/")[0] or without_suffixes(label) for label in labels]
+    return [
+        name.removeprefix(OBJECT) if not Path(name).exists() else own if short.count(own) == 1 else label
+        for name, label, own in zip(names, labels, short, strict=True)
+    ]
+
+
+def _in_turn(files: _Files) -> list[Problem | BadRow]:
+    """A row from each file in turn, so that the first few, which `eval.limit` keeps, are of them all."""
+    return [entry.problem for entry in chain.from_iterable(zip_longest(*files.values())) if entry]
+
+
+def _held_out(files: _Files, dev_size: int, sealed_size: int) -> Splits:
+    """Each file's lowest hashes are sealed and its highest are for development, so neither size moves the other split.
+
+    No answer plays a part, and copies fall on one side, across files too.
+    """
+    dev, sealed = set[str](), set[str]()
+    for name, entries in files.items() if dev_size or sealed_size else ():
+        ranked = sorted({entry.identity for entry in entries if entry.identity})
+        if dev_size + sealed_size >= len(ranked):
+            raise UserError(
+                f"{name} has {len(ranked)} distinct problems, so data.dev_size={dev_size} and "
+                f"data.sealed_size={sealed_size} leave none of them to train on. Lower them."
+            )
+        sealed.update(ranked[:sealed_size])
+        dev.update(ranked[len(ranked) - dev_size :])
+    dev -= sealed
+    entries = [entry for own in files.values() for entry in own]
+
+    def part(keys: Collection[str]) -> list[Entry]:
+        return sorted((entry for entry in entries if entry.identity in keys), key=lambda entry: entry.identity or "")
+
+    return Splits(
+        [entry.problem for entry in entries if entry.identity not in dev and entry.identity not in sealed],
+        [entry.problem for entry in part(dev)],
+        [entry.problem for entry in part(sealed)],
+        {entry.identity or "": entry.problem.origin for entry in reversed(part(sealed))},
+        [],
+    )
 
 
 def _sha256(path: Path) -> str:

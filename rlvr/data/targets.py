@@ -30,13 +30,15 @@ def build_targets(
 
     def target(prompt: Prompt, text: str, ids: tuple[int, ...] = ()) -> Group | BadRow:
         tokenizer, origin = folder.tokenizer, prompt.problem.origin
+        prefill = prompt.problem.prefill
+        text = text.removeprefix(prefill)
         if not (ids and max(ids) < folder.spec.vocab and tokenizer.decode(ids) == text):  # else they are this model's
             chat = tokenizer.is_chat(config.prompt, prompt.problem.messages)
-            apart = chat or tokenizer.decode(prompt.ids[-1:])[-1:].isspace() or text[:1].isspace()
+            apart = chat or prefill or tokenizer.decode(prompt.ids[-1:])[-1:].isspace() or text[:1].isspace()
             ids = tokenizer.encode_response(text if apart else f" {text}", chat)
         if len(prompt.ids) + len(ids) > folder.spec.context:
             return BadRow(origin, f"prompt and target exceed the model's context of {folder.spec.context} tokens")
-        response = tokenizer.decode(ids)
+        response = prefill + tokenizer.decode(ids)
         if not (verdict := reward.score(response, prompt.problem)).right:
             return BadRow(origin, f"the reward does not pay for its target ({verdict.reason})")
         return Group(prompt, (Rollout(Completion(ids, (), (), False), response, verdict),))

@@ -32,7 +32,7 @@ def write_tiny(config: Config, objects: Objects, path: Path) -> None:
     problems = load_dataset(config.data, open_reward(config, objects.code), objects.data)
     shown = islice(demonstrations(script, problems.train, config.seed), _VOCABULARY_SAMPLE)
     texts = {text for demonstration in shown for turn in demonstration.turns for text in turn if text}
-    texts |= {config.prompt.template, *(problem.text for problem in problems.train)}
+    texts |= {*config.prompt.texts, *(problem.text for problem in problems.train)}
     folder = tiny_folder(config.tiny, texts, path)
     _warm_up(config, training_prompts(config, problems, folder).train, folder)
 

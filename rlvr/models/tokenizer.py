@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rlvr.config.inputs import PromptConfig
+from rlvr.config.inputs import PromptConfig, fill
 from rlvr.errors import UserError
 from rlvr.models.chat import REASONING_TAGS, ChatTemplate, Message, final_tag, open_reasoning
 from rlvr.types import Problem
@@ -23,6 +23,7 @@ class Encoded:
     ids: tuple[int, ...]
     in_reasoning: bool  # it ends inside an open reasoning block
     verbatim: bool  # the problem was a finished prompt, so no template was applied
+    prefill: str = ""  # what it holds of the response, if a reward must see that too
 
 
 class Tokenizer:
@@ -61,22 +62,37 @@ class Tokenizer:
 
     def encode(self, problem: Problem, prompt: PromptConfig) -> Encoded:
         """A chat that ends with the assistant's turn is a prefill, which the model continues."""
+        prompt = prompt.of(problem.source) if prompt.by_source else prompt
         turns = problem.messages or (("user", problem.text),)
         turns, prefill = (turns[:-1], turns[-1][1]) if turns[-1][0] == "assistant" else (turns, "")
         verbatim = len(turns) == 1 and self._is_templated(turns[0][1])
         chat = self.is_chat(prompt, problem.messages) and not (verbatim or self._is_templated(prompt.template))
+        if prompt.system and self._is_templated(prompt.template):
+            raise UserError("prompt.template is a finished chat prompt. Write prompt.system into it.")
+        own = "" if prefill or not prompt.prefill else fill(prompt.prefill, self._values(problem, prompt))
         if verbatim:
             text = turns[0][1]
         elif chat:
             text = self.template.render(self._messages(turns, problem, prompt), prompt.thinking, prompt.template_kwargs)
+            if prompt.system and fill(prompt.system, self._values(problem, prompt)).strip() not in text:
+                raise UserError("The model's chat template leaves out system turns. Put prompt.system in the template.")
         else:
             contents = [message["content"] for message in self._messages(turns, problem, prompt)]
             text = "\n\n".join([*contents, ""] if prefill else contents)
         tag = final_tag(text) if chat else open_reasoning(text)
-        prefill = prefill.lstrip().removeprefix(tag).lstrip() if tag else prefill  # it is not opened twice
-        text += _kept_as_text(self._structure, prefill)
+        # A data set's own rewards expect the continuation alone. Without the start of a box or of code, none could pay.
+        shown = own or prefill * bool("\\boxed" in prefill or prefill.count("```") % 2)
+        prefill = own or _kept_as_text(self._structure, prefill)
+        if tag and (not own or own.lstrip().startswith(tag)):  # it is not opened twice
+            prefill = prefill.lstrip().removeprefix(tag).lstrip()
+        text += prefill
         ids = self._ids(text) if chat else self._with_bos(text, problem.text.startswith(self._bos or _BREAK))
-        return Encoded(tuple(ids), bool(open_reasoning(f"{tag or ''}\n{prefill}")), verbatim)
+        in_reasoning = bool(open_reasoning(f"{tag or ''}\n{prefill}"))
+        if in_reasoning and own.rstrip().endswith("\\boxed{"):
+            raise UserError(
+                "prompt.prefill opens a box inside reasoning, where none counts. Set prompt.thinking=false."
+            )
+        return Encoded(tuple(ids), in_reasoning, verbatim, shown.replace(_BREAK, ""))
 
     def encode_response(self, text: str, chat: bool) -> tuple[int, ...]:
         """As the model would have to write it, with the stop token that ends its turn."""
@@ -104,7 +120,7 @@ class Tokenizer:
         """The template goes around the last user turn and each example. Examples follow the system turns."""
         special = _pattern(()) if prompt.special_tokens else self._special
         texts = [(role, _kept_as_text(special, content.removeprefix(self._bos))) for role, content in turns]
-        fields = {name: _kept_as_text(special, value) for name, value in problem.fields}
+        fields = self._values(problem, prompt)
         asked = [index for index, (role, _) in enumerate(texts) if role == "user"]
         texts[asked[-1]] = "user", prompt.filled(texts[asked[-1]][1], fields)
         messages: list[Message] = [{"role": role, "content": content} for role, content in texts]
@@ -115,7 +131,15 @@ class Tokenizer:
             for example in prompt.examples
             for role, content in (("user", prompt.filled(example.problem, {})), ("assistant", example.response))
         ]
+        if prompt.system:  # many templates take only one system turn, so a row's own follows in the same
+            own = [messages.pop(0)["content"]] if messages[0]["role"] in ("system", "developer") else []
+            messages.insert(0, {"role": "system", "content": "\n\n".join([fill(prompt.system, fields), *own])})
         return messages
+
+    def _values(self, problem: Problem, prompt: PromptConfig) -> dict[str, str]:
+        """What the names in braces stand for."""
+        values = {"problem": problem.text, **dict(problem.fields)}
+        return values if prompt.special_tokens else _all_kept_as_text(self._special, values)
 
     def _is_templated(self, text: str) -> bool:
         """Whether it opens as a chat template would, and asks for the reply in the same words."""

@@ -1,7 +1,7 @@
 """The records of a step and of an evaluation, as pure functions of what happened."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -26,6 +26,7 @@ def batch_metrics(groups: Sequence[Group], mixed: Sequence[bool], config: TrainC
     refills = {"rounds": len(groups) // config.prompts_per_step, "short_batch": sum(mixed) < config.prompts_per_step}
     return {
         **_response_metrics(groups),
+        **_by_source(groups, _source_metrics),
         "groups": len(groups),
         "mixed_groups": sum(mixed),
         "zero_advantage_groups": len(constant),
@@ -70,7 +71,8 @@ def update_metrics(
 
 
 def eval_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    return {**accuracy_metrics(groups), "samples": len(groups[0].rollouts), **_response_metrics(groups)}
+    by_source = _by_source(groups, lambda own: {**accuracy_metrics(own), **_source_metrics(own)})
+    return {**accuracy_metrics(groups), "samples": len(groups[0].rollouts), **_response_metrics(groups), **by_source}
 
 
 def accuracy_metrics(groups: Sequence[Group]) -> dict[str, Any]:
@@ -94,6 +96,27 @@ def by_problem(groups: Sequence[Group]) -> dict[str, list[int]]:
 def share_right(group: Group) -> float | None:
     """Of the rollouts that a reward applied to; None if there are none."""
     return group.right / len(group.rewards) if group.rewards else None
+
+
+def _by_source(groups: Sequence[Group], measure: Callable[[Sequence[Group]], dict[str, Any]]) -> dict[str, Any]:
+    """Of each source that a reward applied to."""
+    by_name = defaultdict(list)
+    for group in groups:
+        by_name[group.prompt.problem.source].append(group)
+    scored = [name for name in sorted(by_name) if name and any(group.rewards for group in by_name[name])]
+    return {"sources": {name: measure(by_name[name]) for name in scored}} if scored else {}
+
+
+def _source_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    scored = [rollout.verdict for rollout in rollouts if rollout.verdict.applies]
+    return {
+        "problems": len(groups),
+        "reward_mean": fmean(verdict.reward for verdict in scored),
+        "success_rate": fmean(verdict.right for verdict in scored),
+        "length_mean": fmean(rollout.completion.sampled for rollout in rollouts),
+        "truncated_share": fmean(rollout.completion.truncated for rollout in rollouts),
+    }
 
 
 def _response_metrics(groups: Sequence[Group]) -> dict[str, Any]:

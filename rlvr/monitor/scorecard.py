@@ -40,7 +40,13 @@ def _describe_model(scores: Record, column: str | None) -> Iterator[str]:
     yield f"  boxed          {scores['boxed_rate']:.1%}"
     yield f"  truncated      {scores['truncated_share']:.1%}"
     yield "  reasons        " + " ".join(f"{reason}={count}" for reason, count in scores["reasons"].items())
-    values = list((scores["by"] or {}).items())
+    if len(sources := scores.get("sources", {})) > 1:
+        yield from _describe_parts("source", sources)
+    yield from _describe_parts(column, scores["by"] or {})
+
+
+def _describe_parts(column: str | None, parts: Record) -> Iterator[str]:
+    values = list(parts.items())
     for value, own in values[:_VALUES_LISTED]:
         yield f"  {column} {excerpt(value, 40)}: {describe_accuracy(own)} on {scored_problems(own)}"
     if len(values) > _VALUES_LISTED:

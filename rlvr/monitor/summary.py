@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from rlvr.errors import excerpt
 from rlvr.monitor.hacking import hacking_signs
 from rlvr.monitor.statistics import paired_gains, paired_interval
 from rlvr.runs.evals import measured_alike
 from rlvr.types import NOT_APPLICABLE, Record
 
 LOW_SIGNAL_SHARE = 0.25
-_STEPS_LISTED = 12
+_STEPS_LISTED = _SOURCES_LISTED = 12
 
 
 def describe_step(metrics: Record) -> str:
@@ -24,7 +25,7 @@ def describe_step(metrics: Record) -> str:
         return f"{update} | {metrics['trained_tokens']} tokens {show('step_seconds', '.1f')}s"
     short = " (the batch is short)" if metrics.get("short_batch") else ""
     parts = [
-        f"reward {show('reward_mean', '.3f')}{_parts(metrics)}",
+        f"reward {show('reward_mean', '.3f')}{_parts(metrics)}{_sources(metrics, 'reward_mean', '.2f')}",
         f"mixed {metrics['mixed_groups']}/{metrics['groups']} ({_silent_groups([metrics])})"
         f"{optional('rounds', 'rounds', 'd')}{short}",
         f"{update}{optional('clipped', 'clip_share', '.1%')}{optional('kl', 'kl', '.2g')}{_why_no_gradient(metrics)}",
@@ -41,7 +42,7 @@ def describe_step(metrics: Record) -> str:
 def describe_eval(record: Record) -> str:
     return (
         f"eval at step {record['step']}: accuracy {describe_accuracy(record)} on {scored_problems(record)} held-out "
-        f"problems, {_form(record)}"
+        f"problems, {_form(record)}{_sources(record, 'accuracy', '.1%')}"
     )
 
 
@@ -175,6 +176,12 @@ def _parts(metrics: Record) -> str:
     named = {**metrics.get("components", {}), **metrics.get("monitors", {})}
     shown = {"success": metrics["success_rate"], **named} if named else {}
     return "".join(f" {name} {value:.2f}" for name, value in shown.items() if value is not None)
+
+
+def _sources(record: Record, key: str, spec: str) -> str:
+    sources = record.get("sources", {})
+    shown = ", ".join(f"{excerpt(name, 30)} {own[key]:{spec}}" for name, own in sources.items())
+    return f" ({shown})" if 1 < len(sources) <= _SOURCES_LISTED else ""
 
 
 def _form(record: Record) -> str:

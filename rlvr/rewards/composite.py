@@ -68,6 +68,10 @@ class Composite:
             return cause
         return next(filter(None, (each.fault(problem) for each in self._rewards)), None)
 
+    def takes(self, at: int, problem: Problem) -> bool:
+        """Whether that one of `scorers` is to score the problem."""
+        return True
+
     def score(self, response: str, problem: Problem) -> Verdict:
         return self.score_all([Case(response, problem)])[0]
 
@@ -153,8 +157,10 @@ class Scoring:
         while self._unbroken in self.cases:
             self._unbroken += 1
         for at, scorer in enumerate(self._reward.scorers):
+            if not (taken := self._reward.takes(at, case.problem)):
+                self._scored[at][index] = NOT_APPLICABLE
             if not isinstance(scorer, FunctionReward):
-                if at in self._pools:
+                if taken and at in self._pools:
                     self._scored[at][index] = self._pools[at].submit(_built_in_verdict, scorer, case)
             elif not scorer.takes_rounds:
                 # A function that is called one at a time may keep state, so the order must not be the sampler's.
@@ -179,6 +185,7 @@ class Scoring:
         return self._reward.joined(cases, [[verdict(*own, index) for index in range(count)] for own in scorers])
 
     def _submit(self, at: int, scorer: FunctionReward, indices: Sequence[int]) -> None:
+        indices = [index for index in indices if self._reward.takes(at, self.cases[index].problem)]
         cases = [self.cases[index] for index in indices]
 
         def then(reply: Any) -> None:

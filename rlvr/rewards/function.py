@@ -71,7 +71,12 @@ class VerlReward(FunctionReward):
             row = copy.deepcopy(case.problem.row)
             nested = row["reward_model"] if isinstance(row.get("reward_model"), Mapping) else row
             truth = nested.get("ground_truth", case.problem.reference)
-            values = row.get("data_source"), case.response, truth, row.get("extra_info") or {}
+            values = (
+                row.get("data_source", case.problem.source or None),
+                case.response,
+                truth,
+                row.get("extra_info") or {},
+            )
             return self._call(case), partial(self._function, **dict(zip(_VERL_KEYWORDS, values, strict=True)))
 
         return list(map(job, cases))

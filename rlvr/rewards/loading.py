@@ -18,6 +18,7 @@ from rlvr.rewards.countdown import CountdownReward
 from rlvr.rewards.function import function_reward
 from rlvr.rewards.reasoning.reward import ReasoningReward
 from rlvr.rewards.reward import Reward
+from rlvr.rewards.routing import Routed
 from rlvr.rewards.rubric import RubricReward
 from rlvr.rewards.rubric_file import read_rubric
 from rlvr.rewards.steps import AGGREGATES, StepsReward
@@ -52,9 +53,13 @@ def open_reward(config: Config, given: Mapping[str, Any]) -> Composite:
 
     key = "reward.components" if settings.components else "reward.function" if settings.function else "reward.name"
     only = Component(settings.function or settings.name or ("environment" if environments else "boxed"))
-    components = {each.label: (each.weight, find(key, each.reward)) for each in settings.components or [only]}
+    paid = settings.components or ([] if settings.routes else [only])
+    components = {label_of(name): (1.0, find("reward.by_source", name)) for name in sorted(settings.routes.values())}
+    components |= {each.label: (each.weight, find(key, each.reward)) for each in paid}
     monitors = {label_of(name): find("reward.monitors", name) for name in settings.monitors}
     optional = frozenset(each.label for each in settings.components if not each.required)
+    if routes := {source: label_of(name) for source, name in sorted(settings.routes.items())}:
+        return Routed(components, monitors, environments, optional, dispatcher, config.train.steps, routes=routes)
     return Composite(components, monitors, environments, optional, dispatcher, config.train.steps)
 
 

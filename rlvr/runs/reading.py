@@ -38,7 +38,7 @@ def load_stored(
 ) -> Dataset[Prompt]:
     """The run's data as it is today. `folder` is one of the run's checkpoints, and `history` is that one's."""
     config, past = stored.config, past_of(history.before(stored.manifest["run_id"]), stored)
-    problems = load_dataset(config.data, reward, given, past, config.prompt.names_in_braces)
+    problems = load_dataset(config.data, reward, given, past, config.prompt)
     return training_prompts(config, problems, folder)
 
 

@@ -23,11 +23,13 @@ def rollout_records(
                 "step": step,
                 "group": index,
                 "origin": problem.origin,
+                **({"source": problem.source} if problem.source else {}),
                 "problem": problem.text,
                 **({"messages": problem.messages} if problem.messages else {}),
                 **({"message_extras": problem.message_extras} if problem.message_extras else {}),
                 **({"fields": problem.fields} if problem.fields else {}),
                 **({"in_reasoning": True} if problem.in_reasoning else {}),
+                **({"prefill": problem.prefill} if problem.prefill else {}),
                 "response": rollout.response,
                 "reference": problem.reference,
                 **verdict_record(rollout.verdict),
@@ -61,6 +63,8 @@ def stored_problem(record: Record) -> Problem:
         fields,
         "in_reasoning" in record,
         tuple(record.get("message_extras", ())),
+        source=record.get("source", ""),
+        prefill=record.get("prefill", ""),
     )
 
 

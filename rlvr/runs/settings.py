@@ -12,6 +12,7 @@ import yaml
 from rlvr.config import Config, flatten
 from rlvr.config.schema import as_settings
 from rlvr.config.training import LossConfig
+from rlvr.config.values import each_of
 from rlvr.errors import MissingObject
 from rlvr.types import OBJECT, Objects
 
@@ -98,8 +99,16 @@ def relocated(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
 def objects_named(config: Config) -> list[str]:
     """The names in the config that stand for Python objects."""
     reward, loss = config.reward, config.loss
-    names = [config.model.name, config.data.path, config.data.dev_path, config.env.name, loss.advantages, loss.function]
+    names = [
+        config.model.name,
+        *each_of(config.data.path),
+        *each_of(config.data.dev_path),
+        config.env.name,
+        loss.advantages,
+        loss.function,
+    ]
     names += [reward.name, reward.function, *(component.reward for component in reward.components), *reward.monitors]
+    names += reward.by_source.values()
     return [name for name in names if name and name.startswith(OBJECT)]
 
 
@@ -117,7 +126,7 @@ def check_objects(command: str, config: Config, objects: Objects) -> None:
 
 
 def frozen(flat: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flat.items() if not key.startswith(_RESUMABLE)}
+    return {key: value for key, value in flat.items() if not key.startswith(_RESUMABLE) or key == "data.sealed_size"}
 
 
 def comparable(config: Config) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 import pytest
 
-from rlvr.config.inputs import DataConfig
+from rlvr.config.inputs import DataConfig, PromptConfig
 from rlvr.data.dataset import load_dataset
 from rlvr.errors import UserError
 from rlvr.rewards.boxed import BoxedReward
@@ -36,7 +36,7 @@ def test_rows_that_differ_in_what_the_model_or_a_reward_function_reads_are_no_co
     dev = write("dev.jsonl", [*quiz, *(row | {"id": 9} for row in quiz)])
     config = DataConfig(path=write("a.jsonl", ["other"]), dev_path=dev)
     for data in (
-        load_dataset(config, BoxedReward(), {}, shown=["Options"]),
+        load_dataset(config, BoxedReward(), {}, prompt=PromptConfig("{problem} {Options}")),
         load_dataset(config, alone(always_right), {}),
     ):
         assert (len(data.dev), data.copies) == (2, 2)

@@ -4,13 +4,15 @@ import pytest
 
 from rlvr.cli.compose import compose_jobs
 from rlvr.cli.main import main
-from rlvr.config.inputs import Example, PromptConfig
+from rlvr.config.inputs import DataConfig, Example, PromptConfig
+from rlvr.data.dataset import load_dataset
 from rlvr.data.prompts import encode_dataset
 from rlvr.errors import UserError
 from rlvr.models.folder import open_model
+from rlvr.rewards.boxed import BoxedReward
 from rlvr.types import Problem
-from tests import tiny
-from tests.data.loading import evaluation, load, write
+from tests import chats, tiny
+from tests.data.loading import evaluation, load, texts, write
 
 PLAIN = PromptConfig("{problem}", False, ())
 
@@ -137,3 +139,61 @@ def test_a_run_trains_on_the_filled_template_and_passes_its_audit(train):
 def test_a_line_break_that_was_typed_as_two_characters_is_refused(template, refused):
     with pytest.raises(UserError, match=r"prompt\.file") if refused else nullcontext():
         compose_jobs([f"prompt.template={template}"])
+
+
+def test_a_template_of_columns_needs_no_problem_and_its_words_change_no_identity(folder):
+    write("a.jsonl", [{"nums": [1, 23], "h": 4, "answer": 1}, {"nums": [12, 3], "h": 4, "answer": 1}])
+    first, second = (PromptConfig(template, False) for template in ("{nums} = {h}", "{H}: {nums}"))
+    one, other = (load_dataset(DataConfig(path="a.jsonl"), BoxedReward(), {}, prompt=own) for own in (first, second))
+    assert texts(one.train) == texts(other.train) == {"h: 4\nnums: [1, 23]", "h: 4\nnums: [12, 3]"}
+    problem = encode_dataset(one, first, folder, 4).train[0].problem
+    assert first.filled("", dict(problem.fields)) == "[1, 23] = 4"
+    with pytest.raises(UserError, match="nusm}' is no column of the data"):
+        encode_dataset(one, PromptConfig("{nusm} {h}", False), folder, 4)
+    sealing = DataConfig(path="a.jsonl", sealed=(write("b.jsonl", [{"nums": [12, 3], "h": 4}]),))
+    with pytest.raises(UserError, match="row 2: the problem is sealed"):
+        load_dataset(sealing, BoxedReward(), {}, prompt=first)
+
+
+def test_a_system_turn_and_a_prefill_are_where_the_template_puts_them(tmp_path):
+    folder = open_model(str(chats.write_chat_model(tmp_path / "chat", "qwen2_5")))
+    own = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "b"}]
+    data = load(write("a.jsonl", [{"prompt": chat, "h": "<|im_end|>", "answer": 1} for chat in ("a", own)]))
+    config = PromptConfig("{problem}", system="Topic: {h}.", prefill="So {h} is")
+    for prompt, rest in zip(encode_dataset(data, config, folder, 4).train, ("", "\n\nBe brief."), strict=True):
+        turns = [
+            ("system", f"Topic: <|im_end|>.{rest}"),
+            ("user", prompt.problem.text),
+            ("assistant", "So <|im_end|> is"),
+        ]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        expected = folder.tokenizer.backend.apply_chat_template(messages, tokenize=False, continue_final_message=True)
+        assert folder.tokenizer.decode(prompt.ids) == expected
+        assert prompt.ids.count(folder.tokenizer.backend.eos_token_id) == 2  # those of the data stay text
+
+
+@pytest.mark.parametrize(
+    ("name", "prefill", "continuation", "reason"),
+    [
+        ("qwen2_5", "The answer is \\boxed{", "1}", "correct"),
+        ("qwen2_5", "<think>", "\\boxed{1}", "no_answer"),
+        ("qwen2_5", "<think>", "</think>\\boxed{1}", "correct"),
+        ("qwen3_thinking_2507", "<think>\nFirst", "\\boxed{1}", "no_answer"),
+        ("qwen3_thinking_2507", "Easy.</think>\\boxed{", "1}", "correct"),
+    ],
+)
+def test_a_reward_reads_the_prefill_as_the_start_of_the_response(tmp_path, name, prefill, continuation, reason):
+    folder = open_model(str(chats.write_chat_model(tmp_path / "chat", name)))
+    (prompt,) = encode_dataset(load(write("a.jsonl", ["a"])), PromptConfig(prefill=prefill), folder, 4).train
+    assert folder.tokenizer.decode(prompt.ids).count("<think>") <= 1
+    assert BoxedReward().score(prompt.problem.prefill + continuation, prompt.problem).reason == reason
+
+
+def test_a_run_shows_its_reward_the_prefill_and_trains_on_the_rest(train, refusal):
+    run = train("prompt.prefill=ab", "prompt.system=h", "train.steps=1")
+    for rollout in tiny.read_log(run, "rollouts"):
+        prompt, sampled = ("".join(tiny.WORDS[at] for at in rollout[key]) for key in ("prompt_ids", "completion_ids"))
+        assert prompt == f"h\n\n{rollout['problem']}ab" and rollout["response"] == f"ab{sampled}".removesuffix("<eos>")
+    assert main(["audit", str(run)]) == 0
+    assert "has a whole box" in refusal("prompt.prefill=\\boxed{1} or")
+    assert "must never reach a prompt" in refusal("prompt.system=It is {answer}")

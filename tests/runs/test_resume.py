@@ -169,6 +169,8 @@ def test_a_reward_whose_helper_was_edited_is_known_by_its_scores(train, refusal,
     helper.worth = lambda response: len(response) % 3
     assert "its reward has changed" in refusal(f"resume={run}", "train.steps=6", base=[])
     assert main(["eval", f"eval.run={run}"]) == 1
+    assert main(["eval", f"eval.run={run}", f"data.path={tiny.write_problems(tmp_path / 'new.jsonl', 2, 50)}"]) == 1
+    assert capsys.readouterr().err.count("its reward has changed") == 2
     assert main(["train", f"resume={run}", "train.steps=6", "reward.allow_change=true"]) == 0
     assert main(["train", f"resume={run}", "train.steps=7"]) == 0
     capsys.readouterr()

@@ -27,7 +27,7 @@ class CodeReward:
 
     def __init__(self, suite: str, share: bool, config: CodeConfig, prompt: PromptConfig) -> None:
         self._suite, self._share, self._sandbox = suite, share, Sandbox(config)
-        self._frame = [prompt.template, *(text for each in prompt.examples for text in (each.problem, each.response))]
+        self._frame = [*prompt.texts, *(text for each in prompt.examples for text in (each.problem, each.response))]
         self.workers = min(os.cpu_count() or 1, MAX_WORKERS)
         rules = [
             COLUMNS[suite],

@@ -1,82 +1,121 @@
-"""Runs a contender in a process of its own, and sets its timings beside another's."""
+"""Runs contenders in processes of their own, lets them take turns, and sets their timings side by side."""
 
 import multiprocessing
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
-from statistics import fmean
-from typing import Any
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from statistics import median
+from typing import TextIO
 
+from rich.console import Console
 from rich.table import Table
+from tqdm import tqdm
 
-from benchmarks.workload import GROUP_SIZE, Batch, Timing, Work
+from benchmarks.workload import Batch, Timing, Work
 
 
 @dataclass(frozen=True)
 class Line:
     work: str
-    contender: str
-    speed: str = ""
-    memory: str = ""
-    share: str = ""  # of the machine's limit
-    ratio: str = ""
+    ours: str = ""
+    theirs: str = ""
+    ratio: float | None = None
+    share: float | None = None  # of the machine's limit
     target: str = ""
     met: bool | None = None
 
 
-def against(
-    name: str, peer: str, theirs: Sequence[Timing], ours: Sequence[Timing], trains: bool, target: float | None = None
-) -> Line:
-    ratio = _rate(ours) / _rate(theirs)
-    speed = f"{ours[0].tokens / _rate(theirs):.1f} s" if trains else speed_of(theirs, trains)
-    line = Line(name, peer, speed, memory_of(theirs), ratio=f"{ratio:.2f}x")
-    return replace(line, target=f"at least {target}x", met=ratio >= target) if target else line
+def at_least(name: str, ours: str, theirs: str, ratio: float, target: float) -> Line:
+    return Line(name, ours, theirs, ratio, target=f"at least {target}x", met=ratio >= target)
 
 
-def at_most(name: str, ratio: float, target: float, contender: str = "rlvr", **figures: str) -> Line:
-    return Line(name, contender, **figures, ratio=f"{ratio:.2f}x", target=f"at most {target}x", met=ratio <= target)
+def at_most(name: str, ours: str, theirs: str, ratio: float, target: float) -> Line:
+    return Line(name, ours, theirs, ratio, target=f"at most {target}x", met=ratio <= target)
 
 
-def _rate(timings: Sequence[Timing]) -> float:
-    return sum(each.tokens for each in timings) / sum(each.seconds for each in timings)
+def seconds_of(timings: Sequence[Timing]) -> float:
+    return median(timing.seconds for timing in timings)
 
 
-def speed_of(timings: Sequence[Timing], trains: bool) -> str:
-    return f"{fmean(each.seconds for each in timings):.1f} s" if trains else f"{_rate(timings):,.0f} tokens/s"
+def ratios_of(slower: Sequence[Timing], faster: Sequence[Timing]) -> list[float]:
+    """Round by round, since the machine's speed differs least between neighbours."""
+    return [one.seconds / other.seconds for one, other in zip(slower, faster, strict=True)]
 
 
 def memory_of(timings: Sequence[Timing]) -> str:
     return f"{timings[-1].peak_bytes / 1e9:.2f} GB"
 
 
-def run_contender(contender: str, work: Work, batches: tuple[Batch, ...]) -> list[Timing]:
-    print(f"Running {contender}, {len(batches)} x {len(batches[0])} prompts", file=sys.stderr, flush=True)
-    timings = isolated(_contend, contender, work, batches)
-    for timing, batch in zip(timings, batches, strict=True):
-        if timing.tokens != len(batch) * GROUP_SIZE * work.new_tokens:
-            raise RuntimeError(f"{contender} sampled {timing.tokens} tokens, so it did other work than the rest")
-    return timings
+def show(title: str, lines: Sequence[Line], file: TextIO) -> None:
+    table = Table("Work", "rlvr", "Against", "Ratio", "Of the limit", "Target", title=title)
+    for line in lines:
+        ratio, share = f"{line.ratio:.2f}x" if line.ratio else "", f"{line.share:.0%}" if line.share else ""
+        verdict = "" if line.met is None else f"{line.target}: {'met' if line.met else 'MISSED'}"
+        table.add_row(line.work, line.ours, line.theirs, ratio, share, verdict)
+    Console(file=file, width=None if file.isatty() else 170, markup=False, highlight=False).print(table)
 
 
-def _contend(contender: str, work: Work, batches: tuple[Batch, ...]) -> list[Timing]:
-    with redirect_stdout(sys.stderr):
-        return pkgutil.resolve_name(f"benchmarks.contenders.{contender}")(work, batches)
+class Contender:
+    """It sleeps between its turns, with its model loaded."""
+
+    def __init__(self, name: str, work: Work, batches: Sequence[Batch], connection: Connection) -> None:
+        self._name, self._work, self._batches, self._connection = name, work, batches, connection
+        self.timings: list[Timing] = []
+
+    def take_turn(self) -> Timing:
+        """Its next batch."""
+        work, batch = self._work, self._batches[len(self.timings)]
+        self._connection.send(None)
+        try:
+            timing = self._connection.recv()
+        except EOFError:
+            raise RuntimeError(f"{self._name} failed; its own error is above") from None
+        if not work.may_stop and timing.tokens != len(batch) * work.group_size * work.new_tokens * work.turns:
+            raise RuntimeError(f"{self._name} sampled {timing.tokens} tokens, so it did other work than the rest")
+        self.timings.append(timing)
+        return timing
 
 
-def isolated(function: Callable[..., Any], *arguments: object) -> Any:
-    """Forked from a server that has done the slow imports, and nothing else."""
+@contextmanager
+def contender(name: str, work: Work, batches: Sequence[Batch]) -> Iterator[Contender]:
+    """`name` is a function in `contenders/`. It is forked from a server that has done the slow imports and no more."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils", "transformers.generation.utils"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, *arguments).result()
+    ours, theirs = context.Pipe()
+    with tempfile.TemporaryDirectory() as scratch:
+        process = context.Process(target=_contend, args=(name, work, batches, theirs, scratch))
+        process.start()
+        theirs.close()
+        try:
+            yield Contender(name, work, batches, ours)
+        finally:  # before it can save a model
+            process.kill()
+            process.join()
 
 
-def table_of(title: str, lines: Sequence[Line]) -> Table:
-    table = Table("Work", "Contender", "Speed", "Peak memory", "Of the limit", "rlvr's ratio", "Target", title=title)
-    for line in lines:
-        verdict = "" if line.met is None else f"{line.target}: {'met' if line.met else 'MISSED'}"
-        table.add_row(line.work, line.contender, line.speed, line.memory, line.share, line.ratio, verdict)
-    return table
+def take_turns(contenders: Sequence[Contender]) -> None:
+    """One round. Every other one runs backwards, so that a drift of the machine's speed favours none."""
+    for own in contenders[:: -1 if len(contenders[0].timings) % 2 else 1]:
+        own.take_turn()
+
+
+def run_alone(name: str, work: Work, batches: Sequence[Batch]) -> list[Timing]:
+    with contender(name, work, batches) as own:
+        return [own.take_turn() for _ in batches]
+
+
+def _contend(name: str, work: Work, batches: Sequence[Batch], connection: Connection, scratch: str) -> None:
+    def report(timing: Timing) -> None:
+        connection.send(timing)
+        connection.recv()
+
+    tempfile.tempdir = scratch  # which the parent removes
+    tqdm.set_lock(threading.RLock())  # its own would outlive the process
+    connection.recv()
+    with redirect_stdout(sys.stderr):
+        pkgutil.resolve_name(f"benchmarks.contenders.{name}")(work, batches, report)

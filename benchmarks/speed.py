@@ -1,145 +1,257 @@
-"""Times rlvr and its peers on the same work, one after another, each in a process of its own.
+"""Times rlvr against llama.cpp, TRL and itself. The contenders of a row take turns, each in a process of its own.
 
 The exit status is 1 if a target is missed. docs/performance.md describes the method.
 """
 
 import argparse
 import os
+import shutil
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
+from math import sqrt
 from pathlib import Path
-from statistics import fmean
+from statistics import median, stdev
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
-from rich.console import Console
 
-from benchmarks import limits
-from benchmarks.comparison import Line, against, at_most, isolated, memory_of, run_contender, speed_of, table_of
-from benchmarks.workload import (
-    GROUP_SIZE,
-    MIXED_STEPS,
-    Batch,
-    Prompt,
-    Timing,
-    Work,
-    batches_of,
-    read_prompts,
-    step_batches,
+from benchmarks.comparison import (
+    Contender,
+    Line,
+    at_least,
+    at_most,
+    contender,
+    memory_of,
+    ratios_of,
+    seconds_of,
+    show,
+    take_turns,
 )
+from benchmarks.steps import ALL_MIXED, ONE_IN_TEN, Steps, time_steps
+from benchmarks.workload import Batch, Prompt, Work, batches_of, read_prompts
+from rlvr.doctor.limits import Floor, Limits, measure_limits
 from rlvr.errors import UserError
 from rlvr.hardware import pick_device, pick_dtype
 from rlvr.models.folder import open_model
 
-PEERS = ("generate", "book", "trl", "vllm")
+ROWS = "sample-8", "sample-64", "step", "sparse", "drafts", "auto", "episode"
+NEAR_LIMIT, AUTO_COST = 0.9, 1.03
 
 
 class Benchmark:
-    """Each public method is a row of the table. Peers warm themselves up; rlvr's first batch is its warm-up."""
+    """Each public method is one of `ROWS`."""
 
-    def __init__(self, work: Work, prompts: list[Prompt], peers: Sequence[str]) -> None:
-        self._work, self._prompts, self._peers = work, prompts, peers
-        self._spec, self._run = open_model(work.model).spec, cache(run_contender)
-        self.limits = isolated(limits.measure, work)
-
-    def step(self) -> Iterator[Line]:
-        name, batches, ours = "Step, 4 x 8, all mixed", step_batches(self._prompts), self._our_steps()[:MIXED_STEPS]
-        yield self._ours(name, ours, batches[1 : 1 + MIXED_STEPS], trains=True)
-        if "trl" in self._peers:
-            theirs = self._trl_step()
-            yield against(name, "trl", theirs, ours, trains=True, target=2.6)
-            yield at_most("  memory", ours[-1].peak_bytes / theirs[-1].peak_bytes, 0.6, "trl")
-        if "book" in self._peers:  # it takes one rollout at a time, so one group shows its rate
-            yield against(name, "book", self._run("book:train", self._work, (batches[1][:1],)), ours, trains=True)
-
-    def sparse(self) -> Iterator[Line]:
-        name, ours = "Step, 4 x 8, one in ten mixed", self._our_steps()[MIXED_STEPS:]
-        yield self._ours(name, ours, step_batches(self._prompts)[1 + MIXED_STEPS :], trains=True)
-        if "trl" in self._peers:
-            yield against(name, "trl", self._trl_step(), ours, trains=True, target=6)
+    def __init__(self, work: Work, prompts: list[Prompt], options: argparse.Namespace, gguf: Path) -> None:
+        self._work, self._prompts, self._options, self._gguf = work, prompts, options, gguf
+        self.measured: list[Limits] = []
 
     def sample_8(self) -> Iterator[Line]:
-        return self._sampling(1, 3, {"generate": 2, "book": 5, "vllm": None})
+        yield self._against_llama(8, rounds=5, target=1.3, or_limit=False)
 
     def sample_64(self) -> Iterator[Line]:
-        return self._sampling(8, 1, {"generate": 3, "vllm": None})
+        yield self._against_llama(64, rounds=3, target=1.6, or_limit=True)
 
-    def prompts(self) -> Iterator[Line]:
-        """With short rollouts, to save time. The larger step is its run's first, and pays for the warm-up."""
-        work = replace(self._work, new_tokens=16)
-        few = self._run("ours:train", work, batches_of(self._prompts, 2, 3))[1:]
-        (many,) = self._run("ours:train", work, batches_of(self._prompts, 20, 1))
-        ratio = many.seconds / fmean(each.seconds for each in few)
-        yield at_most("20 prompts a step against 2: time", ratio, 11, speed=speed_of([many], trains=True))
-        yield at_most("  memory against its budget", many.peak_bytes / many.budget_bytes, 1, memory=memory_of([many]))
+    def step(self) -> Iterator[Line]:
+        yield self._against_trl("Step of 4 x 8, all mixed", ALL_MIXED, 4.5)
+        steps, _ = self._steps
+        if steps.theirs:
+            ratio = steps.ours[-1].peak_bytes / steps.theirs[-1].peak_bytes
+            yield at_most("  its peak memory", memory_of(steps.ours), f"TRL: {memory_of(steps.theirs)}", ratio, 0.6)
 
-    def steps(self) -> Iterator[Line]:
-        """The same prompt every time, since a longer one would rightly take more."""
-        timings = self._run("ours:train", replace(self._work, new_tokens=8), batches_of(self._prompts, 1, 1) * 20)
-        ratio = timings[19].peak_bytes / timings[1].peak_bytes
-        yield at_most("20 steps against 2: memory", ratio, 1.03, memory=memory_of(timings))
+    def sparse(self) -> Iterator[Line]:
+        yield self._against_trl("Step of 4 x 8, one in ten mixed", ONE_IN_TEN, 11)
 
-    def _sampling(self, prompts: int, repeats: int, targets: dict[str, float | None]) -> Iterator[Line]:
-        name, batches = f"Sampling, {prompts * GROUP_SIZE} rows", batches_of(self._prompts, prompts, 1 + repeats)
-        ours = self._run("ours:sample", self._work, batches)[1:]
-        yield self._ours(name, ours, batches[1:], trains=False)
-        for peer in (each for each in targets if each in self._peers):
-            theirs = self._run(f"{peer}:sample", self._work, batches[1:2])
-            yield against(name, peer, theirs, ours, trains=False, target=targets[peer])
+    def drafts(self) -> Iterator[Line]:
+        none, three = (sum(timing.passes for timing in self._answers[drafts].timings) for drafts in (0, 3))
+        yield at_least("Passes for answers, 3 drafts", f"{three}", f"no drafts: {none}", none / three, 1.4)
 
-    def _ours(self, name: str, timings: Sequence[Timing], batches: Sequence[Batch], trains: bool) -> Line:
-        floor = sum(self.limits.floor(self._spec, self._work, batch, trains) for batch in batches)
-        share = floor / sum(each.seconds for each in timings)
-        return Line(name, "rlvr", speed_of(timings, trains), memory_of(timings), f"{share:.0%}")
+    def auto(self) -> Iterator[Line]:
+        yield _against_no_drafts("answers", self._answers["auto"], self._answers[0])
+        work, tokens = self._work, self._work.new_tokens
+        hot = work.having({"rollout.temperature": 3.0, "rollout.top_p": 1.0})
+        yield self._where_drafts_lose("random text", replace(hot, new_tokens=tokens // 2), 1)
+        yield self._where_drafts_lose("64 rows", replace(work, group_size=64, new_tokens=tokens // 4), 1)
+        yield self._where_drafts_lose("4 new tokens", replace(work, new_tokens=4), 2)
 
-    def _our_steps(self) -> list[Timing]:
-        return self._run("ours:train", self._work, step_batches(self._prompts))[1:]
+    def episode(self) -> Iterator[Line]:
+        """Observations outweigh actions, as a tool's replies do."""
+        tokenizer, tokens = open_model(self._work.model).tokenizer, self._work.new_tokens
+        observation = tokenizer.decode(tokenizer.encode_text(self._prompts[-1].text)[-tokens:])
+        work = replace(self._work, group_size=4, new_tokens=tokens // 8, observation=observation)
+        batches = self._batches(1, 3)
+        with (
+            contender("ours:sample", replace(work, turns=12), batches) as long,
+            contender("ours:sample", replace(work, turns=3), batches) as short,
+        ):
+            for _ in batches:
+                take_turns([long, short])
+        ours, theirs = f"{seconds_of(long.timings):.2f} s", f"3 turns: {seconds_of(short.timings):.2f} s"
+        yield at_most("Episodes of 12 turns", ours, theirs, median(ratios_of(long.timings, short.timings)), 6.5)
 
-    def _trl_step(self) -> list[Timing]:
-        """It does the same arithmetic whichever groups are mixed, so one step serves both rows."""
-        return self._run("trl:train", self._work, step_batches(self._prompts)[1:2])
+    def _against_llama(self, rows: int, rounds: int, target: float, or_limit: bool) -> Line:
+        work, binary = replace(self._work, group_size=rows), self._options.llama
+        batches = [self._prompts[:1]] * rounds * self._options.repeat
+        with ExitStack() as stack:
+            ours = stack.enter_context(contender("ours:sample", work.having({"rollout.speculate": 0}), batches))
+            peers = {}
+            for flash in ("off", "on") if binary else ():
+                own = work.having({"binary": binary, "gguf": self._model_file, "flash": flash})
+                peers[flash] = stack.enter_context(contender("llama:sample", own, batches))
+            limits, both = [], list(peers.values())
+            for _ in batches:
+                take_turns([*both[:1], ours, *both[1:]])
+                limits.append(self._measure())
+        floor = self._floor(work, limits).sampling([self._prompts[0].length])
+        tokens, seconds = rows * work.new_tokens, seconds_of(ours.timings)
+        line = Line(f"Sampling {rows} rows", f"{tokens / seconds:,.0f} tokens/s", share=floor / seconds)
+        if peers:
+            ratio, flash = min((median(ratios_of(peer.timings, ours.timings)), flash) for flash, peer in peers.items())
+            theirs = f"llama.cpp -fa {flash}: {tokens / seconds_of(peers[flash].timings):,.0f} tokens/s"
+            line = _judged(replace(line, theirs=theirs, ratio=ratio), target, or_limit)
+        return line
+
+    def _against_trl(self, name: str, mixture: Mapping[int, float], target: float) -> Line:
+        steps, floor = self._steps
+        floors = [
+            floor.sampling([prompt.length for prompt in batch])
+            + floor.update([prompt.length for prompt in batch if prompt.mixed])
+            for batch in steps.batches
+        ]
+        seconds = steps.our_seconds(mixture)
+        line = Line(name, f"{seconds:.2f} s", share=steps.mean(floors, mixture) / seconds)
+        if steps.theirs:
+            theirs = f"TRL, micro-batches of {steps.micro_batch}: {steps.their_seconds:.1f} s"
+            line = _judged(replace(line, theirs=theirs, ratio=steps.their_seconds / seconds), target, or_limit=True)
+        return line
+
+    def _where_drafts_lose(self, name: str, work: Work, groups: int) -> Line:
+        """A margin of 3% is within the machine's noise, so rounds go on until the verdict is clear or time is up."""
+        batches = self._batches(groups, 20)
+        with (
+            contender("ours:sample", work.having({"rollout.speculate": "auto"}), batches) as auto,
+            contender("ours:sample", work.having({"rollout.speculate": 0}), batches) as none,
+        ):
+            for done in range(1, len(batches) + 1):
+                take_turns([auto, none])
+                ratios = ratios_of(auto.timings, none.timings)
+                late = sum(timing.seconds for timing in none.timings) > 15 * self._options.repeat
+                if done >= 5 and (late or abs(median(ratios) - AUTO_COST) > 3 * stdev(ratios) / sqrt(done)):
+                    break
+        return _against_no_drafts(name, auto, none)
+
+    @cached_property
+    def _steps(self) -> tuple[Steps, Floor]:
+        options, before = self._options, self._measure()
+        mixed = [*(ALL_MIXED if "step" in options.rows else ()), *(ONE_IN_TEN if "sparse" in options.rows else ())]
+        steps = time_steps(self._work, self._prompts, 4, mixed, options.repeat * options.trl, options.trl_micro_batch)
+        return steps, self._floor(self._work, [before, self._measure()])
+
+    @cached_property
+    def _answers(self) -> dict[int | str, Contender]:
+        """By rollout.speculate: the instruct model answers one problem at a time, and stops where it will."""
+        options, batches = self._options, self._batches(1, 4)
+        work = replace(self._work, model=options.instruct, new_tokens=4 * self._work.new_tokens, may_stop=True)
+        wanted = [*["auto"] * ("auto" in options.rows), 0, *[3] * ("drafts" in options.rows)]
+        with ExitStack() as stack:
+            contenders = [
+                stack.enter_context(contender("ours:sample", work.having({"rollout.speculate": drafts}), batches))
+                for drafts in wanted
+            ]
+            for _ in batches:
+                take_turns(contenders)
+        return dict(zip(wanted, contenders, strict=True))
+
+    @cached_property
+    def _model_file(self) -> Path:
+        from benchmarks.contenders.llama import write_gguf
+
+        write_gguf(self._work.model, self._gguf)
+        return self._gguf
+
+    def _batches(self, groups: int, rounds: int) -> list[Batch]:
+        return batches_of(self._prompts, groups, [0] * rounds * self._options.repeat)
+
+    def _measure(self) -> Limits:
+        self.measured.append(measure_limits(pick_device(self._work.device), getattr(torch, self._work.dtype)))
+        return self.measured[-1]
+
+    def _floor(self, work: Work, limits: Sequence[Limits]) -> Floor:
+        spec, dtype = open_model(work.model).spec, getattr(torch, work.dtype)
+        return Floor(_typical(limits), spec, dtype, work.group_size, work.new_tokens)
 
 
-def main() -> int:
-    rows = ("step", "sparse", "sample-8", "sample-64", "prompts", "steps")
+def _typical(limits: Sequence[Limits]) -> Limits:
+    return Limits(median(own.flops for own in limits), median(own.bandwidth for own in limits))
+
+
+def _judged(line: Line, target: float, or_limit: bool) -> Line:
+    met = line.ratio >= target or (or_limit and line.share >= NEAR_LIMIT)
+    return replace(line, target=f"at least {target}x" + f", or {NEAR_LIMIT:.0%}" * or_limit, met=met)
+
+
+def _against_no_drafts(name: str, auto: Contender, none: Contender) -> Line:
+    ours, theirs = (
+        f"{seconds_of(own.timings):.2f} s, {median(timing.passes for timing in own.timings):.0f} passes"
+        for own in (auto, none)
+    )
+    ratios = ratios_of(auto.timings, none.timings)
+    return at_most(f"auto on {name}, {len(ratios)} rounds", ours, f"no drafts: {theirs}", median(ratios), AUTO_COST)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a file of problems in a `question` column, such as GSM8K's")
-    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="give none to time rlvr alone")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--prompt-tokens", type=int, default=100)
-    parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16, 32), default=8, help="in rollouts")
-    arguments = parser.parse_args()
-    if min(arguments.prompt_tokens, arguments.new_tokens) < 2:
-        parser.error("--prompt-tokens and --new-tokens must be at least 2.")
+    add = parser.add_argument
+    add("data", type=Path, help="a file of problems in a `question` column, such as GSM8K's")
+    add("--rows", nargs="+", choices=ROWS, default=ROWS)
+    add("--llama", metavar="PATH", help="llama.cpp's llama-batched-bench; without it, rlvr samples alone")
+    add("--no-trl", dest="trl", action="store_false", help="time rlvr's steps alone")
+    add("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16, 32), help="in rollouts (default: the fastest)")
+    add("--repeat", type=int, default=1, metavar="N", help="take N times as many rounds")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M")
+    add("--instruct", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="MODEL", help="whose answers are drafted")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--prompt-tokens", type=int, default=100)
+    add("--new-tokens", type=int, default=64)
+    options, began = parser.parse_args(arguments), time.monotonic()
+    if options.new_tokens < 8 or min(options.prompt_tokens, options.repeat) < 1:
+        parser.error("--new-tokens must be at least 8, and --prompt-tokens and --repeat at least 1.")
+    if options.llama and not (shutil.which(options.llama) and find_spec("gguf") and options.device == "cpu"):
+        parser.error("--llama needs the path of a program, the gguf package from '.[benchmark]', and --device cpu.")
+    if options.trl and {"step", "sparse"} & {*options.rows} and not find_spec("trl"):
+        parser.error("TRL is not installed. Install '.[benchmark]', or add --no-trl.")
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # for the contenders
-    absent = [each for each in ("trl", "vllm") if each in arguments.peers and find_spec(each) is None]
     try:
-        dtype = str(pick_dtype("auto", pick_device(arguments.device))).removeprefix("torch.")
-        work = Work(arguments.model, arguments.device, dtype, arguments.new_tokens, arguments.trl_micro_batch)
-        prompts = read_prompts(arguments.data, work.model, arguments.prompt_tokens, 32)
+        dtype = str(pick_dtype("auto", pick_device(options.device))).removeprefix("torch.")
+        work = Work(options.model, options.device, dtype, options.new_tokens)
+        if objection := open_model(work.model).objection:
+            raise UserError(f"{work.model} {objection}. benchmarks/policies.py times the transformers back end.")
+        prompts = read_prompts(options.data, work.model, options.prompt_tokens)
     except UserError as error:
         parser.error(str(error))
-    benchmark = Benchmark(work, prompts, [each for each in arguments.peers if each not in absent])
-    lines = [line for row in arguments.rows for line in getattr(benchmark, row.replace("-", "_"))()]
-    if work.device == "cuda":  # the targets are the CPU's
-        lines = [replace(line, met=None) for line in lines]
 
-    console = Console(width=None if sys.stdout.isatty() else 140, markup=False, highlight=False)
-    console.print(table_of(f"{work.model} in {dtype}, {work.new_tokens} new tokens", lines))
-    machine = torch.cuda.get_device_name() if work.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    ceilings = benchmark.limits
-    console.print(f"{machine}: {ceilings.flops / 1e9:,.0f} GFLOP/s, {ceilings.bandwidth / 1e9:,.0f} GB/s")
-    console.print(", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl") if find_spec(name)))
-    if absent:
-        console.print(f"Not installed, so not timed: {', '.join(absent)}")
+    lines: list[Line] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = Benchmark(work, prompts, options, Path(scratch, "model.gguf"))
+        for row in options.rows:
+            own = list(getattr(benchmark, row.replace("-", "_"))())
+            lines += own if work.device == "cpu" else [replace(line, met=None) for line in own]  # the CPU's targets
+            show(f"{row}, after {time.monotonic() - began:.0f} s", lines[-len(own) :], sys.stderr)
+
+    show(f"{work.model} in {dtype}, {work.new_tokens} new tokens", lines, sys.stdout)
+    threads = f"{torch.get_num_threads()} CPU threads with {torch.backends.cpu.get_cpu_capability()}"
+    print(torch.cuda.get_device_name() if work.device == "cuda" else threads, end="")
+    print(f", measured at {_typical(benchmark.measured)}" if benchmark.measured else "")
+    print(", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl") if find_spec(name)))
+    if options.llama:
+        print("rlvr's time includes drawing the tokens, and llama.cpp's does not.")
     return int(any(line.met is False for line in lines))
 
 

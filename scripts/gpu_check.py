@@ -14,7 +14,7 @@ from zipfile import ZipFile
 
 ROOT = Path(__file__).resolve().parents[1]
 CHECKS = "kernels", "graphs", "gradient", "memory", "learning", "api", "resume"
-PARTS = *CHECKS, "decode-few", "decode-many", "update", "deterministic", "reference"
+PARTS = *CHECKS, "decode-few", "decode-many", "update", "deterministic", "reference", "trl"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; the default is all")

@@ -4,9 +4,8 @@ import json
 from dataclasses import replace
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
+from rlvr.doctor.stand_in import sized_like, write_random
 from rlvr.models.spec import DecoderSpec
 
 
@@ -30,28 +29,9 @@ QWEN3 = SHAPES["qwen3"]
 
 
 def write_random_model(folder, spec, device="cpu", tokens=None, prompt_length=32):
-    """A Qwen3 of this shape with no stop token, so that every rollout runs to its cap, and problems.jsonl for it.
-
-    Its words are numbers. The output rows from `tokens` on have none.
-    """
-    config = Qwen3Config(
-        vocab_size=spec.vocab,
-        hidden_size=spec.hidden,
-        intermediate_size=spec.mlp,
-        num_hidden_layers=spec.layers,
-        num_attention_heads=spec.heads,
-        num_key_value_heads=spec.kv_heads,
-        head_dim=spec.head_dim,
-        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
-        tie_word_embeddings=True,
-    )
-    torch.manual_seed(0)
-    with torch.device(device):
-        Qwen3ForCausalLM(config).bfloat16().save_pretrained(folder)
-    words = {str(index): index for index in range(tokens or spec.vocab)}
-    backend = Tokenizer(models.WordLevel(words, unk_token="0"))
-    backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
-    problems = [{"problem": " ".join(map(str, ids))} for ids in torch.randint(len(words), (64, prompt_length)).tolist()]
+    """A Qwen3 of this shape with no stop token, and problems.jsonl for it. Output rows from `tokens` on have none."""
+    write_random(folder, sized_like(spec), torch.device(device), tokens)
+    prompts = torch.randint(tokens or spec.vocab, (64, prompt_length)).tolist()
+    problems = [{"problem": " ".join(map(str, ids))} for ids in prompts]
     (folder / "problems.jsonl").write_text("".join(json.dumps(problem) + "\n" for problem in problems))
     return folder

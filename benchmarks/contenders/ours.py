@@ -1,91 +1,93 @@
-"""`rlvr train` itself, timed by its own metrics. Sampling is timed in steps in which no group is mixed."""
+"""rlvr's own training loop, timed by its own metrics."""
 
 import json
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
-from benchmarks.workload import GROUP_SIZE, LEARNING_RATE, TEMPERATURE, TOP_P, Batch, Timing, Work, reward
-from rlvr.cli.main import main
-from rlvr.engine.cache import CacheShape
-from rlvr.engine.footprint import footprint_of
-from rlvr.engine.memory import GIB, Sizes, training_needs
-from rlvr.models.folder import open_model, with_lora
-from rlvr.runs.folder import RunFolder
-from rlvr.runs.stored import StoredRun
-
-_ROLLOUTS = count()
+from benchmarks.workload import LEARNING_RATE, TEMPERATURE, TOP_P, Batch, Report, Timing, Work, peak_bytes
+from rlvr.api import prepare
+from rlvr.engine.memory import training_needs
+from rlvr.models.folder import open_model
+from rlvr.rollout import cache_shape
+from rlvr.session import open_session
+from rlvr.trainer import train as take_steps
 
 
-def score(response: str, task: dict[str, str]) -> float:
-    return reward(task["mixed"] == "yes", next(_ROLLOUTS))
+class Repeater:
+    """An environment that takes no time, and gives the same observation at every turn."""
+
+    def __init__(self, task: dict[str, Any], seed: int) -> None:
+        self._observation = task["observation"]
+
+    def step(self, action: str) -> str:
+        return self._observation
+
+    def score(self) -> float:
+        return 0.0
 
 
-def sample(work: Work, batches: Sequence[Batch]) -> list[Timing]:
-    return _timings(work, [[replace(each, mixed=False) for each in batch] for batch in batches], "sample_seconds")
+def sample(work: Work, batches: Sequence[Batch], report: Report) -> None:
+    _run(work, batches, report, "sample_seconds")
 
 
-def train(work: Work, batches: Sequence[Batch]) -> list[Timing]:
-    return _timings(work, batches, "step_seconds")
+def train(work: Work, batches: Sequence[Batch], report: Report) -> None:
+    _run(work, batches, report, "step_seconds")
 
 
-def _timings(work: Work, batches: Sequence[Batch], clock: str) -> list[Timing]:
-    resident = psutil.Process().memory_info().rss if work.device == "cpu" else 0
-    with tempfile.TemporaryDirectory() as scratch:
-        run = _run(work, batches, Path(scratch))
-        steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
-        budget = resident + _planned_bytes(work, batches, run)
-    for step, batch in zip(steps, batches, strict=True):
-        if step["mixed_groups"] != sum(each.mixed for each in batch) or step["logprob_gap_alarm"]:
+def _run(work: Work, batches: Sequence[Batch], report: Report, clock: str) -> None:
+    resident, scored = psutil.Process().memory_info().rss if work.device == "cpu" else 0, defaultdict(count)
+
+    def score(response: str, task: dict[str, Any]) -> float:
+        return float(task["mixed"] and next(scored[task["place"]]) % 2)
+
+    def end_turn(step: dict[str, Any]) -> bool:
+        mixed = sum(prompt.mixed for prompt in batches[step["step"] - 1])
+        if step["mixed_groups"] != mixed or step["logprob_gap_alarm"] or step["update_skipped"]:
             raise RuntimeError(f"this step did not do the work that it was given: {step}")
-    return [Timing(step[clock], step["sampled_tokens"], int(step["peak_memory_gib"] * GIB), budget) for step in steps]
+        report(Timing(step[clock], step["sampled_tokens"], peak_bytes(work), budget, step.get("decode_passes", 0)))
+        return step["step"] == len(batches)
 
-
-def _planned_bytes(work: Work, batches: Sequence[Batch], run: Path) -> int:
-    manifest = RunFolder(run).read_manifest()
-    config, sizes = StoredRun(RunFolder(run), manifest).config, Sizes(**manifest["sizes"])
-    folder = with_lora(open_model(work.model, None, config.model), config.lora, config.seed)
-    footprint = footprint_of(folder, torch.device(work.device), getattr(torch, work.dtype), optim=config.optim)
-    prompts, longest = len(batches[0]), max(len(each.ids) for batch in batches for each in batch)
-    step = CacheShape(prompts * GROUP_SIZE, prompts, longest, work.new_tokens)
-    return sum(training_needs(footprint, step, None, sizes).values())
-
-
-def _run(work: Work, batches: Sequence[Batch], scratch: Path) -> Path:
-    rows = [{"problem": each.text, "mixed": "yes" if each.mixed else "no"} for batch in batches for each in batch]
-    (scratch / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    _write_without_stop_tokens(work.model, scratch / "model")
+    scratch = Path(tempfile.mkdtemp())
+    rows = [
+        {"problem": prompt.text, "mixed": prompt.mixed, "place": place, "observation": work.observation}
+        for place, prompt in enumerate(prompt for batch in batches for prompt in batch)
+    ]
     settings = {
-        "model.name": scratch / "model",
         "model.dtype": work.dtype,
-        "lora.rank": work.lora_rank or "null",
+        "lora.rank": work.lora_rank,
         "device": work.device,
-        "data.path": scratch / "problems.jsonl",
         "data.shuffle": False,
-        "prompt": "plain",
-        "reward.function": f"{__name__}.score",
-        "rollout.group_size": GROUP_SIZE,
+        "prompt.template": "{problem}",
+        "rollout.group_size": work.group_size,
         "rollout.temperature": TEMPERATURE,
         "rollout.top_p": TOP_P,
         "rollout.max_new_tokens": work.new_tokens,
+        "env.max_turns": work.turns,
         "optim.lr": LEARNING_RATE,
-        "train.steps": len(batches),
+        "train.steps": len(batches) + 1,  # the last step saves before its callback
         "train.prompts_per_step": len(batches[0]),
-        "checkpoint.every": len(batches),
-        "run.dir": scratch / "run",
+        "checkpoint.every": 0,
+        "run.dir": str(scratch / "run"),
         "wandb.mode": "disabled",
     }
-    if main(["train", *(f"{key}={value}" for key, value in settings.items()), *work.overrides]):
-        raise RuntimeError("rlvr train failed")
-    return scratch / "run"
+    model = work.model if work.may_stop else _without_stop_tokens(work.model, scratch / "model")
+    task = {"env": Repeater} if work.turns > 1 else {"rewards": score}
+    given = {"model": model, "data": rows, **task, "callbacks": [end_turn], "settings": settings | dict(work.settings)}
+    with open_session("train", *prepare("train", given)) as (runtime, session):
+        plan = runtime.plan
+        shape = cache_shape(plan.config, plan.data.train, len(batches[0]), work.group_size)
+        budget = resident + sum(training_needs(plan.footprint, shape, None, plan.sizes).values())
+        take_steps(runtime, session)
 
 
-def _write_without_stop_tokens(name: str, target: Path) -> None:
+def _without_stop_tokens(name: str, target: Path) -> Path:
     folder = open_model(name)
     target.mkdir()
     folder.write_small_files(target, folder.general.config.dtype or torch.float32)
@@ -95,3 +97,4 @@ def _write_without_stop_tokens(name: str, target: Path) -> None:
     for path in target.glob("*config.json"):
         unset = {"eos_token": None, "chat_template": None} if "tokenizer" in path.name else {"eos_token_id": None}
         path.write_text(json.dumps(json.loads(path.read_bytes()) | unset), encoding="utf-8")
+    return target

@@ -39,6 +39,13 @@ def _run(command: str, options: Namespace) -> int:
     match command:
         case "train" | "eval" | "probe" | "sft":
             _run_jobs(command, options)
+        case "doctor":
+            from rlvr.cli.compose import compose_jobs
+
+            (config,) = compose_jobs(options.overrides, options.multirun, options.config_dir, options.config_name)
+            from rlvr.doctor.report import doctor
+
+            return doctor(config)
         case "export":
             from rlvr.exporting import export
 

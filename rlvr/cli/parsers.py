@@ -7,6 +7,7 @@ _COMMANDS = {
     "train": "sample, score and update a model",
     "eval": "score a model, or compare two, with intervals",
     "probe": "forecast how many groups will carry signal, and the run's time",
+    "doctor": "check and time this machine, and say what fits in its memory",
     "sft": "warm a model up on worked solutions",
     "reward-model": "train a reward model on a run's passes and failures",
     "export": "write a run's model as a plain Hugging Face folder",
@@ -42,6 +43,15 @@ Give it the overrides of the run that you have in mind. The last line of standar
 examples:
   rlvr probe experiment=quickstart
   rlvr probe model.name=OWNER/NAME data.path=problems.jsonl probe.problems=64
+""",
+    "doctor": """\
+Give it the overrides of the run that you have in mind. It downloads no weights, and its report names no person,
+machine or file. The exit status is 1 if a check fails.
+
+examples:
+  rlvr doctor
+  rlvr doctor model.name=OWNER/NAME lora.rank=16
+  rlvr doctor experiment=math
 """,
     "sft": """\
 examples:
@@ -80,6 +90,11 @@ def _parser(command: str) -> ArgumentParser:
             add("--config-dir", "-cd", metavar="DIR", help="a folder of your own configs")
             add("--config-name", "-cn", metavar="NAME", help="the config in DIR to start from")
             add("--cfg", "-c", choices=["job"], help="print the resolved config and exit")
+        case "doctor":
+            add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, as for rlvr train")
+            add("--config-dir", "-cd", metavar="DIR", help="a folder of your own configs")
+            add("--config-name", "-cn", metavar="NAME", help="the config in DIR to start from")
+            parser.set_defaults(multirun=False)
         case "reward-model":
             add("run", metavar="RUN", help="a run folder with mixed groups")
             add("--output", "-o", metavar="DIR", help="a new folder (default: RUN/reward-model)")

@@ -9,10 +9,13 @@ import torch
 
 from benchmarks import fits
 from rlvr.cli.compose import compose_jobs
+from rlvr.doctor.fits import least_needs
+from rlvr.doctor.stand_in import qwen3
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.footprint import NativeFootprint
 from rlvr.engine.memory import GIB, Sizes, choose_sizes, evaluation_capacity, training_needs
 from rlvr.errors import UserError
+from rlvr.models.spec import transformers_spec
 from tests import tiny
 from tests.shapes import QWEN3
 
@@ -128,9 +131,9 @@ def test_a_kl_terms_reference_model_is_counted(choose):
 
 def test_the_manuals_table_is_the_plan_and_a_quantised_qwen3_of_1_7b_takes_under_6_gb():
     assert fits.table() in (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
-    quantised = fits.footprints("1.7B")["and `model.quantize=nf4`"]
-    assert quantised.parameters == pytest.approx(1.72e9, rel=0.01)
-    assert fits.planned_gb(quantised) < 6
+    general = transformers_spec(qwen3("1.7B"), False, None)
+    assert general.skeleton.num_parameters() == pytest.approx(1.72e9, rel=0.01)
+    assert least_needs(general, torch.device("cuda"), torch.bfloat16)["and model.quantize=nf4"] < 6e9
 
 
 def test_a_run_that_does_not_fit_is_told_the_settings_with_which_it_would(train, refusal, tmp_path, monkeypatch):

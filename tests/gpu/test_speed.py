@@ -6,6 +6,7 @@ Every timed call ends by reading from the device.
 import json
 import time
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import count, pairwise
 from statistics import fmean, median
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rlvr
+from benchmarks.steps import time_steps
+from benchmarks.workload import Prompt, Work
 from rlvr.config.training import RolloutConfig
 from rlvr.engine.backend import Backend
 from rlvr.engine.cache import CacheShape
@@ -124,6 +127,21 @@ def test_the_reference_run(form, figure, train):
     name = f"Reference run, {form.steps} steps of {form.new_tokens} tokens"
     figure(name, f"{seconds:.1f} s (sampling {sampling:.1f}, update {update:.1f})", "45 s", seconds <= 45)
     figure("  peak memory", memory(form, steps), "12 GB", steps[-1]["peak_memory_gib"] * 2**30 <= 12e9)
+
+
+@pytest.mark.part(name="trl")
+def test_a_step_against_trls(form, figure, folder):
+    """A step of the reference run, with TRL at its best micro-batch size."""
+    name = f"Step of {GROUP_SIZE} rollouts of {form.new_tokens} tokens against TRL's"
+    if not (find_spec("trl") and find_spec("datasets")):
+        return figure(name, "not measured, since trl is not installed")
+    rows = map(json.loads, (folder / "problems.jsonl").read_text().splitlines())
+    work = Work(str(folder), form.device.type, str(form.dtype).removeprefix("torch."), form.new_tokens)
+    steps = time_steps(work, [Prompt(row["problem"], form.prompt) for row in rows], 1, [1], rounds=2)
+    # An attention kernel may plan for each length when it first meets it, which TRL does in its first full step.
+    ours, theirs = steps.our_seconds({1: 1.0}), min(timing.seconds for timing in steps.theirs)
+    result = f"{theirs / ours:.1f}x ({ours:.2f} s against {theirs:.2f} s, in micro-batches of {steps.micro_batch})"
+    figure(name, result, "10x", theirs / ours >= 10)
 
 
 def memory(form, steps):

@@ -75,7 +75,7 @@ class Optimizer:
         else:
             self._stepper = make(parameters.values())
         self._own: _MasterAdamW = getattr(self._stepper, "optim", self._stepper)
-        self.adamw = self._own.adamw
+        self.adamw: Any = self._own.adamw
         names = {self._own.masters.get(parameter): name for name, parameter in parameters.items()}
         # This rank's masters, in AdamW's order.
         self._share = {names[master]: master for group in self.adamw.param_groups for master in group["params"]}
@@ -113,14 +113,14 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rate: float) -> float | None:
         """Apply and clear the gradient. Returns its norm, or None if it was not finite and was discarded."""
-        if self._scaling:
-            torch._foreach_div_(self.gradients, self.loss_scale)
-        # Row by row: on the CPU, one float32 norm over an embedding's gradient is off in the third digit.
-        row_norms = [torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32).flatten() for each in self.gradients]
-        total = torch.cat(row_norms).double().norm().float()
-        if finite := math.isfinite(norm := total.item()):
-            if norm > self._max_norm:
-                nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_norm, total)
+        if finite := math.isfinite(norm := _norm(self.gradients) / self.loss_scale):
+            divisor = self.loss_scale * ((norm + 1e-6) / self._max_norm if norm > self._max_norm else 1)
+            # torch's fused AdamW divides by this as it reads the gradient, which saves a pass over it.
+            self.adamw.grad_scale = (
+                None if divisor == 1 else self.gradients[0].new_full((), divisor, dtype=torch.float32)
+            )
+            if not isinstance(self.adamw, torch.optim.AdamW):
+                self.clip_gradients()
             self._stepper.param_groups[0]["lr"] = rate
             self.steps += 1
             self._stepper.step()
@@ -128,6 +128,12 @@ class Optimizer:
             self._rescale(self._scaling, finite)
         self.clear_gradients()
         return norm if finite else None
+
+    def clip_gradients(self) -> None:
+        """Within a step, does now what AdamW would do as it reads them."""
+        if self.adamw.grad_scale is not None:
+            torch._foreach_div_(self.gradients, self.adamw.grad_scale)
+            self.adamw.grad_scale = None
 
     def clear_gradients(self) -> None:
         torch._foreach_zero_(self.gradients)
@@ -171,6 +177,14 @@ class Optimizer:
             scaling["scale"], scaling["overflows"] = scaling["scale"] / 2, scaling["overflows"] + 1
         elif scaling["sound"] % _STEPS_TO_GROW == 0:
             scaling["scale"] *= 2
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    if gradients[0].is_cpu:  # row by row, since one float32 norm over an embedding's gradient is off in the third digit
+        norms = torch.cat([torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32).flatten() for each in gradients])
+    else:
+        norms = torch.stack(torch._foreach_norm(gradients, dtype=torch.float32))
+    return norms.double().norm().float().item()
 
 
 def learning_rates(step: int, train: TrainConfig, config: OptimConfig) -> list[float]:

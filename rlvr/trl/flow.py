@@ -163,6 +163,7 @@ class Flow:
         shown = LoadedModel(trainer.model, trainer.processing_class, trained=False).parameters()
 
         def before(*_: object) -> None:
+            optimizer.clip_gradients()
             gradients = policy.in_transformers(dict(zip(optimizer.masters, optimizer.gradients, strict=True)))
             for name, gradient in gradients.items():
                 shown[name].grad_dtype, shown[name].grad = None, gradient

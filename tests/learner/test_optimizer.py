@@ -47,3 +47,25 @@ def test_the_norm_of_a_large_gradient_is_accurate():
     module.weight.grad.copy_(torch.randn(20_000, 512) * torch.rand(20_000, 512) ** 8)
     expected = module.weight.grad.double().norm().item()
     assert optimizer.step(0.0) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_steps_equal_torchs_clipping_and_plain_adamw(dtype, hooked):
+    """A large epsilon, or AdamW would take the same step from a gradient of any size."""
+    generator, config = torch.Generator().manual_seed(0), OptimConfig(0.1, 0.01, 1.0, True, eps=0.1)
+    weights = {"matrix": torch.randn(5, 19, generator=generator).to(dtype), "row": torch.ones(2, 3, dtype=dtype)}
+    ours = {name: torch.nn.Parameter(weight.clone()) for name, weight in weights.items()}
+    theirs = {name: torch.nn.Parameter(weight.float().clone()) for name, weight in weights.items()}
+    optimizer = Optimizer(ours, config)
+    plain = torch.optim.AdamW(theirs.values(), 0.1, config.betas, 0.1, 0.01, foreach=False)
+    if hooked:
+        optimizer.adamw.register_step_pre_hook(lambda *_: optimizer.clip_gradients())
+    for size in (3.0, 0.01, 0.5, 0.02):
+        for name, weight in theirs.items():
+            weight.grad = size * torch.randn(weight.shape, generator=generator)
+            ours[name].grad += weight.grad * optimizer.loss_scale
+        assert optimizer.step(0.1) == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.values(), 1.0).item())
+        plain.step()
+        torch.testing.assert_close(optimizer.masters, theirs)
+        assert all(torch.equal(ours[name], master.to(dtype)) for name, master in optimizer.masters.items())

@@ -18,6 +18,7 @@ from rlvr.hardware import gpu_count
 
 T = TypeVar("T")
 TIMEOUT = timedelta(minutes=30)  # the longest that a rank waits for the others: an evaluation or a save must fit
+BUCKET_NUMBERS = 2**24  # 64 MiB of float32
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,27 @@ class Ranks:
         if self.size == 1:
             return
         with _peers_alive():
-            for tensor in tensors:
-                wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-                dist.all_reduce(wide)
-                if wide is not tensor:
-                    tensor.copy_(wide)
+            for bucket in _buckets(tensors):
+                alone, sizes = len(bucket) == 1, [tensor.numel() for tensor in bucket]
+                joined = bucket[0] if alone else torch.cat([tensor.flatten() for tensor in bucket])
+                dist.all_reduce(wide := joined.to(torch.promote_types(joined.dtype, torch.float32)))
+                if wide is not bucket[0]:
+                    parts = zip(wide.flatten().split(sizes), bucket, strict=True)
+                    torch._foreach_copy_(bucket, [part.view_as(tensor) for part, tensor in parts])
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Neighbours of one type, which travel in one message. A tensor that fills a bucket alone needs no copy."""
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and (size + tensor.numel() > BUCKET_NUMBERS or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.numel()
+    if bucket:
+        yield bucket
 
 
 @cache

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from rlvr.cli.main import main
+from rlvr.distributed import Ranks
 from rlvr.learner.optimizer import Optimizer
 from tests import tiny
 
@@ -103,6 +104,20 @@ def test_each_rank_holds_half_of_the_optimiser_and_one_rank_takes_their_run_up(t
     assert sum(shares) == sum(map(torch.numel, tiny.load(tmp_path / "two/step-000003").parameters()))
     assert shares[0] == pytest.approx(shares[1], rel=0.1)
     assert_same_to_rounding(train(*changes, spy, "resume=auto", name="two"), train(*changes, spy))
+
+
+def test_tensors_are_summed_in_buckets_and_in_at_least_float32(monkeypatch):
+    sent = []
+    monkeypatch.setattr("rlvr.distributed.BUCKET_NUMBERS", 12)
+    monkeypatch.setattr("torch.distributed.all_reduce", lambda message: sent.append(message.mul_(2)))
+    shapes = [(2, 3), (5,), (4, 5), (3,), (2, 2), (1, 2), (5,)]
+    dtypes = [torch.float32] * 4 + [torch.bfloat16] * 2 + [torch.float64]
+    tensors = [torch.rand(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    expected = [2 * tensor for tensor in tensors]
+    Ranks(0, 2).sum_(tensors)
+    torch.testing.assert_close(tensors, expected, atol=0, rtol=0)
+    assert [(message.numel(), message.itemsize) for message in sent] == [(11, 4), (20, 4), (3, 4), (6, 4), (5, 8)]
+    assert sent[1] is tensors[2]
 
 
 def reports_the_share(response, task):

@@ -24,7 +24,7 @@ from rlvr.distributed import Ranks
 from rlvr.errors import ResumableError, RewardError
 from rlvr.hardware import Determinism
 from rlvr.learner.optimizer import Optimizer
-from rlvr.learner.packing import Siblings, micro_batches, minibatches, shuffled_minibatches
+from rlvr.learner.packing import Siblings, micro_batches, minibatches, rank_shares, shuffled_minibatches
 from rlvr.models.policy import Policy
 from rlvr.types import TrainSample
 
@@ -135,7 +135,7 @@ class Learner:
         lengths = [sample.length for group in groups for sample in group]
         totals = Totals(len(lengths), sum(lengths), mean_tokens, self.rollout.max_new_tokens)
         kept = [own for group in groups if (own := [sample for sample in group if self._has_gradient(sample)])]
-        share = [kept[index] for index in self.ranks.share(len(kept))]
+        share = rank_shares(kept, self.ranks.size, self.policy.costs)[self.ranks.rank]
         micros = [_MicroBatch(part) for part in micro_batches(share, self.micro_batch_tokens, self.policy.costs)]
         return _Minibatch(totals, micros, sum(sample.length for group in kept for sample in group))
 

@@ -1,6 +1,7 @@
-"""Divides a step's samples: into minibatches for the optimiser, and those into micro-batches that fit in memory."""
+"""Divides a step's samples: into minibatches for the optimiser, shares for the ranks, and micro-batches that fit."""
 
 import random
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -27,6 +28,30 @@ def shuffled_minibatches(groups: Sequence[Siblings], count: int) -> list[Sequenc
         [[groups[group][member] for _, member in own] for group, own in groupby(sorted(share), itemgetter(0))]
         for share in minibatches(places, count)
     ]
+
+
+def rank_shares(groups: Sequence[Siblings], ranks: int, costs: Callable[[Siblings], list[int]]) -> list[list[Siblings]]:
+    """In order, and cut so that the busiest rank has the fewest tokens. A group that is cut runs its prompt twice."""
+    priced = [(group, len(group[0].prompt_ids), costs(group)) for group in groups]
+
+    def filled(most: int) -> list[list[Siblings]]:
+        shares: list[list[Siblings]] = [[]]
+        used = 0
+        for group, prompt, own in priced:
+            start, used = 0, used + prompt
+            for index, cost in enumerate(own):
+                if used + cost > most:
+                    shares[-1] += [group[start:index]] if index else []
+                    shares.append([])
+                    start, used = index, prompt
+                used += cost
+            shares[-1].append(group[start:])
+        return shares
+
+    least = max((prompt + max(own) for _, prompt, own in priced), default=0)
+    limits = range(least, sum(prompt + sum(own) for _, prompt, own in priced) + 1)
+    shares = filled(limits[bisect_left(limits, True, key=lambda most: len(filled(most)) <= ranks)])
+    return shares + [[] for _ in range(ranks - len(shares))]
 
 
 def micro_batches(

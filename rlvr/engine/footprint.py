@@ -14,10 +14,11 @@ from rlvr.engine.scheduler import PREFILL_TOKENS
 from rlvr.engine.waves import WAVE_TOKENS
 from rlvr.kernels.head import chunk_tokens
 from rlvr.kernels.reference.logprobs import block_rows
-from rlvr.models.batch import COPIES_PER_TOKEN, completion_cost
+from rlvr.kernels.reference.ragged import TILE_SCORES
 from rlvr.models.decoder import Decoder
 from rlvr.models.folder import ModelFolder
 from rlvr.models.lora import linear_modules
+from rlvr.models.policies import prompt_copy_cost
 from rlvr.models.spec import DecoderSpec, TransformersSpec
 
 FLOAT = 4
@@ -85,22 +86,27 @@ class NativeFootprint(Footprint):
     def sampling(self, capacity: CacheShape) -> int:
         """A prefill's activations."""
         tokens = max(min(PREFILL_TOKENS, capacity.prompts * capacity.prompt_span), capacity.prompt_span)
-        return tokens * self._layer_forward
+        return tokens * self._layer_forward + self._scores(capacity.prompt_span, capacity.prompt_span)
 
     def update(self, step: CacheShape, micro_batch_tokens: int, recompute: bool) -> int:
         spec, size = self.spec, self.dtype.itemsize
         tokens = max(min(micro_batch_tokens, batch_tokens(step, step.rows)), batch_tokens(step, 1))
         inputs = spec.hidden * size
         kept = tokens * (spec.layers * (inputs if recompute else self._layer_kept) + 4 * spec.hidden * FLOAT)
-        mask = step.suffix_span * (step.prompt_span + step.suffix_span) * FLOAT if self.device.type == "cpu" else 0
         # Backward goes through these three in turn.
         chunk = chunk_tokens(self.device, tokens)
         head = spec.vocab * (chunk * size + 3 * min(chunk, block_rows(self.device)) * FLOAT)
-        layer = tokens * (2 * self._layer_kept + 4 * spec.mlp * size)
+        scores = self._scores(max(step.prompt_span, step.suffix_span), step.prompt_span + step.suffix_span)
+        attention = tokens * (3 * sum(spec.qkv_widths) + spec.qkv_widths[0]) * FLOAT + scores
+        layer = tokens * self._layer_kept + max(attention, tokens * (self._layer_kept + 4 * spec.mlp * size))
         embedding = 0 if size == FLOAT else spec.vocab * spec.hidden * size  # if there are no masters
         if self.adapter:  # no gradient of the head's size is formed
-            return mask + kept + max(head, layer)
-        return mask + max(kept + head + (0 if size == FLOAT else self._head_product), kept + layer, embedding)
+            return kept + max(head, layer)
+        return max(kept + head + (0 if size == FLOAT else self._head_product), kept + layer, embedding)
+
+    def _scores(self, queries: int, keys: int) -> int:
+        """What the reference attention holds for a tile of a sequence."""
+        return 5 * self.spec.heads * min(queries * keys, max(TILE_SCORES, keys)) * FLOAT
 
     @property
     def _head_product(self) -> int:
@@ -118,12 +124,10 @@ class NativeFootprint(Footprint):
         """What backward needs of a layer, for each token of a micro-batch."""
         spec, size = self.spec, self.dtype.itemsize
         query, key, _ = spec.qkv_widths
-        # On CUDA, torch's attention is given keys and values for each query head.
-        keys_and_values = 2 * (query if self.device.type == "cuda" else key) * size
-        fed = (2 * spec.hidden + 2 * spec.mlp + 3 * query) * size + keys_and_values + spec.heads * FLOAT
+        fed = 2 * (spec.hidden + spec.mlp + query + key) * size + spec.heads * FLOAT
         if spec.qk_norm:
             fed += (query + key) * 2 * FLOAT + key * size + (spec.heads + spec.kv_heads) * FLOAT
-        return max(fed, COPIES_PER_TOKEN * keys_and_values)
+        return fed
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,8 @@ class TransformersFootprint(Footprint):
 
     def update(self, step: CacheShape, micro_batch_tokens: int, recompute: bool) -> int:
         spec, size, row = self.spec, self.dtype.itemsize, step.prompt_span + step.suffix_span
-        whole = batch_tokens(step, step.rows) if spec.appends and not recompute else step.rows * row
+        shared = batch_tokens(step, step.rows) + step.rows * prompt_copy_cost(step.prompt_span)
+        whole = shared if spec.appends and not recompute else step.rows * row
         tokens = max(min(micro_batch_tokens, whole), row)
         kept = tokens * (
             spec.layers * (spec.hidden * size if recompute else self._layer_kept) + 4 * spec.hidden * FLOAT
@@ -190,4 +195,4 @@ def footprint_of(folder: ModelFolder, device: torch.device, dtype: torch.dtype, 
 def batch_tokens(step: CacheShape, rollouts: int) -> int:
     """What that many of the step's rollouts count for in a micro-batch, at their longest."""
     prompts = -(-rollouts * step.prompts // step.rows)
-    return prompts * step.prompt_span + rollouts * completion_cost(step.prompt_span, step.suffix_span)
+    return prompts * step.prompt_span + rollouts * step.suffix_span

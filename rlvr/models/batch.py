@@ -1,6 +1,5 @@
 """Samples as the native decoder reads them: end to end, with no padding, and one copy of a prompt for its group."""
 
-import math
 from array import array
 from collections.abc import Sequence
 from itertools import chain, compress
@@ -10,14 +9,6 @@ from torch import Tensor
 
 from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.types import TrainSample
-
-# torch's attention keeps a copy of the prompt's keys and values for each completion. This many count as a token.
-COPIES_PER_TOKEN = 8
-
-
-def completion_cost(prompt_length: int, length: int) -> int:
-    """How many of a micro-batch's tokens a completion takes, beside its group's prompt."""
-    return length - 1 + math.ceil(prompt_length / COPIES_PER_TOKEN)
 
 
 class PackedBatch:

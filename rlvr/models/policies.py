@@ -1,5 +1,6 @@
 """The two back ends of a `Policy`, and LoRA on either."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from rlvr.kernels.head import head_logprobs, token_logprobs
 from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.reference.nucleus import over_nucleus
-from rlvr.models.batch import PackedBatch, completion_cost
+from rlvr.models.batch import PackedBatch
 from rlvr.models.decoder import Decoder, Linear
 from rlvr.models.folder import ModelFolder
 from rlvr.models.lora import Adapter, Lora, linear_modules
@@ -26,6 +27,13 @@ from rlvr.models.spec import DecoderSpec
 from rlvr.models.transformers import TransformersDecoder, load_model, save_weights, select_rows
 from rlvr.models.weights import read_weights, unfused
 from rlvr.types import TrainSample
+
+COPIES_PER_TOKEN = 8  # so many copies of a token's keys and values take no more memory than its activations
+
+
+def prompt_copy_cost(prompt_length: int) -> int:
+    """In tokens of a micro-batch. transformers' cache holds the prompt's keys and values again for each completion."""
+    return math.ceil(prompt_length / COPIES_PER_TOKEN)
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,7 @@ class NativePolicy:
         return _both(logprobs, self.kernels, top_p)
 
     def costs(self, group: Sequence[TrainSample]) -> list[int]:
-        return [completion_cost(len(sample.prompt_ids), len(sample.ids)) for sample in group]
+        return [len(sample.ids) for sample in group]
 
     def attach(self, adapter: Adapter) -> None:
         for name, linear in self.decoder.named_modules():
@@ -93,7 +101,7 @@ class TransformersPolicy:
 
     def costs(self, group: Sequence[TrainSample]) -> list[int]:
         prompt, longest = len(group[0].prompt_ids), max(len(sample.ids) for sample in group)
-        return [completion_cost(prompt, longest) if self._shares_prompt(group) else prompt + longest] * len(group)
+        return [longest + (prompt_copy_cost(prompt) if self._shares_prompt(group) else prompt)] * len(group)
 
     def attach(self, adapter: Adapter) -> None:
         for name, (outputs, _) in adapter.lora.modules.items():

@@ -64,17 +64,6 @@ def traced_update(model, prompt, lengths, groups, micro_batch_tokens, recompute)
     return meter.peak
 
 
-@pytest.fixture
-def as_on_cuda(monkeypatch):
-    """On the meta device, attention holds what a GPU's does."""
-
-    def flash(query, key, value, _):
-        return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, is_causal=True)[0]
-
-    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", flash)
-    monkeypatch.setattr("rlvr.kernels.reference.ragged.causal_lower_right", lambda *_: None)
-
-
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
     ("prompt", "lengths"),
@@ -96,15 +85,16 @@ def test_micro_batch_tokens_bounds_the_update_whatever_the_rollouts_shapes(chang
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_the_reference_update_is_a_little_under_its_estimate_on_cuda(as_on_cuda, recompute):
-    peak = traced_update(Decoder(QWEN3, META, torch.bfloat16), 128, [512] * 8, 1, 8192, recompute)
-    estimate = NativeFootprint(QWEN3, CUDA, torch.bfloat16).update(CacheShape(8, 1, 128, 512), 8192, recompute)
+def test_the_reference_update_is_a_little_under_its_estimate_on_cuda(recompute):
+    spec = replace(QWEN3, layers=14, vocab=QWEN3.vocab // 2)
+    peak = traced_update(Decoder(spec, META, torch.bfloat16), 128, [384] * 8, 1, 8192, recompute)
+    estimate = NativeFootprint(spec, CUDA, torch.bfloat16).update(CacheShape(8, 1, 128, 384), 8192, recompute)
     assert 0.75 * estimate < peak <= estimate
 
 
 @pytest.mark.parametrize("shape", [CacheShape(8, 1, 1500, 512), CacheShape(256, 32, 128, 384)])
 @torch.no_grad()
-def test_sampling_is_a_little_under_its_estimate_on_cuda(as_on_cuda, shape):
+def test_sampling_is_a_little_under_its_estimate_on_cuda(shape):
     spec = replace(QWEN3, layers=2)
     model, footprint = Decoder(spec, META, torch.bfloat16), NativeFootprint(spec, CUDA, torch.bfloat16)
     with Meter() as decoding:

@@ -1,11 +1,12 @@
 import math
 import random
+from itertools import combinations_with_replacement, groupby, pairwise
 
 import pytest
 import torch
 
 from rlvr.algo.advantages import group_advantages, step_advantages
-from rlvr.learner.packing import micro_batches
+from rlvr.learner.packing import micro_batches, rank_shares
 from rlvr.models.batch import PackedBatch
 from rlvr.models.policies import NativePolicy
 from rlvr.models.weights import unfused
@@ -101,8 +102,7 @@ def test_the_update_runs_with_deterministic_algorithms(model_folder, model, dete
 
 def test_micro_batches_keep_to_their_size_and_split_only_groups_that_exceed_it():
     def size(batch):
-        copies = sum(len(group) * math.ceil(len(group[0].prompt_ids) / 8) for group in batch)
-        return len(PackedBatch(batch, tiny.CPU).tokens) + copies
+        return len(PackedBatch(batch, tiny.CPU).tokens) + sum(map(len, batch))  # and the last tokens, for the head
 
     rng = random.Random(0)
     for _ in range(50):
@@ -113,6 +113,29 @@ def test_micro_batches_keep_to_their_size_and_split_only_groups_that_exceed_it()
         assert all(size(batch) <= limit for batch in batches)
         parts = [part for batch in batches for part in batch]
         assert all(each in parts for each in samples if size([each]) <= limit)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_no_other_cut_leaves_the_busiest_rank_fewer_tokens(ranks):
+    def tokens(share):
+        return sum(len(group[0].prompt_ids) + sum(len(sample.ids) for sample in group) for group in share)
+
+    rng = random.Random(ranks)
+    for count in [0, 1, 2, 3, 4] * 4:
+        groups = [random_group(rng, rng.choices([1, 2, 5, 40], k=3), [0] * 3) for _ in range(count)]
+        samples = [TrainSample.of_group(group, [(1.0,)] * 3, False) for group in groups]
+        line = [(number, sample) for number, group in enumerate(samples) for sample in group]
+        cuts = (
+            [
+                [[sample for _, sample in own] for _, own in groupby(line[start:end], lambda place: place[0])]
+                for start, end in pairwise([0, *inner, len(line)])
+            ]
+            for inner in combinations_with_replacement(range(len(line) + 1), ranks - 1)
+        )
+        shares = rank_shares(samples, ranks, NativePolicy(None, None).costs)
+        assert len(shares) == ranks
+        assert [sample for share in shares for group in share for sample in group] == [sample for _, sample in line]
+        assert max(map(tokens, shares)) == min(max(map(tokens, cut)) for cut in cuts)
 
 
 def test_only_mixed_groups_are_run_and_their_prompt_only_once(model):

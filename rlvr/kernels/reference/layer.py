@@ -26,7 +26,7 @@ def split_heads(qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, norm_weigh
         return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
 
     query_norm, key_norm = norm_weights or (None, None)
-    return rotated(query, query_norm), rotated(key, key_norm), value
+    return rotated(query, query_norm), rotated(key, key_norm), value.contiguous()  # a view would keep all of qkv
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

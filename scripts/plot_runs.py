@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from rlvr.errors import UserError
 from rlvr.monitor.report.plots import STYLE, draw_accuracy, draw_curve
-from rlvr.monitor.report.reading import differences, read_runs
+from rlvr.monitor.report.reading import differences, read_study
 
 
 def main() -> None:
@@ -23,9 +23,11 @@ def main() -> None:
     if options.output.exists():
         sys.exit(f"error: {options.output} exists. Delete it, or choose another --output.")
     try:
-        runs = read_runs(options.runs)
+        runs = list(read_study(options.runs).runs.values())
     except UserError as error:
         sys.exit(f"error: {error}")
+    if len({run.problem_set for run in runs if run.evals}) != 1:
+        sys.exit("error: One chart takes runs that were scored on the same development problems. Name such runs.")
     labels = [run.name for run in runs]
     if len(varied := differences(runs)) == 1:
         labels = [f"{key}={value}" for key, values in varied.items() for value in values]

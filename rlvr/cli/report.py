@@ -7,7 +7,7 @@ from pathlib import Path
 from rlvr.console import say
 from rlvr.errors import UserError
 from rlvr.monitor.report.page import OPENING, render
-from rlvr.monitor.report.reading import read_runs
+from rlvr.monitor.report.reading import read_study
 
 _NAME = "report.html"
 
@@ -16,14 +16,14 @@ def write_report(runs: Sequence[str], output: str | None) -> None:
     """With no `output`, the page goes into the one folder given, or for several into the working directory."""
     if not runs:
         raise UserError("There is no run to report on. Name a run folder, or a folder of runs.")
-    read = read_runs(runs)
+    study = read_study(runs)
     given = output or (runs[0] if len(runs) == 1 else ".")
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser can raise)
     if path.is_dir() or given.endswith(("/", os.sep)):
         path /= _NAME
     if path.exists() and not _is_report(path):
         raise UserError(f"{path} exists and is not an rlvr report, so it was left alone. Choose another --output.")
-    page = render(read).encode(errors="backslashreplace")
+    page = render(study).encode(errors="backslashreplace")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(page)
     say(f"The report is in {path}")

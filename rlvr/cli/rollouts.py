@@ -13,7 +13,7 @@ from rich.text import Text
 
 from rlvr.console import discard, encodable, printable, warn
 from rlvr.errors import UserError, excerpt
-from rlvr.monitor.report.reading import number
+from rlvr.monitor.comparison.reading import number
 from rlvr.monitor.report.rollouts import describe_reward, grade, read_steps, was_scored
 from rlvr.runs.folder import METRICS, RunFolder, open_run
 

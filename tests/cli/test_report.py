@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -7,10 +8,12 @@ from pathlib import Path
 import pytest
 
 import rlvr
+from rlvr.cli.main import main
 from rlvr.cli.report import write_report
 from rlvr.errors import UserError
-from rlvr.monitor.report.reading import read_runs
+from rlvr.monitor.report.reading import read_study
 from tests import tiny
+from tests.monitor.comparison.folders import rights, write_run, write_sweep
 from tests.monitor.report.pages import AS_TEXT, HOSTILE, Page, report, write_log
 
 ROOT = Path(__file__).parents[2]
@@ -177,7 +180,7 @@ def test_a_folder_stands_for_every_run_below_it(brief, tmp_path):
     (tmp_path / "runs/site/manifest.json").write_text("{}")
     if sys.platform != "win32":
         (tmp_path / "runs/sweep/loop").symlink_to(tmp_path / "runs")
-    assert [run.name for run in read_runs(["runs"])] == ["sft", "rl", *names[2:6], "deep"]
+    assert [run.name for run in read_study(["runs"]).runs.values()] == ["sft", "rl", *names[2:6], "deep"]
     write_report(["runs"], None)
     assert "7 runs compared" in Page(tmp_path / "runs/report.html").sections["head"]
 
@@ -209,3 +212,38 @@ def test_a_run_of_python_objects_whose_reward_seldom_applies_is_reported(model_f
     assert "lacks" not in page.text("summary")
     assert "no reward" in page.text("rollouts")
     assert not any(text.startswith("reward 0") for text in page.sections["rollouts"])
+
+
+def test_the_page_has_the_comparison_and_names_what_it_leaves_out(tmp_path):
+    write_sweep()
+    write_run("sweep/other", rights(0), rights(97), rights(93), manifest={"data.dev.sha256": "other", "command": "sft"})
+    write_run("sweep/edited", rights(1), seed=9, manifest={"reward.source_hash": "edited"}, steps=5, done=1)
+    (write_run("sweep/broken", rights(1)) / "metrics.jsonl").write_text("{\n")
+    (tmp_path / "sweep/1e-05/0/rollouts.jsonl").write_text("{\n")
+    page, compared = report(tmp_path / "sweep"), rlvr.compare("sweep")
+    text, difference = page.text("comparison"), compared["groups"][1]["difference"]
+    assert compared["verdict"] in text
+    assert f"3 42.0% 2.6 42.0% -40.0 ({100 * difference['low']:+.1f} to {100 * difference['high']:+.1f})" in text
+    assert "broken is left out: metrics.jsonl, line 1" in text
+    assert "1e-05/0 is not shown in detail: rollouts.jsonl, line 1" in text
+    assert str(tmp_path) not in page.source
+    assert {"command", "reward's code"} <= set(page.sections["differences"])
+    assert "best 1 97.0%" in page.text("evaluations")
+
+    cells = re.findall(r'<td data-label="(Held-out accuracy[^"]*)"><b>([^<]+)', page.source)
+    assert {title for title, value in cells if value == "93.0%"}.isdisjoint(
+        title for title, value in cells if value != "93.0%"
+    )
+    assert {"Held-out accuracy, set 1", "Held-out accuracy, set 2"} <= set(page.sections["learning"])
+
+
+def test_a_runs_page_gives_its_sealed_score_and_evaluations_have_a_page(train, tmp_path):
+    run = train(f"data.sealed=[{tiny.write_problems(tmp_path / 'sealed.jsonl', 5, 50)}]", "train.steps=1")
+    assert main(["eval", f"eval.run={run}", "eval.split=sealed", "eval.unseal=true", "run.dir=final"]) == 0
+    write_log(run, "metrics", [{"step": 1}])
+    summary = tmp_path / "final/summary.json"
+    summary.write_text(json.dumps(json.loads(summary.read_text()) | {"accuracy": 0.6}))
+    assert "At step 1 it scored 60.0% on 5 sealed problems." in report(run).sections["summary"]
+    page = report(tmp_path / "final")
+    assert {"On 5 sealed problems", "60.0%"} <= set(page.sections["comparison"])
+    assert str(tmp_path) not in page.source

@@ -44,7 +44,7 @@ _INCIDENTAL = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     entries: Sequence[Entry]
 

@@ -135,7 +135,7 @@ def read_entries(found: Sequence[Found]) -> tuple[list[Entry], list[Note]]:
                 else:
                     evaluations += _read_evaluation(folder.path, runs)
         except (UserError, KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            notes.append(left_out(folder.path, error))
+            notes.append(Note(folder.path, f"is left out: {fault_in(folder.path, error)}"))
     named, compared = {folder.path.resolve() for folder in found}, {run.run for run in runs}
     for path in dict.fromkeys(path for run in runs for path in _sealed_folders(run.folder) if path not in named):
         with suppress(UserError, OSError, KeyError, TypeError, ValueError, AttributeError):  # nobody asked for these
@@ -144,15 +144,16 @@ def read_entries(found: Sequence[Found]) -> tuple[list[Entry], list[Note]]:
     return [*runs, *evaluations], notes
 
 
-def left_out(folder: Path, error: Exception) -> Note:
+def fault_in(folder: Path, error: Exception) -> str:
+    """With no path, since a report shows it."""
     ours = isinstance(error, UserError)
     cause = str(error) if ours else f"its files are not as rlvr wrote them ({type(error).__name__}). Restore them."
-    return Note(folder, "is left out: " + cause.replace(f"{folder}{os.sep}", "").replace(str(folder), "it"))
+    return cause.replace(f"{folder}{os.sep}", "").replace(str(folder), "it")
 
 
 def read_run(path: Path) -> Entry:
     folder = RunFolder(path)
-    stored, settings = StoredRun(folder, folder.read_manifest()), _settings(folder)
+    stored, settings = StoredRun(folder, folder.read_manifest()), settings_of(folder)
     done, groups, seconds = 0, 0.0, 0.0
     for metrics in folder.stream(METRICS):
         done = metrics["step"]
@@ -198,7 +199,7 @@ def content_of(stored: StoredRun) -> dict[str, str]:
     return {key: value[:12] for key, value in content.items() if value}
 
 
-def _settings(folder: RunFolder) -> dict[str, Any]:
+def settings_of(folder: RunFolder) -> dict[str, Any]:
     """Keys that are newer than the folder have their defaults."""
     return _defaults() | own_settings(folder.read_settings())
 
@@ -250,7 +251,7 @@ def _read_evaluation(path: Path, runs: Sequence[Entry]) -> list[Entry]:
         raise UserError(f"{path / PROBLEMS} has {len(shares)} of {summary['problems']} problems. Evaluate again.")
     split = "sealed" if summary["unsealed"] else summary.get("split", "all")
     problems = Problems(len(shares), {"plain": texts.hexdigest(), **summary.get("problem_hashes", {})}, split)
-    scoring = {key: value for key, value in _settings(folder).items() if key.startswith(_SCORING)}
+    scoring = {key: value for key, value in settings_of(folder).items() if key.startswith(_SCORING)}
     entries = []
     for subject, own in zip(subjects, np.array(shares).T, strict=True):
         trained_on = split == "train" and bool(summary.get("trained_on"))

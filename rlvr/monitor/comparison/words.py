@@ -60,13 +60,13 @@ def _labels(table: Table, keys: Sequence[str], show: Show) -> list[str]:
         """A model that was only evaluated goes by its name."""
         return keys if group.trained else ["model.name", *(key for key in keys if key not in ("command", "model.name"))]
 
-    parts: dict[int, list[str]] = {id(group): [] for group in table.among}
+    parts: dict[Group, list[str]] = {group: [] for group in table.among}
     for key in dict.fromkeys([*keys, "model.name"]):
         groups = [group for group in table.among if key in group.settings and key in own_keys(group)]
         texts = distinct_texts([group.settings[key] for group in groups], partial(_value, key=key, show=show))
         for group, text in zip(groups, texts, strict=True):
-            parts[id(group)].append(f"{key}={text}")
-    return [" ".join(parts[id(group)]) or "the same in all" for group in table.groups]
+            parts[group].append(f"{key}={text}")
+    return [" ".join(parts[group]) or "the same in all" for group in table.groups]
 
 
 def _value(value: Any, key: str, show: Show) -> str:
@@ -119,9 +119,7 @@ def _footnotes(table: Table, keys: Sequence[str]) -> list[str]:
 
 def _verdict(table: Table, labels: Sequence[str]) -> str:
     leader = labels[0]
-    named = [
-        label for label, group in zip(labels, table.groups, strict=True) if any(group is own for own in table.rivals)
-    ]
+    named = [label for label, group in zip(labels, table.groups, strict=True) if group in table.rivals]
     rivals = "; ".join(named[:_RIVALS_SHOWN]) + (f"; and {more} more" if (more := len(named[_RIVALS_SHOWN:])) else "")
     return {
         "winner": f"The winner is {leader}: it leads every other by more than chance explains.",

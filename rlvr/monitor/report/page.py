@@ -1,7 +1,8 @@
 """One self-contained HTML page for one run or several."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,18 @@ from jinja2 import Environment, FileSystemLoader
 from markupsafe import Markup
 
 from rlvr.console import printable
+from rlvr.monitor.comparison.groups import Group
+from rlvr.monitor.comparison.reading import number
+from rlvr.monitor.comparison.words import Worded, put_in_words
 from rlvr.monitor.report import plots, words
-from rlvr.monitor.report.reading import Run, differences, number, shown
+from rlvr.monitor.report.reading import Run, Study, differences, shown
 from rlvr.monitor.report.rollouts import describe_reward, grade
 
 # How every report begins, and so how one is told from a file that must not be overwritten.
 OPENING = '<!doctype html>\n<html lang="en" data-generator="rlvr report">\n'
 MAX_COLUMNS, MAX_CHARACTERS = 100, 3000
 _KINDS = {"right": "all right", "mixed": "mixed", "tied": "tied or unscored", "wrong": "all wrong"}
+_BAND = "The mean over seeds, and their range"
 _SHOWN_UNLESS_ZERO = ("unevaluated_share", "clip_share", "boxed_rate")
 _CURVES = (
     ("boxed_rate", "Boxed answers", "Share of rollouts with a closed box"),
@@ -53,7 +58,20 @@ class Column:
     counts: dict[str, int]
 
 
-def render(runs: Sequence[Run]) -> str:
+@dataclass(frozen=True)
+class Ranking:
+    """One table of the comparison."""
+
+    words: Worded
+    pens: list[int | None]  # by row, for the groups that have curves
+    folders: list[list[str]]
+    charts: list[Chart]
+    has_winner: bool
+
+
+def render(study: Study) -> str:
+    groups = [group for table in study.tables for group in table.groups if _runs_of(group, study)]
+    runs = _coloured_by_group(study, groups)
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -69,6 +87,9 @@ def render(runs: Sequence[Run]) -> str:
     strips = [strip(run) for run in runs]
     return OPENING + environment.get_template("page.html").render(
         runs=runs,
+        rankings=_rankings(study, groups),
+        notes=[(study.names[note.folder], note.text) for note in study.notes],
+        problem_sets=words.problem_sets(runs),
         differences=differences(runs),
         main_charts=_main_charts(runs),
         charts=_charts(runs),
@@ -96,12 +117,52 @@ def strip(run: Run) -> list[Column]:
     return columns if any(column.counts for column in columns) else []
 
 
+def _runs_of(group: Group, study: Study) -> list[Run]:
+    """One for each seed."""
+    return [study.runs[entry.folder] for entry, *_ in group.repeats if entry.folder in study.runs]
+
+
+def _coloured_by_group(study: Study, groups: Sequence[Group]) -> list[Run]:
+    """Where there are pens enough, a run has the colour of its group and a dash of its own."""
+    colours = len(plots.COLOURS)
+    bundles = [[entry.folder for entry in group.entries] for group in groups]
+    bundles += [[path] for path in study.runs if not any(path in bundle for bundle in bundles)]
+    if not 1 < len(bundles) <= colours or max(map(len, bundles)) > len(plots.DASHES):
+        return list(study.runs.values())
+    pens = {path: colour + colours * dash for colour, bundle in enumerate(bundles) for dash, path in enumerate(bundle)}
+    return [replace(run, pen=pens[path]) for path, run in study.runs.items()]
+
+
+def _rankings(study: Study, drawn: Sequence[Group]) -> list[Ranking]:
+    rankings = []
+    for index, (table, worded) in enumerate(zip(study.tables, put_in_words(study.tables, shown), strict=True)):
+        pens = [drawn.index(group) if group in drawn else None for group in table.groups]
+        curves = {pen: _runs_of(drawn[pen], study) for pen in pens if pen is not None}
+        runs = [run for own in curves.values() for run in own]
+        charts = [
+            Chart(
+                title,
+                note,
+                Markup(plots.svg(f"{key} {index}", partial(plots.draw_groups, groups=curves, key=key), True)),
+            )
+            for key, title, note, has_values in (
+                ("accuracy", "Held-out accuracy", f"{_BAND}. A ring marks the best step.", runs and table.problems),
+                ("reward_mean", "Training reward", _BAND, _values(runs, "reward_mean")),
+            )
+            if has_values
+        ]
+        folders = [[*dict.fromkeys(study.names[entry.folder] for entry in group.entries)] for group in table.groups]
+        rankings.append(Ranking(worded, pens, folders, charts, table.outcome == "winner"))
+    return rankings
+
+
 def _main_charts(runs: Sequence[Run]) -> list[Chart]:
     found = []
-    if any(run.evals for run in runs):
-        bars = any(words.interval(record) for run in runs for record in run.evals)
-        note = "On the development problems" + (", with 95% intervals" if bars else "")
-        found.append(Chart("Held-out accuracy", note, Markup(plots.curve_svg(runs, "accuracy", large=True))))
+    for problem_set, title in words.problem_sets(runs).items():
+        own = [run for run in runs if run.evals and run.problem_set == problem_set]
+        bars = any(words.interval(record) for run in own for record in run.evals)
+        note = f"On the development problems{', with 95% intervals' * bars}. A ring marks the best step."
+        found.append(Chart(title, note, Markup(plots.svg(title, partial(plots.draw_accuracy, runs=own), large=True))))
     if _values(runs, "reward_mean"):
         svg = Markup(plots.curve_svg(runs, "reward_mean", large=True))
         found.append(Chart("Training reward", "Mean over a step's rollouts", svg))

@@ -1,7 +1,7 @@
 """The report's charts. No text from a run passes through matplotlib: the page writes titles and legends."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from io import StringIO
 from math import ceil, nan
@@ -14,12 +14,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from rlvr.config import flatten
-from rlvr.monitor.report.reading import Run, number
+from rlvr.monitor.comparison.reading import number
+from rlvr.monitor.report.reading import Run
 from rlvr.types import Record
 
 MAX_POINTS = 150
-_COLOURS = ("#2f7ed8", "#e8812a", "#1fa37a", "#c75fa8", "#8a6fdf", "#b89a1c", "#d9534f", "#3fb0c9")
-_DASHES = ("solid", "dashed", "dotted")
+COLOURS = ("#2f7ed8", "#e8812a", "#1fa37a", "#c75fa8", "#8a6fdf", "#b89a1c", "#d9534f", "#3fb0c9")
+DASHES = ("solid", "dashed", "dotted")
 _INK, _RULE = "#656d78", "#dfe3e8"
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -47,12 +48,12 @@ class Point:
 
 def pen(index: int) -> tuple[str, str]:
     """A run's colour and dash, in words that both matplotlib and CSS know."""
-    return _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
+    return COLOURS[index % len(COLOURS)], DASHES[index // len(COLOURS) % len(DASHES)]
 
 
 def window(runs: Sequence[Run]) -> int:
     """How many steps one point stands for."""
-    return max(1, *(ceil(len(run.steps) / MAX_POINTS) for run in runs))
+    return max([1, *(ceil(len(run.steps) / MAX_POINTS) for run in runs)])
 
 
 def points(steps: Sequence[Record], key: str, size: int) -> list[Point]:
@@ -67,8 +68,8 @@ def points(steps: Sequence[Record], key: str, size: int) -> list[Point]:
 
 def draw_curve(axes: Axes, runs: Sequence[Run], key: str, share: bool = False) -> None:
     size = window(runs)
-    for index, run in enumerate(runs):
-        own, (colour, dash) = points(run.steps, key, size), pen(index)
+    for run in runs:
+        own, (colour, dash) = points(run.steps, key, size), pen(run.pen)
         x, y = [point.step for point in own], [point.mean for point in own]
         known = [False, *(value == value for value in y), False]
         alone = [at for at in range(len(y)) if not known[at] and not known[at + 2]]  # no line shows these
@@ -83,7 +84,7 @@ def draw_accuracy(axes: Axes, runs: Sequence[Run]) -> None:
     # Runs are set side by side, so that one interval does not hide another.
     gap = _last_step(runs) * min(0.015, 0.08 / len(runs))
     for index, run in enumerate(runs):
-        colour, dash = pen(index)
+        colour, dash = pen(run.pen)
         shift = (index - (len(runs) - 1) / 2) * gap
         few = len(run.evals) <= 25
         x, y = [each["step"] + shift * few for each in run.evals], [each["accuracy"] for each in run.evals]
@@ -96,7 +97,35 @@ def draw_accuracy(axes: Axes, runs: Sequence[Run]) -> None:
             axes.vlines(x, low, high, color=colour, alpha=0.55, linewidth=1.7)
         else:
             axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+        _ring(
+            axes,
+            [
+                place
+                for place, record in zip(zip(x, y, strict=True), run.evals, strict=True)
+                if record["step"] == run.best_step
+            ],
+            colour,
+        )
     _scale(axes, runs, share=True)
+
+
+def draw_groups(axes: Axes, groups: Mapping[int, Sequence[Run]], key: str) -> None:
+    """By its pen, each group's mean over its runs, in a band from the lowest to the highest."""
+    runs = [run for own in groups.values() for run in own]
+    for index, own in groups.items():
+        curves = [
+            points(run.evals, key, 1) if key == "accuracy" else points(run.steps, key, window(runs)) for run in own
+        ]
+        by_step = [{point.step: point.mean for point in curve if point.mean == point.mean} for curve in curves]
+        x = [step for step in by_step[0] if all(step in curve for curve in by_step)]
+        values, (colour, dash) = [[curve[step] for curve in by_step] for step in x], pen(index)
+        y, marker = list(map(fmean, values)), "o" if len(x) <= 25 else ""
+        axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker=marker, markersize=4.5)
+        axes.fill_between(x, list(map(min, values)), list(map(max, values)), color=colour, alpha=0.18, linewidth=0)
+        if key == "accuracy":
+            trained = [(step, mean) for step, mean in zip(x, y, strict=True) if step]
+            _ring(axes, sorted(trained, key=lambda place: place[1])[-1:], colour)
+    _scale(axes, runs, share=key == "accuracy")
 
 
 def draw_together(axes: Axes, run: Run, keys: Sequence[str]) -> None:
@@ -111,9 +140,6 @@ def draw_together(axes: Axes, run: Run, keys: Sequence[str]) -> None:
 
 
 def curve_svg(runs: Sequence[Run], key: str, share: bool = False, large: bool = False) -> str:
-    """`accuracy` is the evaluations'; any other key is a step's."""
-    if key == "accuracy":
-        return svg(key, lambda axes: draw_accuracy(axes, runs), large)
     return svg(key, lambda axes: draw_curve(axes, runs, key, share), large)
 
 
@@ -129,6 +155,11 @@ def svg(name: str, draw: Callable[[Axes], None], large: bool) -> str:
     source = text.getvalue()
     source = re.sub(r'(?<=<g) id="[^"]*"', "", source[source.index("<svg") :])  # they would repeat from chart to chart
     return source.replace(_INK, "var(--muted)").replace(_RULE, "var(--rule)")
+
+
+def _ring(axes: Axes, places: Sequence[tuple[float, float]], colour: str) -> None:
+    for x, y in places:
+        axes.scatter(x, y, s=110, facecolors="none", edgecolors=colour, linewidths=1.2, clip_on=False)
 
 
 def _scale(axes: Axes, runs: Sequence[Run], share: bool) -> None:

@@ -1,20 +1,30 @@
-"""What a report knows of a run."""
+"""What a report knows of its runs."""
 
-import json
-import os
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from math import isfinite
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from rlvr.config import flatten
-from rlvr.monitor.privacy import own_settings, without_paths
+from rlvr.errors import UserError, file_errors_explained
+from rlvr.monitor.comparison.finding import find, short_names
+from rlvr.monitor.comparison.ranking import Table, rank, same_problems
+from rlvr.monitor.comparison.reading import Entry, Note, content_of, fault_in, number, read_entries, settings_of
+from rlvr.monitor.comparison.words import as_text, distinct_texts
+from rlvr.monitor.privacy import without_paths
 from rlvr.monitor.report.rollouts import Sample, sample
-from rlvr.runs.evals import measured_alike
-from rlvr.runs.folder import CONFIG, EVALS, METRICS, UNSEALINGS, RunFolder, open_run
-from rlvr.types import Record
+from rlvr.runs.evals import best_step, measured_alike
+from rlvr.runs.folder import EVALS, METRICS, UNSEALINGS, RunFolder
+from rlvr.runs.stored import StoredRun
+
+_CONTENT = {
+    "model.hash": "model's commit or hash",
+    "reward.code": "reward's code",
+    "loss.code": "code of the advantages and the loss",
+    "data.hash": "training problems' hash",
+    "data.dev_hash": "development problems' hash",
+    "sft.targets_hash": "targets' hash",
+}
 
 
 @dataclass(frozen=True)
@@ -26,97 +36,92 @@ class Run:
     evals: list[dict[str, Any]]
     samples: list[Sample]
     unsealings: int
+    pen: int = 0
+    problem_set: int = 0  # runs share a number if they were scored on the same problems
+    sealed: Sequence[Entry] = ()  # evaluations of its checkpoints
+
+    @cached_property
+    def best_step(self) -> int | None:
+        return best_step([{**record, "reward_mean": number(record, "reward_mean") or 0} for record in self.evals])
 
 
-def read_runs(paths: Sequence[str]) -> list[Run]:
-    """A folder of runs, such as a sweep's, stands for every run below it."""
-    folders = {folder.path.resolve(): folder for path in paths for folder in _folders(path)}
-    return [_read(folder, name) for folder, name in zip(folders.values(), _names(list(folders)), strict=True)]
+@dataclass(frozen=True)
+class Study:
+    runs: dict[Path, Run]
+    tables: Sequence[Table]
+    notes: Sequence[Note]
+    names: dict[Path, str]  # of every folder
 
 
-def number(record: Record, key: str) -> float | None:
-    """Any metric may be missing or null."""
-    value = record.get(key)
-    return value if isinstance(value, int | float) and isfinite(value) else None
+def read_study(paths: Sequence[str]) -> Study:
+    """A folder stands for every run and evaluation below it. Among several, one that cannot be read is only named."""
+    found = find(paths)
+    entries, notes = read_entries(found)
+    folders = [folder.path for folder in found if folder.is_run]
+    names = short_names([*(folder.path for folder in found), *(entry.folder for entry in entries)]) | short_names(
+        folders
+    )
+    runs = {}
+    for path in folders:
+        try:
+            with file_errors_explained():
+                runs[path] = _read(RunFolder(path), names[path], entries)
+        except UserError as error:
+            if len(found) == 1:
+                raise
+            if not any(note.folder == path for note in notes):
+                notes.append(Note(path, f"is not shown in detail: {fault_in(path, error)}"))
+    if not (runs or entries):
+        raise UserError(" ".join(["There is nothing to report on.", *(f"{note.folder} {note.text}" for note in notes)]))
+    comparison = rank(entries, notes)
+    tables, several = comparison.tables, len(found) > 1
+    if not several:
+        tables = [table for table in tables if not table.groups[0].entries[0].is_run]
+    return Study(_with_problem_sets(runs, entries), tables, comparison.notes if several else (), names)
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """Each setting in which the runs differ, with every run's value. Data and rewards are compared by content."""
-    facts = [run.settings | _identity(run.manifest) for run in runs]
-    values = {key: [_text(own.get(key, "not set")) for own in facts] for keys in facts for key in keys}
-    found = {}
-    for key, row in values.items():
-        if len(distinct := list(dict.fromkeys(row))) > 1:
-            found[key] = [shown(own.get(key, "not set"), key) for own in facts]
-            if len(set(found[key])) < len(distinct):  # files of one name, in different folders
-                found[key] = [f"{name} ({distinct.index(raw) + 1})" for name, raw in zip(found[key], row, strict=True)]
-    return found
+    """Each setting in which the runs differ, with every run's value. Models, data and code are compared by content."""
+    facts = [{"command": run.manifest["command"], **run.settings, **_content(run)} for run in runs]
+    values = {key: [own.get(key, "not set") for own in facts] for keys in facts for key in keys}
+    return {
+        key: distinct_texts(row, partial(shown, key=key))
+        for key, row in values.items()
+        if len({*map(as_text, row)}) > 1
+    }
 
 
 def shown(value: Any, key: str) -> str:
     """A setting, with a file's name in place of its path."""
-    return _text(without_paths(value, key))
+    return as_text(without_paths(value, key))
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _content(run: Run) -> dict[str, str]:
+    return {_CONTENT[key]: value for key, value in content_of(StoredRun(RunFolder(Path()), run.manifest)).items()}
 
 
-def _identity(manifest: Record) -> dict[str, Any]:
-    flat = flatten(manifest)
-    keys = {
-        "model commit": "model.commit",
-        "training problems' hash": "data.train.sha256",
-        "development problems' hash": "data.dev.sha256",
-        "reward fingerprint": "reward.fingerprint",
+def _with_problem_sets(runs: dict[Path, Run], entries: Sequence[Entry]) -> dict[Path, Run]:
+    """A run whose scores could not be read shares its number with none."""
+    parts = same_problems([entry for entry in entries if entry.is_run and entry.score])
+    numbers = {entry.folder: index for index, part in enumerate(parts) for entry in part}
+    return {
+        path: replace(run, pen=index, problem_set=numbers.get(path, len(parts) + index))
+        for index, (path, run) in enumerate(runs.items())
     }
-    return {label: str(flat[key])[:12] for label, key in keys.items() if flat.get(key)}
 
 
-def _folders(path: str) -> list[RunFolder]:
-    parent = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser can raise)
-    inside = [] if RunFolder(parent).started else list(_runs_below(parent))
-    return [open_run(str(folder)) for folder in inside] or [open_run(path)]
-
-
-def _runs_below(parent: Path) -> Iterator[Path]:
-    """In the order of their names, with numbers by value. Hidden folders are left out, and links are followed once."""
-    seen = set()
-    for folder, children, files in os.walk(parent, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            children.clear()
-            continue
-        seen.add(real)
-        children[:] = sorted((name for name in children if not name.startswith(".")), key=_by_value)
-        if RunFolder(Path(folder)).started and {CONFIG, METRICS} & {*files}:  # other programs have manifests too
-            yield Path(folder)
-
-
-def _by_value(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
-
-
-def _names(paths: Sequence[Path]) -> list[str]:
-    """As little of the end of each path as tells it from the others. A sweep's jobs are numbered, and keep its name."""
-
-    def name(path: Path) -> str:
-        depth = 2 if path.name.isdecimal() else 1
-        while sum(other.parts[-depth:] == path.parts[-depth:] for other in paths) > 1:
-            depth += 1
-        return "/".join(path.parts[1:][-depth:])
-
-    return list(map(name, paths))
-
-
-def _read(folder: RunFolder, name: str) -> Run:
-    steps = folder.records(METRICS)
+def _read(folder: RunFolder, name: str, entries: Sequence[Entry]) -> Run:
+    manifest, steps = folder.read_manifest(), folder.records(METRICS)
     sampled = sorted({steps[at]["step"] for at in (0, (len(steps) - 1) // 2, -1)}) if steps else []
     return Run(
         name=name,
-        settings=own_settings(folder.read_settings()),
-        manifest=folder.read_manifest(),
+        settings=settings_of(folder),
+        manifest=manifest,
         steps=steps,
         evals=[record for record in measured_alike(folder.records(EVALS)) if number(record, "accuracy") is not None],
         samples=[found for step in sampled if (found := sample(folder, step))],
         unsealings=len(folder.records(UNSEALINGS)),
+        sealed=[
+            own for own in entries if own.run == folder.path and own.score and own.score.problems.split == "sealed"
+        ],
     )

@@ -1,12 +1,14 @@
 """A run in sentences and headline figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from rlvr.config import flatten
+from rlvr.monitor.comparison.reading import number
+from rlvr.monitor.comparison.words import describe_problems
 from rlvr.monitor.privacy import without_paths
-from rlvr.monitor.report.reading import Run, number
+from rlvr.monitor.report.reading import Run
 from rlvr.monitor.summary import against_start, describe_training, scored_problems
 from rlvr.types import OBJECT, Record
 
@@ -27,9 +29,19 @@ def interval(record: Record) -> str:
     return f"{low} to {high}" if low and high else ""
 
 
-def headlines(run: Run) -> list[Headline]:
-    """Always the same four, so that several runs make a table."""
-    return [_accuracy(run), _reward(run), _signal(run), _steps(run)]
+def headlines(run: Run, problem_sets: Mapping[int, str]) -> list[Headline]:
+    """The same for every run, so that several make a table. Each set of problems has a column, under its title."""
+    accuracies = [
+        _accuracy(run, title) if own == run.problem_set or not run.evals else Headline(title, "")
+        for own, title in problem_sets.items()
+    ]
+    return [*(accuracies or [_accuracy(run, "Held-out accuracy")]), _reward(run), _signal(run), _steps(run)]
+
+
+def problem_sets(runs: Sequence[Run]) -> dict[int, str]:
+    """The title of the accuracy on each."""
+    numbers = dict.fromkeys(run.problem_set for run in runs if run.evals)
+    return {own: "Held-out accuracy" + f", set {place}" * (len(numbers) > 1) for place, own in enumerate(numbers, 1)}
 
 
 def sentences(run: Run) -> list[str]:
@@ -40,6 +52,11 @@ def sentences(run: Run) -> list[str]:
             lines += describe_training(run.steps, run.evals)
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             lines.append("The log lacks some of the metrics from which the training signal is summed up.")
+    lines += [
+        f"At step {entry.step:,} it scored {score.accuracy:.1%} on {describe_problems(score.problems)}."
+        for entry in run.sealed
+        if (score := entry.score)
+    ]
     if run.unsealings:
         times = "once" if run.unsealings == 1 else f"{run.unsealings} times"
         lines.append(f"Its checkpoints were evaluated on sealed data {times}, as unsealings.jsonl records.")
@@ -50,6 +67,8 @@ def sentences(run: Run) -> list[str]:
 
 def subtitle(runs: Sequence[Run]) -> str:
     """What was trained on what, if the runs agree."""
+    if not runs:
+        return ""
     models, data = {str(run.settings.get("model.name")) for run in runs}, {_data(run) for run in runs}
     model = _name(models.pop()) if len(models) == 1 else f"{len(models)} models"
     return f"{model}, trained on {', '.join(map(_name, data.pop())) if len(data) == 1 else f'{len(data)} data sets'}"
@@ -106,6 +125,10 @@ def _evaluations(run: Run) -> list[str]:
     if first is last:
         return [f"Held-out accuracy was {at(last)}{among}."]
     lines = [f"Held-out accuracy went from {at(first)} to {at(last)}{among}."]
+    if (best := _best(run)) and best is not last:
+        lines.append(
+            f"The best was {at(best)}. A best that is picked after looking is likely to be lower on new problems."
+        )
     before, after = number(first, "boxed_rate"), number(last, "boxed_rate")
     if before is not None and after is not None and round(before, 2) != round(after, 2):
         both_rose = after - before > 0.05 and last["accuracy"] > first["accuracy"]
@@ -114,8 +137,7 @@ def _evaluations(run: Run) -> list[str]:
     return lines
 
 
-def _accuracy(run: Run) -> Headline:
-    label = "Held-out accuracy"
+def _accuracy(run: Run, label: str) -> Headline:
     if not run.evals:
         return Headline(label, "none")
     first, last = run.evals[0], run.evals[-1]
@@ -123,8 +145,15 @@ def _accuracy(run: Run) -> Headline:
         f"at step {last['step']:,}" if last["step"] != _done(run) else "",
         f"interval {span}" if (span := interval(last)) else "",
         f"from {percent(first, 'accuracy')} at step {first['step']:,}" if first is not last else "",
+        f"best {percent(best, 'accuracy')} at step {best['step']:,}"
+        if (best := _best(run) or last) is not last
+        else "",
     )
     return Headline(label, percent(last, "accuracy"), tuple(filter(None, notes)))
+
+
+def _best(run: Run) -> Record | None:
+    return next((record for record in run.evals if record["step"] == run.best_step), None)
 
 
 def _reward(run: Run) -> Headline:

@@ -3,7 +3,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from rlvr.monitor.report.page import strip
-from rlvr.monitor.report.plots import draw_accuracy, draw_curve, pen
+from rlvr.monitor.report.plots import draw_accuracy, draw_curve, draw_groups, pen
 from rlvr.monitor.report.reading import Run
 
 
@@ -60,3 +60,14 @@ def test_the_strip_of_a_long_run_counts_every_group_once():
     totals = [sum(column.counts.get(kind, 0) for column in columns) for kind in ("right", "mixed", "tied", "wrong")]
     assert totals == counts.sum(axis=0).tolist()
     assert len(columns) <= 100
+
+
+def test_a_group_is_its_mean_in_the_band_of_its_seeds_with_a_ring_at_the_best_trained_step():
+    seeds = [[0.9, 0.2, 0.6, 0.1], [0.9, 0.4, 0.8, 0.3, 0.5]]
+    axes = Figure().subplots()
+    runs = [run(evals=[{"step": step, "accuracy": value} for step, value in enumerate(curve)]) for curve in seeds]
+    draw_groups(axes, {0: runs}, "accuracy")
+    np.testing.assert_allclose(axes.lines[0].get_ydata(), [0.9, 0.3, 0.7, 0.2])
+    band, ring = axes.collections
+    assert {y for x, y in band.get_paths()[0].vertices if x == 2} == {0.6, 0.8}
+    np.testing.assert_allclose(ring.get_offsets(), [[2, 0.7]])

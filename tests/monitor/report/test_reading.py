@@ -1,7 +1,11 @@
 import shutil
 
-from rlvr.monitor.report.reading import differences, read_runs
+from rlvr.monitor.report.reading import differences, read_study
 from tests import tiny
+
+
+def read_runs(paths):
+    return list(read_study(paths).runs.values())
 
 
 def test_runs_of_one_name_are_told_apart_and_a_run_named_twice_counts_once(train, tmp_path):

@@ -29,7 +29,7 @@ class Arguments(TypedDict, total=False):
     rewards: Any  # functions, names of built-in rewards or import paths: one, a list, or a dict by source
     reward_weights: Sequence[float] | None
     env: Any  # an `Environment` class
-    tools: Sequence[Callable[..., Any]] | None
+    tools: Sequence[Callable[..., Any] | str] | None  # functions, their import paths, or "python"
     advantages: Callable[..., Any] | str | None  # shaped like `group_advantages`
     loss: Callable[..., Any] | str | None  # shaped like `policy_loss`
     callbacks: Sequence[Callback] | None  # each gets a step's metrics, and may return True to end the run
@@ -57,8 +57,6 @@ def prepare(command: Literal["train", "sft", "eval"], arguments: Arguments) -> t
             f"There is no argument called {unknown[0]}. Choose from {', '.join(Arguments.__annotations__)}; "
             'a config key goes in settings, as in settings={"train.steps": 20}.'
         )
-    if arguments.get("tools"):
-        raise UserError("tools are not supported. For episodes of several turns, give an Environment class as env.")
     if not isinstance(own := arguments.get("settings") or {}, Mapping):
         raise UserError(f'settings is a {type(own).__name__}. Give a dict, such as {{"train.steps": 20}}.')
     given = _Given()
@@ -69,6 +67,8 @@ def prepare(command: Literal["train", "sft", "eval"], arguments: Arguments) -> t
     for key, argument in (("env.name", "env"), ("loss.advantages", "advantages"), ("loss.function", "loss")):
         if (code := arguments.get(argument)) is not None:
             given.settings[key] = given.name_code(argument, code)
+    if tools := _listed(arguments.get("tools")):
+        given.settings["env.tools"] = [given.name_code("tools", tool) for tool in tools]
     if isinstance(loss := arguments.get("loss"), str) and loss.isidentifier():  # a preset, as on the command line
         given.settings["loss"] = given.settings.pop("loss.function")
 

@@ -156,6 +156,8 @@ def _resolved(config: Config) -> Config:
     model, data, prompt, judge, evaluation = config.model, config.data, config.prompt, config.judge, config.eval
     if model.name != ModelConfig.name and model.revision == ModelConfig.revision:
         model = replace(model, revision=None)
+    if model.chat_template:
+        model = replace(model, chat_template=_chat_template(model.chat_template))
     if prompt.file:
         prompt = replace(prompt, template=_read_template(Path(absolute(prompt.file))), file=None)
     data = replace(
@@ -193,13 +195,25 @@ def _if_local(name: str) -> str:
     return absolute(name) if name not in lab.MODELS and Path(absolute(name)).is_dir() else name
 
 
-def _read_template(path: Path) -> str:
+def _read_file(key: str, path: Path) -> str:
     try:
         if path.stat().st_size > MAX_TEMPLATE_BYTES:
-            raise UserError(f"prompt.file={path} is larger than 1 MiB. Give the file that holds the prompt's template.")
-        text = read_text(path)
+            raise UserError(f"{key}={path} is larger than 1 MiB. Give the file that holds the template.")
+        return read_text(path)
     except OSError as error:
-        raise UserError(f"prompt.file={path} cannot be read: {error.strerror or first_line(error)}.") from error
+        raise UserError(f"{key}={path} cannot be read: {error.strerror or first_line(error)}.") from error
+
+
+def _chat_template(given: str) -> str:
+    """From its text, or from the name of its file."""
+    text = given if "{{" in given else _read_file("model.chat_template", Path(absolute(given)))
+    if "{{" not in text:
+        raise UserError(f"model.chat_template={given} is no chat template. Give a Jinja file, as transformers takes.")
+    return text
+
+
+def _read_template(path: Path) -> str:
+    text = _read_file("prompt.file", path)
     if "{" not in text:
         raise UserError(f"prompt.file={path} has no {PLACEHOLDER}. Put it where the problem's text goes.")
     return text.removesuffix("\n")  # the one that an editor adds

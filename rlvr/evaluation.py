@@ -73,7 +73,10 @@ def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
             subjects.append(_open(config.eval.baseline, None, config.model))
         split, data = evaluated_split(config.data, config.eval.split), _load(config, objects, reward, subjects)
         data, trained_on = _without_trained(config, data, subjects)
-        encoded = [encode_dataset(data, config.prompt, own.folder, config.rollout.max_new_tokens) for own in subjects]
+        encoded = [
+            encode_dataset(data, config.prompt, own.folder, config.rollout.max_new_tokens, reward.schemas)
+            for own in subjects
+        ]
         # A problem that is too long for one model is left out for both, or the comparison would not be paired.
         common = set.intersection(*({_row(prompt) for prompt in own.dev} for own in encoded))
         subjects = [

@@ -179,7 +179,7 @@ def _plan(
     folder = with_lora(folder, config.lora, config.seed)
     if problems is None or history.stages:
         problems = load(past_of(history.before(run_id), resume.stored if resume else None))
-    data = training_prompts(config, problems, folder)
+    data = training_prompts(config, problems, folder, reward.schemas)
 
     count = ranks.most(config.train.prompts_per_step)
     targets: Sequence[Group] = ()

@@ -3,18 +3,19 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rlvr.config import Config
 from rlvr.distributed import Ranks
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.requests import Requests
 from rlvr.engine.sampling import Sampling
-from rlvr.envs.environment import Play
+from rlvr.envs.environment import Action, Play
 from rlvr.kernels.random import stream_key
+from rlvr.models.chat import final_tag
 from rlvr.models.folder import ModelFolder
 from rlvr.rewards.composite import Composite, Scoring
-from rlvr.types import Case, Completion, Episode, Group, Prompt, Rollout, Verdict
+from rlvr.types import Case, Completion, Episode, Group, Prompt, Rollout, Turn, Verdict
 
 Stream = tuple[int | str, ...]  # names a family of random streams, such as (seed, "train", step)
 Progress = Callable[[int], None] | None  # is told how many rollouts have ended
@@ -31,6 +32,14 @@ class _Trajectory:
     ids: list[int] = field(default_factory=list)
     actions: list[tuple[int, Completion]] = field(default_factory=list)  # each with its start in `ids`
     out_of_room: bool = False
+
+    def act(self, action: Completion, shared_cap: int | None) -> None:
+        """Under a cap for the whole episode, the action is cut where that is reached."""
+        if shared_cap and (left := shared_cap - len(self.ids)) < len(action.ids):
+            kept = {name: getattr(action, name)[:left] for name in ("ids", "logprobs", "entropies")}
+            action = replace(action, **kept, truncated=True)
+        self.actions.append((len(self.ids), action))
+        self.ids += action.ids
 
     def completion(self) -> Completion:
         return Completion(
@@ -76,13 +85,15 @@ class RolloutWorker:
         shares, size = self.ranks.gather(own_share), self.group_size
         rollouts = [rollout for share, _ in shares for rollout in share]
         groups = [Group(prompt, tuple(rollouts[at * size : (at + 1) * size])) for at, prompt in enumerate(prompts)]
+        if self.reward.tools and self.ranks.main:
+            self.reward.tools.watch(call for rollout in rollouts if rollout.episode for call in rollout.episode.calls)
         return groups, max((seconds for _, seconds in shares), key=lambda seconds: sum(seconds.values()))
 
     def _generate(
         self, prompts: dict[int, Prompt], stream: Stream, scoring: Scoring, seconds: Seconds, progress: Progress
     ) -> list[_Trajectory]:
         """Each turn samples an action for every live rollout, and then asks all their environments at once."""
-        environments, size = self.reward.environments, self.group_size
+        environments, size = self.reward.episodes, self.group_size
         numbers = [group * size + member for group in prompts for member in range(size)]
 
         def key(number: int, turn: int) -> int:
@@ -103,16 +114,17 @@ class RolloutWorker:
         ]
         live = dict(zip(requests, zip(numbers, trajectories, strict=True), strict=True))
 
+        shared_cap = self.config.rollout.max_new_tokens if self.config.env.shared_cap else None
+
         def end(request: int) -> None:
             self.engine.release(request)
             self._score(live.pop(request)[1], scoring)
 
-        for turn in range(1, self.config.env.max_turns + 1):
+        max_turns = self.config.env.max_turns
+        for turn in range(1, max_turns + 1):
             while self.engine.busy:
                 for request, action in self.engine.step().items():
-                    trajectory = live[request][1]
-                    trajectory.actions.append((len(trajectory.ids), action))
-                    trajectory.ids += action.ids
+                    live[request][1].act(action, shared_cap)
                     if not environments:
                         end(request)
                 with _timed(seconds, "reward"):
@@ -123,12 +135,11 @@ class RolloutWorker:
                 break
 
             plays = [trajectory.play for _, trajectory in live.values() if trajectory.play]
-            actions = [self.folder.tokenizer.decode(trajectory.actions[-1][1].ids) for _, trajectory in live.values()]
+            actions, last = [self._action(trajectory) for _, trajectory in live.values()], turn == max_turns
             with _timed(seconds, "env"):
-                observations = environments.step(plays, actions)
-            for (request, (number, trajectory)), text in zip(list(live.items()), observations, strict=True):
-                goes_on = text is not None and turn < self.config.env.max_turns
-                if goes_on and (ids := self._append(trajectory, text or "")) is not None:
+                environments.step(plays, actions, last)
+            for (request, (number, trajectory)), play in zip(list(live.items()), plays, strict=True):
+                if not last and (ids := self._append(trajectory, play.turns[-1])) is not None:
                     self.engine.extend(request, ids, key(number, turn))
                 else:
                     end(request)
@@ -136,11 +147,23 @@ class RolloutWorker:
             progress(len(numbers))
         return trajectories
 
-    def _append(self, trajectory: _Trajectory, observation: str) -> list[int] | None:
-        """The observation's ids, or None if an action of full length would not fit after them."""
-        config, tokenizer, prompt = self.config, self.folder.tokenizer, trajectory.prompt
-        chat = config.prompt if tokenizer.is_chat(config.prompt, prompt.problem.messages) else None
-        ids = tokenizer.encode_observation(observation, trajectory.actions[-1][1].ids, chat)
+    def _action(self, trajectory: _Trajectory) -> Action:
+        """One that was cut off calls no tool: it is truncated, and not malformed."""
+        tokenizer, problem, (start, action) = self.folder.tokenizer, trajectory.prompt.problem, trajectory.actions[-1]
+        text, opened = problem.prefill * (start == 0) + tokenizer.decode(action.ids), None
+        if start and bool(final_tag(tokenizer.decode(trajectory.ids[:start][-32:]))) != problem.in_reasoning:
+            opened = not problem.in_reasoning  # a prefill opens only the first turn's reasoning
+        calls = tokenizer.tool_calls(text, problem, opened) if self.reward.tools and not action.truncated else ()
+        return Action(text, calls, opened)
+
+    def _append(self, trajectory: _Trajectory, turn: Turn) -> list[int] | None:
+        """The observation's ids. None if there is none, or if an action of full length would not fit after them."""
+        if turn.observation is None:
+            return None
+        config, prompt = self.config, trajectory.prompt
+        ids = self.folder.tokenizer.encode_turn(turn, trajectory.actions[-1][1].ids, prompt.problem, config.prompt)
+        if config.env.shared_cap and len(trajectory.ids) + len(ids) >= config.rollout.max_new_tokens:
+            return None  # as in TRL, this is no truncation
         room = min(config.env.max_tokens, self.folder.spec.context - len(prompt.ids))
         trajectory.out_of_room = len(trajectory.ids) + len(ids) + config.rollout.max_new_tokens > room
         if trajectory.out_of_room:
@@ -152,10 +175,11 @@ class RolloutWorker:
         problem, ids = trajectory.prompt.problem, tuple(trajectory.ids)
 
         def played(episode: Episode, outcome: Verdict) -> None:
-            scoring.add(trajectory.index, Case(episode.transcript, problem, ids, episode, outcome))
+            sampled = sum(len(action.ids) for _, action in trajectory.actions)
+            scoring.add(trajectory.index, Case(episode.transcript, problem, ids, episode, outcome, sampled))
 
-        if self.reward.environments and trajectory.play:
-            self.reward.environments.finish(trajectory.play, played)
+        if self.reward.episodes and trajectory.play:
+            self.reward.episodes.finish(trajectory.play, played)
         else:
             scoring.add(trajectory.index, Case(problem.prefill + self.folder.tokenizer.decode(ids), problem, ids))
 
@@ -170,7 +194,7 @@ def _timed(seconds: Seconds, name: str) -> Iterator[None]:
 def cache_shape(config: Config, prompts: Sequence[Prompt], count: int, group_size: int) -> CacheShape:
     """What an engine would need to hold groups for `count` of these prompts at once."""
     longest, rows, new = max(len(prompt.ids) for prompt in prompts), count * group_size, config.rollout.max_new_tokens
-    if config.env.name:  # each episode so far is a prompt of its own
+    if config.env.has_turns:  # each episode so far is a prompt of its own
         return CacheShape(rows, rows, longest + config.env.max_tokens - new, new)
     return CacheShape(rows, count, longest, new)
 

@@ -1,5 +1,6 @@
 """The data that flows through the loop."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 OBJECT = "object:"
 
 Record = Mapping[str, Any]  # a line of a log
+Message = Mapping[str, Any]  # a turn of a chat, as a chat template takes it
+Schema = Mapping[str, Any]  # describes a tool to the model
 Advantage = tuple[float, ...]  # of a rollout: one for all its tokens, or one for each turn
 Callback = Callable[[dict[str, Any]], object]
 REASONING_NAMES = ("think", "thinking", "thought", "reasoning", "scratchpad", "seed:think")
@@ -36,6 +39,7 @@ class Problem:
     message_extras: tuple[Mapping[str, Any], ...] = ()  # each message's `tool_calls` and the like, if any has them
     source: str = ""  # what the row, or its file, is called in a mix of data; rewards and metrics may go by it
     prefill: str = ""  # the start of the response, which ends the prompt and which rewards see too
+    tools: tuple[Schema, ...] = ()  # that the prompt offers
 
 
 @dataclass(frozen=True)
@@ -89,17 +93,66 @@ NOT_APPLICABLE = Verdict(0.0, "not_applicable")
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str  # empty if the call is malformed
+    arguments: str  # a JSON object
+    start: int  # in the action's text
+    id: str | None = None  # if the model gave it one
+    error: str | None = None  # why it failed
+    result: str | None = None  # what the model is shown; None if no turn was left, so that it was not run
+
+
+@dataclass(frozen=True)
 class Turn:
     action: str
     observation: str | None  # None if the environment ended the episode
     reward: float
     potential: float  # of the state before the action
+    calls: tuple[ToolCall, ...] = ()  # that the action makes. The observation is then their results.
+    messages: tuple[Message, ...] = ()  # the observation, if the environment gave it as turns of a chat
+    in_reasoning: bool | None = None  # whether the action began in open reasoning, if that is not as the prompt ended
+
+    @property
+    def replies(self) -> list[Message]:
+        """The observation as turns of a chat."""
+        results = [
+            {
+                "role": "tool",
+                "name": call.name,
+                "content": call.result,
+                **({"tool_call_id": call.id} if call.id else {}),
+            }
+            for call in self.calls
+        ]
+        return results or [*self.messages] or [{"role": "user", "content": self.observation or ""}]
+
+    @property
+    def message(self) -> Message:
+        """The action as a turn of a chat."""
+        calls = [call for call in self.calls if call.name]
+        written = [
+            {"type": "function", "function": {"name": call.name, "arguments": json.loads(call.arguments)}}
+            for call in calls
+        ]
+        content = self.action[: calls[0].start].rstrip() if calls else self.action
+        return {"role": "assistant", "content": content, **({"tool_calls": written} if calls else {})}
 
 
 @dataclass(frozen=True)
 class Episode:
     seed: int
     turns: tuple[Turn, ...]
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """Those that were answered."""
+        return [call for turn in self.turns for call in turn.calls if call.result is not None]
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """Up to the last action, as the model never read what followed it."""
+        earlier = [message for turn in self.turns[:-1] for message in (turn.message, *turn.replies)]
+        return [dict(message) for message in (*earlier, self.turns[-1].message)]
 
     @property
     def transcript(self) -> str:
@@ -119,6 +172,7 @@ class Case:
     ids: tuple[int, ...] = ()
     episode: Episode | None = None
     outcome: Verdict | None = None  # of the episode, as its environment scored it
+    sampled: int = 0  # how many of the ids are the model's own
 
 
 @dataclass(frozen=True)
@@ -190,7 +244,7 @@ class Objects:
 
     models: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # each writes a Hugging Face folder
     data: Mapping[str, Any] = field(default_factory=dict)  # rows; for a preset, a function that makes its splits
-    code: Mapping[str, Any] = field(default_factory=dict)  # rewards, environments, advantages and losses
+    code: Mapping[str, Any] = field(default_factory=dict)  # rewards, environments, tools, advantages and losses
     callbacks: Sequence[Callback] = ()
 
 

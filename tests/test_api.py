@@ -296,7 +296,7 @@ for name, dtype in (("first", "auto"), ("second", "auto"), ("coarse", "bfloat16"
         ({"rewards": [len, 3]}, "rewards has a int"),
         ({"rewards": [lambda response: 1]}, "Write it as f(response, task)"),
         ({"rewards": ["boxed"], "reward_weights": [1, 2]}, "1 rewards and 2 reward_weights"),
-        ({"tools": [len]}, "tools are not supported"),
+        ({"tools": [len]}, "The tool len has no usable schema"),
         ({"loss": lambda logits: logits}, "needs an argument called logits"),
     ],
 )

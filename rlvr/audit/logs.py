@@ -223,9 +223,15 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
     said[0] = said[0].removeprefix(record.get("prefill", ""))
     rebuilt = list(actions[0])
     if episode:
-        chat = logs.config.prompt if tokenizer.is_chat(logs.config.prompt, stored_problem(record).messages) else None
+        problem = stored_problem(record)
         for turn, before, action in zip(episode.turns, actions, actions[1:], strict=False):
-            rebuilt += [*tokenizer.encode_observation(turn.observation or "", before, chat), *action]
+            rebuilt += [*tokenizer.encode_turn(turn, before, problem, logs.config.prompt), *action]
+        for turn in episode.turns:
+            logged = [(call.name, call.arguments) for call in turn.calls]
+            if logged and logged != [
+                (call.name, call.arguments) for call in tokenizer.tool_calls(turn.action, problem, turn.in_reasoning)
+            ]:
+                yield f"{excerpt(turn.action)} does not make the tool calls that are logged"
     whole = tuple(rebuilt) == completion.ids and (not episode or episode.transcript == rollout.response)
     if not whole or list(map(tokenizer.decode, actions)) != said:
         plainly = [[token for token in ids if token not in stop_ids] for ids in actions]
@@ -237,7 +243,11 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
         else:
             yield f"completion_ids do not spell {excerpt(rollout.response)}"
     stops = [[token in stop_ids for token in ids] for ids in actions]
-    ended = all(not any(own[:-1]) and (len(own) <= limit if own[-1] else len(own) == limit) for own in stops)
+    caps = [limit - start * logs.config.env.shared_cap for start, _ in completion.actions]
+    ended = all(
+        not any(own[:-1]) and (len(own) <= cap if own[-1] else len(own) == cap)
+        for own, cap in zip(stops, caps, strict=True)
+    )
     cut = not all(own[-1] for own in stops)
     # An episode is truncated too if it runs out of tokens, and a target may be longer than a rollout.
     if not ((ended or logs.supervised) and (cut == completion.truncated or (episode and not cut))):

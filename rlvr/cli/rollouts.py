@@ -78,6 +78,8 @@ def _verdict(rollout: dict[str, Any]) -> str:
         parts.append(f"extracted {_one_line(rollout['extracted'])}")
     if ids := rollout.get("completion_ids"):
         parts.append(f"{len(ids)} tokens")
+    if calls := [call for turn in rollout.get("turns", ()) for call in turn.get("calls", ())]:
+        parts.append(f"tool calls {len(calls)} ({sum(call['error'] is not None for call in calls)} failed)")
     if rollout.get("truncated"):
         parts.append("truncated")
     return ", ".join(parts)

@@ -30,6 +30,7 @@ class ModelConfig:
     backend: Literal["auto", "native", "transformers"] = "auto"
     quantize: Literal["nf4"] | None = None
     trust_remote_code: Flag = False
+    chat_template: Text | None = None  # in place of the model's own. A file is read, so a run stores the text.
 
 
 @dataclass(frozen=True)

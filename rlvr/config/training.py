@@ -22,6 +22,7 @@ from rlvr.config.values import (
 )
 from rlvr.errors import UserError
 
+MAX_TURNS = 1000
 MAX_GROUP_SIZE = 4096
 MAX_PROMPTS_PER_STEP = 65_536
 
@@ -150,8 +151,10 @@ class OptimConfig:
 @dataclass(frozen=True)
 class EnvConfig:
     name: Text | None = None
-    max_turns: Annotated[Count, Le(1000)] = 8
+    tools: Many[Text] = ()  # import paths of functions, or `python`
+    max_turns: Annotated[Count, Le(MAX_TURNS)] = 8
     max_tokens: Count = 2048
+    shared_cap: Flag = False  # whether rollout.max_new_tokens is for a whole episode, as in TRL
     advantages: Literal["episode", "turn"] = "episode"
     discount: PositiveShare = 1.0
     shaping: NonNegative = 0.0
@@ -159,6 +162,10 @@ class EnvConfig:
     def __post_init__(self) -> None:
         if not self.name and (self.advantages == "turn" or self.shaping):
             raise UserError("Turn-level advantages and shaping need an environment. Name one with env.name.")
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.name or self.tools)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Problems as the model reads them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
@@ -15,19 +15,23 @@ from rlvr.data.rows import collector_paused, column_key, is_blank
 from rlvr.errors import UserError, excerpt
 from rlvr.models.folder import ModelFolder
 from rlvr.models.tokenizer import Encoded
-from rlvr.types import Problem, Prompt
+from rlvr.types import Problem, Prompt, Schema
 
 
-def training_prompts(config: Config, problems: Dataset[Problem], folder: ModelFolder) -> Dataset[Prompt]:
-    data = encode_dataset(problems, config.prompt, folder, config.rollout.max_new_tokens)
+def training_prompts(
+    config: Config, problems: Dataset[Problem], folder: ModelFolder, tools: Sequence[Schema] = ()
+) -> Dataset[Prompt]:
+    data = encode_dataset(problems, config.prompt, folder, config.rollout.max_new_tokens, tools)
     return replace(data, dev=data.dev[: config.eval.limit])
 
 
 @collector_paused()
 def encode_dataset(
-    data: Dataset[Problem], prompt: PromptConfig, folder: ModelFolder, max_new_tokens: int
+    data: Dataset[Problem], prompt: PromptConfig, folder: ModelFolder, max_new_tokens: int, tools: Sequence[Schema] = ()
 ) -> Dataset[Prompt]:
-    """Every problem's prompt. One that the model cannot take is a bad row."""
+    """Every problem's prompt, which offers `tools`. One that the model cannot take is a bad row."""
+    if tools and folder.tokenizer.call_syntax:
+        data = data.screened(lambda problem: replace(problem, tools=tuple(tools)))
     check_prompt(prompt, data)
     examples = {identity(each.problem) for each in prompt.examples}
 

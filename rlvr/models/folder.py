@@ -125,7 +125,7 @@ class ModelFolder:
 
 
 def open_model(name: str, revision: str | None = None, options: ModelConfig | None = None) -> ModelFolder:
-    """Of `options`, the back end, the quantisation and the trust in remote code count."""
+    """Of `options`, the back end, the quantisation, the chat template and the trust in remote code count."""
     options, local = options or ModelConfig(), Path(name).is_dir()
     if not local and (name.startswith(".") or Path(name).is_absolute() or name.count("/") > 1):
         raise UserError(f"model.name={name} is not a folder. Give a model's folder, or a hub id like owner/name.")
@@ -177,7 +177,7 @@ def name_base(adapter: Path, base: Path) -> None:
 
 
 def _open_full(base: Base, options: ModelConfig) -> ModelFolder:
-    trusted, files = options.trust_remote_code, read_small_files(base.path)
+    trusted, files = options.trust_remote_code, _with_template(read_small_files(base.path), options)
     config = AutoConfig.from_pretrained(base.path, trust_remote_code=trusted)
     check_causal(config, base.name)
     objection = "is to be quantised" if options.quantize else native_objection(config)
@@ -188,7 +188,7 @@ def _open_full(base: Base, options: ModelConfig) -> ModelFolder:
     objection = objection or ("is given model.backend=transformers" if options.backend == "transformers" else None)
     general, tokenizer = (
         transformers_spec(config, trusted, options.quantize),
-        _tokenizer(base.path, files, config, trusted),
+        _tokenizer(base.path, files, config, options),
     )
     return ModelFolder(base.name, base.path, base.commit, base, files, general, objection, tokenizer)
 
@@ -212,15 +212,24 @@ def _open_adapter(own: Base, options: ModelConfig) -> ModelFolder:
     base = open_model(
         named, config.get("revision"), replace(options, quantize=options.quantize or record.get("quantize"))
     )
-    files, tokenizer = {**base.files, **read_small_files(own.path), CONFIG: base.files[CONFIG]}, base.tokenizer
+    files = _with_template({**base.files, **read_small_files(own.path), CONFIG: base.files[CONFIG]}, options)
+    tokenizer = base.tokenizer
     if (own.path / TOKENIZER_CONFIG).is_file():
-        tokenizer = _tokenizer(own.path, files, base.general.config, options.trust_remote_code)
+        tokenizer = _tokenizer(own.path, files, base.general.config, options)
     lora = stored_lora(own.path, config, base.general.skeleton, base_checked=bool(record))
     return replace(base, name=own.name, path=own.path, commit=own.commit, files=files, tokenizer=tokenizer, lora=lora)
 
 
-def _tokenizer(path: Path, files: Mapping[str, bytes], config: Any, trusted: bool) -> Tokenizer:
-    generation = parsed(files, GENERATION)
+def _with_template(files: dict[str, bytes], options: ModelConfig) -> dict[str, bytes]:
+    """Checkpoints then have the chat template that the model was trained with."""
+    if not options.chat_template:
+        return files
+    others = {name: content for name, content in files.items() if "chat_template" not in name}
+    return others | {"chat_template.jinja": options.chat_template.encode()}
+
+
+def _tokenizer(path: Path, files: Mapping[str, bytes], config: Any, options: ModelConfig) -> Tokenizer:
+    generation, trusted = parsed(files, GENERATION), options.trust_remote_code
     stop_ids = {
         *as_list(getattr(config.get_text_config(), "eos_token_id", None)),
         *as_list(generation.get("eos_token_id")),
@@ -230,7 +239,15 @@ def _tokenizer(path: Path, files: Mapping[str, bytes], config: Any, trusted: boo
         raise ValueError("it has no tokenizer files")
     backend = AutoTokenizer.from_pretrained(path, config=config, trust_remote_code=trusted)
     add_bos = bool(parsed(files, TOKENIZER_CONFIG).get("add_bos_token"))
-    return Tokenizer(backend, sorted(stop_ids - {*generation.get(ADDED_STOPS, ())}), add_bos)
+    backend.chat_template = options.chat_template or backend.chat_template
+    tokenizer = Tokenizer(backend, sorted(stop_ids - {*generation.get(ADDED_STOPS, ())}), add_bos)
+    closing = options.chat_template and tokenizer.template.between_turns(True, {})[0]
+    if closing is not None and not {*tokenizer.stop_ids} & {*backend.encode(closing, add_special_tokens=False)}:
+        raise UserError(
+            f"model.chat_template ends the assistant's turn with no special token of the model in {path}, which would "
+            "never stop. Give a template that is written for this model's tokens."
+        )
+    return tokenizer
 
 
 def content_sha256(folder: Path) -> str:

@@ -8,12 +8,14 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rlvr.config.inputs import PromptConfig, fill
 from rlvr.errors import UserError
 from rlvr.models.chat import REASONING_TAGS, ChatTemplate, Message, final_tag, open_reasoning
-from rlvr.types import Problem
+from rlvr.models.tool_calls import CallSyntax, call_syntax
+from rlvr.types import Problem, ToolCall, Turn
 
 _BREAK = "\ufdd0"  # no character of any text. Each side of one is encoded apart, so no token spans it.
 
@@ -47,6 +49,7 @@ class Tokenizer:
         framing -= {*REASONING_TAGS, *REASONING_TAGS.values()}
         edges = {text for text, index in specials.items() if index in (*self.stop_ids, backend.bos_token_id)}
         self._structure, self._special = _pattern(framing | edges), _pattern(framing | specials.keys())
+        self._tags = _pattern(framing | specials.keys() | {text for text in added if re.match(r"[^\w\s].", text)})
         # A finished prompt starts with one of the first, and holds the second.
         starts = {text for text in framing if text in opening + asking} if asking else specials.keys() - edges
         starts -= {text for text, index in specials.items() if index in self.stop_ids}
@@ -66,14 +69,16 @@ class Tokenizer:
         turns = problem.messages or (("user", problem.text),)
         turns, prefill = (turns[:-1], turns[-1][1]) if turns[-1][0] == "assistant" else (turns, "")
         verbatim = len(turns) == 1 and self._is_templated(turns[0][1])
-        chat = self.is_chat(prompt, problem.messages) and not (verbatim or self._is_templated(prompt.template))
+        chat = self.is_chat(prompt, problem.messages) or bool(problem.tools)
+        chat = chat and not (verbatim or self._is_templated(prompt.template))
         if prompt.system and self._is_templated(prompt.template):
             raise UserError("prompt.template is a finished chat prompt. Write prompt.system into it.")
         own = "" if prefill or not prompt.prefill else fill(prompt.prefill, self._values(problem, prompt))
         if verbatim:
             text = turns[0][1]
         elif chat:
-            text = self.template.render(self._messages(turns, problem, prompt), prompt.thinking, prompt.template_kwargs)
+            options = {**({"tools": list(problem.tools)} if problem.tools else {}), **prompt.template_kwargs}
+            text = self.template.render(self._messages(turns, problem, prompt), prompt.thinking, options)
             if prompt.system and fill(prompt.system, self._values(problem, prompt)).strip() not in text:
                 raise UserError("The model's chat template leaves out system turns. Put prompt.system in the template.")
         else:
@@ -106,6 +111,31 @@ class Tokenizer:
         before, after = map(self._ids, self.template.between_turns(chat.thinking, chat.template_kwargs))
         closed = action[-1] in self.stop_ids and before[:1] and before[0] in self.stop_ids
         return [*before[bool(closed) :], *self.encode_text(text), *after]
+
+    def encode_turn(self, turn: Turn, action: Sequence[int], problem: Problem, prompt: PromptConfig) -> list[int]:
+        """What follows `action` in an episode. In messages and tools' results, even a tag like `<think>` stays text."""
+        chat = prompt if self.is_chat(prompt, problem.messages) or problem.tools else None
+        if not (chat and (turn.calls or turn.messages)):
+            return self.encode_observation(turn.observation or "", action, chat)
+        replies = _all_kept_as_text(self._tags, turn.replies)
+        text, in_call = self.template.after_action(replies, prompt.thinking, prompt.template_kwargs)
+        ids = self._ids(text[stop.start() :] if in_call and (stop := self._stops.search(text)) else text)
+        return ids[action[-1] in self.stop_ids and ids[0] in self.stop_ids :]
+
+    def tool_calls(self, action: str, problem: Problem, in_reasoning: bool | None = None) -> tuple[ToolCall, ...]:
+        """`in_reasoning` is the turn's, where that is not the problem's."""
+        return self.call_syntax.read(
+            action, problem.tools, problem.in_reasoning if in_reasoning is None else in_reasoning
+        )
+
+    @cached_property
+    def call_syntax(self) -> CallSyntax:
+        """Refuses a template that has none."""
+        return call_syntax(self.template, self._stops)
+
+    @cached_property
+    def _stops(self) -> re.Pattern[str]:
+        return _pattern([*filter(None, (self.backend.decode([token]) for token in self.stop_ids))])
 
     def encode_text(self, text: str) -> list[int]:
         """A special token that the text spells stays text."""

@@ -138,6 +138,9 @@ def _response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
         metrics["exploit_share"] = metrics["monitors"]["exploit"]
     if turns := [len(each.episode.turns) for each in rollouts if each.episode]:
         metrics["turns_mean"] = fmean(turns)
+        if any(group.prompt.problem.tools for group in groups):
+            failed = [call.error is not None for each in rollouts if each.episode for call in each.episode.calls]
+            metrics |= {"tool_calls_mean": len(failed) / len(rollouts), "tool_error_share": fmean(failed or [0])}
     return metrics
 
 

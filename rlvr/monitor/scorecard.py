@@ -39,6 +39,8 @@ def _describe_model(scores: Record, column: str | None) -> Iterator[str]:
             yield f"  majority vote  {scores['majority_vote']:.1%}"
     yield f"  boxed          {scores['boxed_rate']:.1%}"
     yield f"  truncated      {scores['truncated_share']:.1%}"
+    if "tool_calls_mean" in scores:
+        yield f"  tool calls     {scores['tool_calls_mean']:.1f} each, {scores['tool_error_share']:.1%} failed"
     yield "  reasons        " + " ".join(f"{reason}={count}" for reason, count in scores["reasons"].items())
     if len(sources := scores.get("sources", {})) > 1:
         yield from _describe_parts("source", sources)

@@ -186,6 +186,8 @@ def _sources(record: Record, key: str, spec: str) -> str:
 
 def _form(record: Record) -> str:
     turns = f"turns {record['turns_mean']:.1f} " if "turns_mean" in record else ""
+    if "tool_calls_mean" in record:
+        turns += f"tool calls {record['tool_calls_mean']:.1f} ({record['tool_error_share']:.0%} failed) "
     boxed = f"boxed {record['boxed_rate']:.0%} " if _about_boxes(record) else ""
     return f"{turns}{boxed}length {record['length_mean']:.0f} truncated {record['truncated_share']:.0%}"
 

@@ -9,12 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from rlvr.concurrency import Dispatcher
-from rlvr.envs.environment import Environments
+from rlvr.envs.environment import Environments, with_tools
+from rlvr.envs.tools import Toolbox
 from rlvr.errors import RewardError
 from rlvr.rewards.contracts import digest
 from rlvr.rewards.function import FunctionReward, TrainerState
 from rlvr.rewards.reward import Reward
-from rlvr.types import NOT_APPLICABLE, Case, Problem, Verdict, last_action
+from rlvr.types import NOT_APPLICABLE, Case, Problem, Schema, Verdict
 
 VERSION = 1  # of the rules in `_combined`
 
@@ -32,6 +33,16 @@ class Composite:
     optional: frozenset[str] = frozenset()  # components that are no part of success
     dispatcher: Dispatcher = field(default_factory=Dispatcher)
     steps: int = 0  # that the run is to take
+    tools: Toolbox | None = None
+
+    @cached_property
+    def episodes(self) -> Environments | None:
+        """What answers the model, if a rollout has several turns."""
+        return with_tools(self.environments, self.tools, self.dispatcher) if self.tools else self.environments
+
+    @property
+    def schemas(self) -> tuple[Schema, ...]:
+        return self.tools.schemas if self.tools else ()
 
     @property
     def sole(self) -> Scorer | None:
@@ -44,7 +55,7 @@ class Composite:
 
     @cached_property
     def contract(self) -> dict[str, Any]:
-        if self.sole and not self.monitors and not self.environments:
+        if self.sole and not self.monitors and not self.episodes:
             return self.sole.contract
 
         def of(reward: Scorer | None) -> dict[str, Any]:
@@ -56,6 +67,7 @@ class Composite:
             "optional": sorted(self.optional),
             "monitors": {name: of(each) for name, each in self.monitors.items()},
             "environment": self.environments and self.environments.contract,
+            **({"tools": self.tools.contract} if self.tools else {}),
         }
         return {"name": "+".join(self.components), "fingerprint": digest(rules), **rules}
 
@@ -199,5 +211,8 @@ def _built_in_verdict(reward: Scorer | None, case: Case) -> Verdict:
     assert not isinstance(reward, FunctionReward)
     if reward is None:
         return case.outcome or NOT_APPLICABLE
-    whole = getattr(reward, "reads_transcripts", False)
-    return reward.score(case.response if whole else last_action(case.response, case.episode), case.problem)
+    if getattr(reward, "reads_transcripts", False) or not case.episode:
+        return reward.score(case.response, case.problem)
+    last = case.episode.turns[-1]
+    problem = case.problem if last.in_reasoning is None else replace(case.problem, in_reasoning=last.in_reasoning)
+    return reward.score(last.action, problem)

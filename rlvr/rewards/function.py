@@ -99,6 +99,7 @@ class TrlReward(FunctionReward):
         super().__init__(code)
         self._function = by_keyword(code.name, code.function)
         self._asks_reasoning = "in_reasoning" in parameters_of(code.function)  # as `boxed_reward` does
+        self._asks_cases = "rlvr_cases" in parameters_of(code.function)  # as `rlvr.trl` does, for its metrics
         self._metrics: dict[str, list[float]] = {}
 
     def jobs(self, cases: Sequence[Case], state: TrainerState) -> list[Job]:
@@ -115,6 +116,8 @@ class TrlReward(FunctionReward):
         }
         if self._asks_reasoning and any(opened := [case.problem.in_reasoning for case in cases]):
             keywords["in_reasoning"] = opened
+        if self._asks_cases:
+            keywords["rlvr_cases"] = cases
         given = {name: value for name, value in keywords.items() if name not in ("prompt", "completion")}
         return [(self._round(cases), partial(self._function, **given))] if cases else []
 
@@ -156,17 +159,16 @@ def function_reward(code: UserFunction) -> FunctionReward:
 
 
 def _prompt(problem: Problem) -> str | list[dict[str, Any]]:
-    turns = zip(problem.messages, chain(copy.deepcopy(problem.message_extras), repeat({})), strict=False)
+    messages = problem.messages or ((("user", problem.text),) if problem.tools else ())
+    turns = zip(messages, chain(copy.deepcopy(problem.message_extras), repeat({})), strict=False)
     return [{"role": role, "content": content, **extras} for (role, content), extras in turns] or problem.text
 
 
-def _completion(case: Case) -> str | list[dict[str, str]]:
-    """As in TRL, a prompt that is a chat is answered by messages."""
-    if not case.problem.messages:
+def _completion(case: Case) -> str | list[dict[str, Any]]:
+    """As in TRL, a prompt that is a chat is answered by messages. One that offers tools is always a chat."""
+    if not (case.problem.messages or case.problem.tools):
         return case.response
-    turns = [(turn.action, turn.observation) for turn in case.episode.turns] if case.episode else [(case.response, "")]
-    pairs = (pair for action, observation in turns for pair in (("assistant", action), ("user", observation or "")))
-    return [{"role": role, "content": content} for role, content in pairs][:-1]
+    return case.episode.messages if case.episode else [{"role": "assistant", "content": case.response}]
 
 
 def _is_missing(score: Any) -> bool:

@@ -10,8 +10,10 @@ from rlvr.concurrency import Dispatcher
 from rlvr.config import Config
 from rlvr.config.rewards import Component, label_of
 from rlvr.envs.environment import Environments, user_environments
+from rlvr.envs.tools import Tool, Toolbox, make_tool
 from rlvr.errors import UserError
 from rlvr.rewards.boxed import BoxedReward
+from rlvr.rewards.code.interpreter import python_tool
 from rlvr.rewards.code.reward import CodeReward
 from rlvr.rewards.composite import Composite, Scorer
 from rlvr.rewards.countdown import CountdownReward
@@ -30,6 +32,7 @@ def open_reward(config: Config, given: Mapping[str, Any]) -> Composite:
     settings = config.reward
     dispatcher = Dispatcher(settings.concurrency, settings.timeout)
     environments = _environments(config, given, dispatcher)
+    tools = Toolbox([_tool(name, config, given) for name in config.env.tools]) if config.env.tools else None
     ready = {name: reward for name, reward in given.items() if isinstance(reward, Reward)}
 
     @cache
@@ -59,8 +62,10 @@ def open_reward(config: Config, given: Mapping[str, Any]) -> Composite:
     monitors = {label_of(name): find("reward.monitors", name) for name in settings.monitors}
     optional = frozenset(each.label for each in settings.components if not each.required)
     if routes := {source: label_of(name) for source, name in sorted(settings.routes.items())}:
-        return Routed(components, monitors, environments, optional, dispatcher, config.train.steps, routes=routes)
-    return Composite(components, monitors, environments, optional, dispatcher, config.train.steps)
+        return Routed(
+            components, monitors, environments, optional, dispatcher, config.train.steps, tools, routes=routes
+        )
+    return Composite(components, monitors, environments, optional, dispatcher, config.train.steps, tools)
 
 
 def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:
@@ -90,7 +95,7 @@ def _model_judge(name: str, config: Config) -> Reward:
     # The current GPU is this rank's. An audit may run where there is none.
     on_gpu = config.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    cap = config.env.max_tokens if config.env.name else config.rollout.max_new_tokens
+    cap = config.env.max_tokens if config.env.has_turns else config.rollout.max_new_tokens
     if name == "reward_model":
         return RewardModel(config.judge.reward_model, device, cap)
     return RubricModel(read_rubric(config.judge.rubric), config.judge.model, device, cap)
@@ -103,3 +108,10 @@ def _environments(config: Config, given: Mapping[str, Any], dispatcher: Dispatch
     if not isinstance(environments := given.get(name), Environments):
         environments = user_environments(find_function("env.name", name, given), shaped)
     return replace(environments, shaped=shaped, dispatcher=dispatcher)
+
+
+def _tool(name: str, config: Config, given: Mapping[str, Any]) -> Tool:
+    if name == "python":
+        return python_tool(config.code)
+    code = find_function("env.tools", name, given)
+    return make_tool(code.name, code.function, {"path": code.path, "source_hash": code.source_hash})

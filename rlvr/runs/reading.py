@@ -14,7 +14,7 @@ from rlvr.config import Config, flatten
 from rlvr.data.dataset import Dataset, Past, content_hash, load_dataset
 from rlvr.data.prompts import training_prompts
 from rlvr.models.folder import ModelFolder
-from rlvr.rewards.reward import Reward
+from rlvr.rewards.composite import Composite
 from rlvr.runs.folder import ROLLOUTS
 from rlvr.runs.history import History
 from rlvr.runs.settings import differences
@@ -34,12 +34,12 @@ def past_of(inherited: History, stored: StoredRun | None) -> Past:
 
 
 def load_stored(
-    stored: StoredRun, reward: Reward, given: Mapping[str, Any], folder: ModelFolder, history: History
+    stored: StoredRun, reward: Composite, given: Mapping[str, Any], folder: ModelFolder, history: History
 ) -> Dataset[Prompt]:
     """The run's data as it is today. `folder` is one of the run's checkpoints, and `history` is that one's."""
     config, past = stored.config, past_of(history.before(stored.manifest["run_id"]), stored)
     problems = load_dataset(config.data, reward, given, past, config.prompt)
-    return training_prompts(config, problems, folder)
+    return training_prompts(config, problems, folder, reward.schemas)
 
 
 def inputs_record(

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from rlvr.data.problems import identity
 from rlvr.errors import UserError
 from rlvr.runs.folder import ROLLOUTS, open_run
 from rlvr.runs.shapes import RolloutLine
-from rlvr.types import Advantage, Completion, Episode, Group, Problem, Prompt, Record, Rollout, Turn, Verdict
+from rlvr.types import Advantage, Completion, Episode, Group, Problem, Prompt, Record, Rollout, ToolCall, Turn, Verdict
 
 
 def rollout_records(
@@ -29,6 +29,7 @@ def rollout_records(
                 **({"message_extras": problem.message_extras} if problem.message_extras else {}),
                 **({"fields": problem.fields} if problem.fields else {}),
                 **({"in_reasoning": True} if problem.in_reasoning else {}),
+                **({"tools": problem.tools} if problem.tools else {}),
                 **({"prefill": problem.prefill} if problem.prefill else {}),
                 "response": rollout.response,
                 "reference": problem.reference,
@@ -63,6 +64,7 @@ def stored_problem(record: Record) -> Problem:
         fields,
         "in_reasoning" in record,
         tuple(record.get("message_extras", ())),
+        tools=tuple(record.get("tools", ())),
         source=record.get("source", ""),
         prefill=record.get("prefill", ""),
     )
@@ -78,7 +80,7 @@ def stored_rollout(record: Record) -> Rollout:
     verdict = Verdict(*own, components=components, monitors=monitors)  # type: ignore[misc]
     turns = record.get("turns", ())
     spans = tuple((each["start"], each["end"]) for each in turns)
-    played = tuple(Turn(each["action"], each["observation"], each["reward"], each["potential"]) for each in turns)
+    played = tuple(map(_stored_turn, turns))
     completion = Completion(tuple(record["completion_ids"]), (), (), record["truncated"], spans)
     return Rollout(completion, record["response"], verdict, Episode(record["seed"], played) if played else None)
 
@@ -103,7 +105,17 @@ def _episode_record(rollout: Rollout, advantage: Advantage) -> dict[str, Any]:
     if rollout.episode is None:
         return {}
     turns = [
-        {**asdict(turn), "advantage": advantage[min(index, len(advantage) - 1)], "start": start, "end": end}
+        {**_turn_record(turn), "advantage": advantage[min(index, len(advantage) - 1)], "start": start, "end": end}
         for index, (turn, (start, end)) in enumerate(zip(rollout.episode.turns, rollout.completion.spans, strict=True))
     ]
     return {"seed": rollout.episode.seed, "turns": turns}
+
+
+def _turn_record(turn: Turn) -> dict[str, Any]:
+    return {key: value for key, value in asdict(turn).items() if value not in ((), None) or key == "observation"}
+
+
+def _stored_turn(record: Record) -> Turn:
+    calls, messages = tuple(ToolCall(**call) for call in record.get("calls", ())), tuple(record.get("messages", ()))
+    played = (record[key] for key in ("action", "observation", "reward", "potential"))
+    return replace(Turn(*played), calls=calls, messages=messages, in_reasoning=record.get("in_reasoning"))

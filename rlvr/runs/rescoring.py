@@ -70,10 +70,9 @@ def nearly_equal(found: Record, expected: Record) -> bool:
 def _case(record: Record, problem: Problem, reward: Composite) -> Case | str:
     """What the reward was shown, or why it cannot be shown again."""
     rollout, episode, outcome = stored_rollout(record), None, None
-    if reward.environments:
-        actions = [turn["action"] for turn in record["turns"]]
-        episode, outcome = reward.environments.replay(problem, record["seed"], actions)
-    if episode != rollout.episode:
+    if reward.episodes and rollout.episode:
+        episode, outcome = reward.episodes.replay(problem, record["seed"], rollout.episode.turns)
+    if episode != rollout.episode or (reward.episodes and not episode):
         return "played again, the episode goes another way"
     return reward.fault(problem) or Case(rollout.response, problem, rollout.completion.ids, episode, outcome)
 

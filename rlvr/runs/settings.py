@@ -108,6 +108,7 @@ def objects_named(config: Config) -> list[str]:
         loss.function,
     ]
     names += [reward.name, reward.function, *(component.reward for component in reward.components), *reward.monitors]
+    names += config.env.tools
     names += reward.by_source.values()
     return [name for name in names if name and name.startswith(OBJECT)]
 

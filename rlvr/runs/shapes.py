@@ -84,6 +84,17 @@ class _Score(Shape):
     reason: str
 
 
+class _ToolCall(Shape):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    arguments: str
+    start: int
+    id: str | None
+    error: str | None
+    result: str | None
+
+
 class _Turn(Shape):
     action: str
     observation: str | None
@@ -91,6 +102,8 @@ class _Turn(Shape):
     potential: float
     start: int
     end: int
+    calls: list[_ToolCall] = []
+    messages: list[dict[str, str]] = []
 
 
 class RolloutLine(StepLine, _Score):

@@ -20,7 +20,7 @@ from rlvr.runs.settings import differences, frozen, recorded_settings
 from rlvr.runs.stored import StoredRun, has_user_code
 from rlvr.types import OBJECT, Prompt
 
-_SCORING = ("reward.", "env.name", "code.", "gym.")
+_SCORING = ("reward.", "env.name", "env.tools", "code.", "gym.")
 
 
 def has_own_data(stored: StoredRun, config: Config) -> bool:

@@ -30,7 +30,7 @@ HONOURED = _names("""
     logging_steps logging_strategy loss_type lr_scheduler_kwargs lr_scheduler_type mask_truncated_completions
     max_completion_length max_grad_norm max_steps metric_for_best_model model_init_kwargs num_generations
     num_generations_eval num_iterations num_train_epochs optim output_dir
-    per_device_train_batch_size project push_to_hub remove_unused_columns report_to
+    max_tool_calling_iterations per_device_train_batch_size project push_to_hub remove_unused_columns report_to
     restore_callback_states_from_checkpoint resume_from_checkpoint reward_weights run_name save_steps save_strategy
     save_total_limit scale_rewards seed shuffle_dataset steps_per_generation temperature top_p trackio_bucket_id
     trackio_space_id trackio_static_space_id trust_remote_code use_bias_correction_kl use_cpu warmup_steps weight_decay
@@ -60,7 +60,7 @@ IGNORED = _names(
     """
     average_tokens_across_devices batch_eval_metrics data_seed dataloader_drop_last do_predict entropy_coef_delta
     entropy_coef_max entropy_coef_min entropy_target eval_do_concat_batches eval_use_gather_object include_for_metrics
-    label_names label_smoothing_factor length_column_name local_rank max_tool_calling_iterations prediction_loss_only
+    label_names label_smoothing_factor length_column_name local_rank prediction_loss_only
     ref_model_mixup_alpha ref_model_sync_steps sapo_temperature_neg sapo_temperature_pos train_sampling_strategy
     vespo_k_neg vespo_k_pos vespo_lambda_neg vespo_lambda_pos
     """

@@ -86,7 +86,7 @@ class Flow:
         """The batch's optimiser steps are over. Each has its events and its log now; the rest waits for the last."""
         trainer, args, state = self._trainer, self._args, self._state
         rollouts = [(group.prompt.ids, rollout.completion) for group in batch.groups for rollout in group.rollouts]
-        state.num_input_tokens_seen += sum(len(prompt) + len(completion.ids) for prompt, completion in rollouts)
+        state.num_input_tokens_seen += sum(len(prompt) + completion.sampled for prompt, completion in rollouts)
         stops = self.runtime.plan.folder.tokenizer.stop_ids
         self._figures += batch_figures(
             trainer.rewards.take(self._ranks), trainer.rewards, args.num_generations, stops, args

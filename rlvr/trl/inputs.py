@@ -49,13 +49,13 @@ def load_model(model: Any, tokenizer: Any, args: GRPOConfig, peft_config: Any) -
     return model.to(args.device), tokenizer
 
 
-def read_rows(name: str, dataset: Any, tokenizer: Any, args: GRPOConfig) -> list[Row]:
+def read_rows(name: str, dataset: Any, tokenizer: Any, args: GRPOConfig, tools: bool) -> list[Row]:
     """The other columns are kept apart, so that none of them is taken for the problem or its answer."""
     if type(dataset).__name__.startswith("Iterable"):
         raise UserError(f"{name} is an IterableDataset, which rlvr.trl does not support. Use list(dataset.take(N)).")
     rows = []
     for row in object_rows(name, dataset):
-        if fault := row.fault or _fault(row.cells, tokenizer):
+        if fault := row.fault or _fault(row.cells, tokenizer, tools):
             raise UserError(f"{row.origin}: {fault}.")
         prompt = {"prompt": row.cells["prompt"]}
         rows.append({**prompt, "columns": prompt if args.remove_unused_columns else dict(row.cells)})
@@ -81,17 +81,18 @@ def _with_adapter(model: Any, peft_config: Any) -> Any:
         raise UserError(f"peft_config cannot be used: {first_line(error)}.") from error
 
 
-def _fault(cells: Mapping[str, Any], tokenizer: Any) -> str | None:
+def _fault(cells: Mapping[str, Any], tokenizer: Any, tools: bool) -> str | None:
     prompt = cells.get("prompt")
     if prompt is None:
         return "it has no prompt. Give each row a column called prompt, of text or of chat messages"
     if images := [name for name in ("image", "images") if cells.get(name) not in (None, [])]:
         return f"TRL would show its {images[0]} to the model, and rlvr.trl trains on text. Remove or rename the column"
     if not (isinstance(prompt, list) and prompt and all(isinstance(message, Mapping) for message in prompt)):
-        return None
+        return "with tools, each prompt must be a chat. Give a list of messages" if tools else None
     if not tokenizer.chat_template:
         return "the prompt is a chat, and the tokenizer has no chat template. Set one, or give prompts as text"
-    if templates := [name for name in ("response_template", "response_schema") if getattr(tokenizer, name, None)]:
+    templates = [name for name in ("response_template", "response_schema") if getattr(tokenizer, name, None)]
+    if templates and not tools:
         return f"TRL would parse replies by the tokenizer's {templates[0]}, and rlvr.trl does not. Set that to None"
     if prompt[-1].get("role") != "user":
         return "rlvr.trl needs a chat to end with the user's turn. Apply the chat template yourself, and give its text"

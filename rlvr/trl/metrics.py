@@ -18,12 +18,16 @@ Figures = list[tuple[str, float]]  # a name may come twice, as two reward functi
 
 def batch_figures(scored: Scored, rewards: Rewards, size: int, stop_ids: Collection[int], args: GRPOConfig) -> Figures:
     """`size` is that of a group."""
-    lengths = [len(ids) for ids in scored.completion_ids]
-    ended = [len(ids) for ids in scored.completion_ids if ids[-1] in stop_ids]
+    lengths = scored.lengths
+    ended = [length for length, ids in zip(lengths, scored.completion_ids, strict=True) if ids[-1] in stop_ids]
     figures = [("completions/clipped_ratio", 1 - len(ended) / len(lengths))]
     for kind, values in (("length", lengths), ("terminated_length", ended or [0])):
         summary = {"mean": fmean(values), "min": float(min(values)), "max": float(max(values))}
         figures += [(f"completions/{name}_{kind}", value) for name, value in summary.items()]
+    if scored.failures:
+        failures = [failed for own in scored.failures for failed in own]
+        figures += [("tools/call_frequency", len(failures) / len(lengths))]
+        figures += [("tools/failure_frequency", fmean(failures or [0]))]
     for name, scores in zip(rewards.names, scored.table().T, strict=True):
         figures += [(f"rewards/{name}/mean", scores.nanmean().item()), (f"rewards/{name}/std", _std(scores))]
     totals = _totals(scored, rewards)
@@ -57,7 +61,8 @@ def eval_loss(scored: Scored, rewards: Rewards, size: int, stop_ids: Collection[
         return 0.0
     advantages = group_advantages(_totals(scored, rewards).view(-1, size), args.scale_rewards).flatten()  # type: ignore[arg-type]
     masked = args.mask_truncated_completions
-    lengths = torch.tensor([0 if masked and ids[-1] not in stop_ids else len(ids) for ids in scored.completion_ids])
+    pairs = zip(scored.lengths, scored.completion_ids, strict=True)
+    lengths = torch.tensor([0 if masked and ids[-1] not in stop_ids else length for length, ids in pairs])
     divisors = {
         "dapo": lengths.sum().clamp(min=1) / len(lengths),
         "grpo": lengths.clamp(min=1),

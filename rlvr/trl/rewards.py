@@ -4,15 +4,16 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 
 from rlvr.distributed import Ranks
 from rlvr.errors import UserError
-from rlvr.types import Verdict
+from rlvr.types import REASONING_MARKS, Case, Episode, Verdict
 from rlvr.user_code import by_keyword, name_of, parameters_of
 
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
@@ -23,6 +24,8 @@ class Scored:
     """A batch, as the reward functions saw it."""
 
     completion_ids: list[list[int]] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)  # without the tools' results
+    failures: list[list[bool]] = field(default_factory=list)  # with tools, whether each call of each completion failed
     scores: dict[int, list[Any]] = field(default_factory=lambda: defaultdict(list))  # by the function's place
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # through `log_metric`
 
@@ -60,11 +63,13 @@ class Rewards:
     def take(self, ranks: Ranks) -> Scored:
         """What all ranks have scored since the last call."""
         own, self._scored, whole = self._scored, Scored(), Scored()
-        for share in ranks.gather(lambda: (own.completion_ids, dict(own.scores), dict(own.logged))):
-            whole.completion_ids += share[0]
-            for place in sorted(share[1]):
-                whole.scores[place] += share[1][place]
-            for name, values in share[2].items():
+        for share in ranks.gather(lambda: replace(own, scores=dict(own.scores), logged=dict(own.logged))):
+            whole.completion_ids += share.completion_ids
+            whole.lengths += share.lengths
+            whole.failures += share.failures
+            for place in sorted(share.scores):
+                whole.scores[place] += share.scores[place]
+            for name, values in share.logged.items():
                 whole.logged[name] += values
         return whole
 
@@ -73,11 +78,18 @@ class Rewards:
         call, asks_reasoning = by_keyword(self.names[place], function), "in_reasoning" in parameters_of(function)
 
         def reward(
-            columns: list[dict[str, Any]], completion_ids: list[list[int]], log_metric: Any, in_reasoning: Any = None
+            columns: list[dict[str, Any]],
+            completion_ids: list[list[int]],
+            rlvr_cases: list[Case],
+            log_metric: Any,
+            in_reasoning: Any = None,
         ) -> Any:
             scored = self._scored
+            episodes = [case.episode for case in rlvr_cases if case.episode and case.problem.tools]
             if place == 0:
                 scored.completion_ids += completion_ids
+                scored.lengths += [case.sampled or len(case.ids) for case in rlvr_cases]
+                scored.failures += [[call.error is not None for call in episode.calls] for episode in episodes]
 
             def log(name: str, value: float) -> None:
                 log_metric(name, value)
@@ -95,6 +107,8 @@ class Rewards:
                 return kept(await reply)
 
             told = {"in_reasoning": in_reasoning} if in_reasoning and asks_reasoning else {}
+            if episodes:
+                told["completions"] = list(map(_messages, episodes, (case.problem.in_reasoning for case in rlvr_cases)))
             reply = call(**self._keywords(columns, completion_ids) | told, log_metric=log)
             return awaited(reply) if inspect.isawaitable(reply) else kept(reply)
 
@@ -121,6 +135,16 @@ class Rewards:
             "trainer_state": self._state(),
             "log_extra": lambda column, values: None,  # for TRL's table of completions, which we do not have
         }
+
+
+def _messages(episode: Episode, in_reasoning: bool) -> list[dict[str, Any]]:
+    """With tools TRL parses each turn, and its reasoning then stands apart."""
+    messages = episode.messages
+    for message, (opening, closing) in product(messages, REASONING_MARKS):
+        thought, closed, content = message["content"].partition(closing)
+        if message["role"] == "assistant" and closed and (in_reasoning or thought.lstrip().startswith(opening)):
+            message.update(reasoning_content=thought.lstrip().removeprefix(opening).strip(), content=content.lstrip())
+    return messages
 
 
 def _unpaid(name: str, score: Any) -> Verdict | None:

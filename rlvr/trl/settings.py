@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rlvr.config.training import MAX_TURNS
 from rlvr.errors import UserError
 from rlvr.trl.config import ADAMW_8BIT, NORMALISERS, GRPOConfig
 
@@ -90,6 +91,16 @@ def sampling_settings(args: GRPOConfig, dtype: torch.dtype) -> dict[str, Any]:
         "eval.samples": args.num_generations_eval or args.num_generations,
         "eval.temperature": args.temperature if args.num_generations_eval == 1 else None,  # or one would be greedy
         "wandb.mode": "disabled",  # report_to is served by transformers' callbacks, under TRL's names
+    }
+
+
+def tool_settings(args: GRPOConfig) -> dict[str, Any]:
+    """max_completion_length is for the whole episode. The engine needs room for one more action before the cut."""
+    rounds = args.max_tool_calling_iterations
+    return {
+        "env.shared_cap": True,
+        "env.max_tokens": 2 * (args.max_completion_length or 0),
+        "env.max_turns": MAX_TURNS if rounds is None else min(max(rounds, 0) + 1, MAX_TURNS),
     }
 
 

@@ -38,7 +38,7 @@ from rlvr.trl.inputs import IGNORED_MODEL_KWARGS, Row, load_model, read_rows, st
 from rlvr.trl.metrics import batch_figures, eval_loss, has_eval_loss, means
 from rlvr.trl.output import MODEL_FILES, STATE, Output
 from rlvr.trl.rewards import Rewards
-from rlvr.trl.settings import Batching, batching, in_trl_words, sampling_settings, training_settings
+from rlvr.trl.settings import Batching, batching, in_trl_words, sampling_settings, tool_settings, training_settings
 from rlvr.types import Objects
 
 # How the names begin of TRL's methods that a subclass overrides to change the algorithm. None is called here.
@@ -92,7 +92,6 @@ class GRPOTrainer:
     ) -> None:
         unsupported = {
             "quantization_config": quantization_config,
-            "tools": tools or None,
             "environment_factory": environment_factory,
             "rollout_func": rollout_func,
             "optimizers": next(filter(None, optimizers or ()), None),
@@ -115,6 +114,7 @@ class GRPOTrainer:
             raise UserError("train_dataset is missing. Give a data set with a column called prompt.")
         set_seed(args.seed)
         self.train_dataset, self.eval_dataset, self._settings = train_dataset, eval_dataset, flatten(settings or {})
+        self.tools = list(tools or ())
         self.model, self.processing_class = load_model(model, processing_class, args, peft_config)
         self.rewards = Rewards(reward_funcs, args.reward_weights, self.processing_class, lambda: self.state)
         self.output, self._ranks = Output(str(args.output_dir)), join_ranks("cpu" if args.use_cpu else "auto")
@@ -304,7 +304,9 @@ class GRPOTrainer:
         runtime, session = self._flow.runtime, self._flow.session
         plan, config = runtime.plan, runtime.plan.config
         problems = load_evaluation(config.data, plan.reward, "auto", False, {str(config.data.path): rows})
-        prompts = encode_dataset(problems, config.prompt, plan.folder, config.rollout.max_new_tokens).dev
+        prompts = encode_dataset(
+            problems, config.prompt, plan.folder, config.rollout.max_new_tokens, plan.reward.schemas
+        ).dev
         with session.abandonable():
             worker = runtime.worker("eval", prompts, len(prompts), config.eval.samples, config.eval_temperature)
             worker.roll_out(prompts, (config.seed, "eval"), step=runtime.state.step)
@@ -312,6 +314,7 @@ class GRPOTrainer:
     def _arguments(self, rows: list[Row], own: Mapping[str, Any]) -> Arguments:
         settings = {
             **sampling_settings(self.args, self.model.dtype),
+            **(tool_settings(self.args) if self.tools else {}),
             **own,
             **self._settings,
             "run.dir": own["run.dir"],
@@ -323,11 +326,12 @@ class GRPOTrainer:
             data=rows,
             rewards=rewards,
             reward_weights=weights,
+            tools=self.tools,
             settings=settings,
         )
 
     def _rows(self, name: str, dataset: Any) -> list[Row]:
-        rows = read_rows(name, dataset, self.processing_class, self.args)
+        rows = read_rows(name, dataset, self.processing_class, self.args, bool(self.tools))
         if name == "train_dataset" and isinstance(rows[0]["prompt"], list):  # so that its turns still end later
             self.model.generation_config.eos_token_id = list(stop_ids(self.model, self.processing_class)) or None
         return rows

@@ -219,7 +219,7 @@ def test_a_bad_reward_is_refused_with_its_name(model_folder, reply, weight):
     ("changes", "named"),
     [
         *(({"given": {name: object()}}, name) for name in ("peft_config", "environment_factory", "rollout_func")),
-        ({"given": {"tools": [digits]}}, "tools"),
+        ({"given": {"tools": [digits]}}, "with tools, each prompt must be a chat"),
         ({"given": {"optimizers": (object(), None)}}, "optimizers"),
         ({"given": {"settings": {"train.stesp": 1}}}, "train.stesp"),
         ({"given": {"eval_dataset": Dataset.from_list(ROWS).to_iterable_dataset()}, "eval_on_start": True}, "Iterable"),

@@ -35,6 +35,8 @@ _CURVES = (
     ("kl", "KL to the starting model", "Nats a trained token"),
     ("rounds", "Dynamic sampling", "Rounds of problems a step"),
     ("turns_mean", "Episode length", "Mean turns"),
+    ("tool_calls_mean", "Tool calls", "Mean calls"),
+    ("tool_error_share", "Failed tool calls", "Share of calls"),
     ("logprob_gap", "Sampler against trainer", "Mean log-probability gap a token"),
     ("tokens_per_second", "Sampling speed", "Tokens a second"),
     ("step_seconds", "Step time", "Seconds"),

@@ -20,10 +20,7 @@ def sample(work: Work, batches: Sequence[Batch], report: Report) -> None:
         sizes = {"-npp": prompt.length, "-ntg": passes, "-npl": rows, "-c": prompt.length + rows * passes}
         options = {"-m": own["gguf"], "-fa": own["flash"], "-t": threads, "-tb": threads, **sizes}
         words = [own["binary"], "-pps", "-kvu", "--output-format", "jsonl", *sum(options.items(), ())]
-        result = subprocess.run(list(map(str, words)), capture_output=True, text=True, errors="replace")
-        if not (lines := [line for line in result.stdout.splitlines() if line.startswith("{")]):
-            raise RuntimeError(f"llama.cpp gave no timing:\n{result.stderr[-2000:]}")
-        found = json.loads(lines[-1])
+        found = _figures(list(map(str, words)))
         report(Timing(found["t"], found["pl"] * (found["tg"] + 1)))
 
 
@@ -51,3 +48,14 @@ def write_gguf(name: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _figures(command: list[str]) -> dict[str, float]:
+    """It prints from a thread that it does not wait for, so now and then it ends well without having printed."""
+    for _ in range(8):
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if lines := [line for line in result.stdout.splitlines() if line.startswith("{")]:
+            return json.loads(lines[-1])
+        if result.returncode:
+            break
+    raise RuntimeError(f"llama.cpp gave no timing:\n{result.stderr[-2000:]}")

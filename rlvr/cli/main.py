@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # also for what a reward or a library prints
         sys.stdout.reconfigure(errors="backslashreplace")
     command, options = parse(argv)
-    if not sys.stderr.isatty():
+    if command == "doctor" or not sys.stderr.isatty():  # a bar would be pasted with its report
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -42,10 +42,10 @@ def _run(command: str, options: Namespace) -> int:
         case "doctor":
             from rlvr.cli.compose import compose_jobs
 
-            (config,) = compose_jobs(options.overrides, options.multirun, options.config_dir, options.config_name)
+            jobs = compose_jobs(options.overrides, options.multirun, options.config_dir, options.config_name)
             from rlvr.doctor.report import doctor
 
-            return doctor(config)
+            return max(map(doctor, jobs))
         case "export":
             from rlvr.exporting import export
 

@@ -14,7 +14,7 @@ from rlvr.runs.history import verify_judges
 from rlvr.runs.run import Run
 from rlvr.runs.settings import check_objects
 from rlvr.runs.stopping import interruptible
-from rlvr.session import open_session
+from rlvr.session import has_finished, open_session
 from rlvr.types import Objects
 
 
@@ -23,6 +23,12 @@ def train(command: Literal["train", "sft"], config: Config, objects: Objects) ->
     with _running(command, config, objects) as objects, open_session(command, config, objects) as (runtime, session):
         loop(runtime, session)
     return Run(session.recorder.run.path)
+
+
+def is_done(command: Literal["train", "sft"], config: Config, objects: Objects) -> bool:
+    """Whether `config` resumes a run that has finished under these very settings."""
+    with _running(command, config, objects) as objects:
+        return has_finished(command, config, objects)
 
 
 def evaluate(config: Config, objects: Objects) -> dict[str, Any]:

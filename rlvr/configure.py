@@ -20,9 +20,9 @@ from rlvr.data.hub import names_hub
 from rlvr.data.presets import HUB_PRESETS
 from rlvr.data.splits import PRESET
 from rlvr.errors import UserError, first_line
-from rlvr.runs.folder import MANIFEST, RunFolder, open_run
+from rlvr.runs.folder import RunFolder, open_run
+from rlvr.runs.naming import NamedRun, find_run, model_path, split_name
 from rlvr.runs.settings import FORMER_DEFAULTS, relocated
-from rlvr.runs.stored import StoredRun
 from rlvr.text import read_text
 from rlvr.types import OBJECT
 
@@ -40,26 +40,29 @@ def configure(
     """
     given = flatten(as_settings(build_config(settings)))
     usual = flatten(as_settings(build_config(with_presets(command, {}))))
+    _check_stored_run(command, config := build_config(given))
+    named_run = _stored_run(config)
+    run = named_run.folder if named_run else None
+    manifest = run.read_manifest() if run else {}
+    stored = relocated(flatten(run.read_settings()), run.path) if run else {}
+    if run and config.resume == "auto" and _stood_for(config.model.name, stored["model.name"]):
+        given["model.name"] = stored["model.name"]  # gone, it would be refused, or taken for a hub id
     config = _resolved(build_config(given))
-    _check_stored_run(command, config)
     # Naming a group, as in `prompt=boxed`, sets its keys even where they are the defaults.
     changed = {
         key: value for key, value in given.items() if {key, key.partition(".")[0]} & {*named} or value != usual[key]
     }
-    path = config.eval.run or (config.run.dir if config.resume == "auto" else config.resume)
-    run = open_run(path) if path and (config.resume != "auto" or RunFolder(Path(path)).started) else None
-    manifest = run.read_manifest() if run else {}
-    stored = relocated(flatten(run.read_settings()), run.path) if run else {}
 
-    if run and config.resume != "auto":
-        merged = {**usual, **stored, **(_evaluating(run, usual, changed) if config.eval.run else {}), **changed}
+    if named_run and config.eval.run:
+        merged = {**usual, **stored, **_evaluating(named_run, usual, changed), **changed}
+        merged["eval.run"] = str(named_run.folder.path)
+    elif run and config.resume != "auto":
+        merged = {**usual, **stored, **changed}
     else:
         source = _records_of(config.model, named, models or {})
         # The same command means the same run, though the checkpoint that gave it its prompt may be gone by now.
         taught = (stored if manifest.get("ancestors") else {}) if run else _taught(source, models or {})
         merged = given | {key: taught[key] for key in _inheritable(changed, named) & taught.keys()}
-        if absolute(config.model.name) == stored.get("model.name"):  # gone, it would be taken for a hub id
-            merged["model.name"] = stored["model.name"]
         if "optim.lr" not in named and config.optim.lr in packaged_rates(command, named):
             is_adapter = getattr(
                 (models or {}).get(source), "has_adapter", Path(source, "adapter_config.json").is_file()
@@ -81,8 +84,27 @@ def configure(
     return result
 
 
-def recorded_config(run: RunFolder) -> Config:
-    return StoredRun(run, run.read_manifest()).config
+def _stored_run(config: Config) -> NamedRun | None:
+    if config.resume == "auto":
+        started = config.run.dir and RunFolder(Path(absolute(config.run.dir))).started
+        return NamedRun(open_run(str(config.run.dir))) if started else None
+    if not (name := config.eval.run or config.resume):
+        return None
+    run = find_run(name)
+    if config.resume and run.step not in (None, *run.checkpoints.steps()[-1:]):
+        raise UserError(
+            f"A run goes on from its newest checkpoint, and step {run.step} is not that. Give "
+            f"resume={run.folder.path}, or start a new run from those weights with model.name={name}."
+        )
+    return run
+
+
+def _stood_for(name: str, stored: str) -> bool:
+    """Whether `name` is the folder `stored`, or picked it from its run and it has since been deleted."""
+    checkpoint = Path(stored)
+    choices = "", ":best", ":last", ":" + checkpoint.name.removeprefix("step-").lstrip("0")
+    picked = checkpoint.name.startswith("step-") and absolute(name) in [f"{checkpoint.parent}{own}" for own in choices]
+    return absolute(name) == stored or (picked and not checkpoint.exists())
 
 
 def _check_stored_run(command: str, config: Config) -> None:
@@ -96,9 +118,10 @@ def _check_stored_run(command: str, config: Config) -> None:
         raise UserError("resume=auto continues run.dir, which is not set. Add run.dir=FOLDER.")
 
 
-def _evaluating(run: RunFolder, usual: Mapping[str, Any], changed: Collection[str]) -> dict[str, Any]:
+def _evaluating(run: NamedRun, usual: Mapping[str, Any], changed: Collection[str]) -> dict[str, Any]:
     """What an evaluation does not take from the run's settings."""
-    own = {"run.dir": None, "model.name": str(run.path), "model.revision": None}
+    model = run.folder.path if run.step is None else run.checkpoint()
+    own = {"run.dir": None, "model.name": str(model), "model.revision": None}
     if {"data.name", "data.path", "data.hub"} & {*changed}:  # other problems: the run's say nothing of them
         return own | {key: value for key, value in usual.items() if key.startswith(("data.", "eval.limit"))}
     return own
@@ -115,15 +138,14 @@ def _records_of(model: ModelConfig, named: Collection[str], models: Mapping[str,
 
 def _taught(name: str, models: Mapping[str, Any]) -> dict[str, Any]:
     """The prompt and the cap that a model was last trained with, if rlvr trained it."""
-    ours = ("history.json", "checkpoint.json", MANIFEST)
+    ours = ("history.json", "checkpoint.json")
     if name not in models and not (Path(name).is_absolute() and any(Path(name, file).is_file() for file in ours)):
         return {}
     from rlvr.models.loaded import LoadedModel  # these import torch, which takes seconds
-    from rlvr.runs.checkpoints import model_path
     from rlvr.runs.history import loaded_history, read_history
 
     loaded = models.get(name)
-    history = loaded_history(loaded) if isinstance(loaded, LoadedModel) else read_history(Path(model_path(name)))
+    history = loaded_history(loaded) if isinstance(loaded, LoadedModel) else read_history(Path(name))
     if not history.stages:
         return {}
     return flatten({"prompt": history.stages[-1].prompt, _CAP: history.stages[-1].max_new_tokens})
@@ -177,7 +199,7 @@ def _resolved(config: Config) -> Config:
             reward_model=judge.reward_model and absolute(judge.reward_model),
         ),
         eval=replace(evaluation, baseline=evaluation.baseline and _if_local(evaluation.baseline)),
-        sft=replace(config.sft, rollouts=config.sft.rollouts and absolute(config.sft.rollouts)),
+        sft=replace(config.sft, rollouts=config.sft.rollouts and _pinned(config.sft.rollouts)),
         run=RunConfig(config.run.dir and absolute(config.run.dir)),
     )
 
@@ -192,7 +214,18 @@ def _source(name: str) -> str:
 
 def _if_local(name: str) -> str:
     """What names nothing on this machine may be a hub id. A folder called like a built-in model is `./name`."""
-    return absolute(name) if name not in lab.MODELS and Path(absolute(name)).is_dir() else name
+    if name in lab.MODELS or name.startswith(OBJECT):
+        return name
+    name = model_path(name)
+    return absolute(name) if Path(absolute(name)).is_dir() else name
+
+
+def _pinned(run: str) -> str:
+    """RUN:best as the folder of that step, since a run that goes on may find a better one."""
+    if split_name(run)[1] is None:
+        return absolute(run)
+    named = find_run(run, any_step=True)
+    return str(named.checkpoints.path(named.step or 0))
 
 
 def _read_file(key: str, path: Path) -> str:

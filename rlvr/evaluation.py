@@ -36,11 +36,11 @@ from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
-from rlvr.runs.checkpoints import model_path
 from rlvr.runs.claim import claim
 from rlvr.runs.folder import CONFIG, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder, open_run
 from rlvr.runs.history import History, loaded_history, open_checked, runs_at_hand
 from rlvr.runs.manifest import describe_machine
+from rlvr.runs.naming import model_path
 from rlvr.runs.reading import past_of
 from rlvr.runs.records import verdict_record
 from rlvr.runs.settings import as_yaml
@@ -121,7 +121,7 @@ def _written_out(model: LoadedModel, options: ModelConfig) -> Iterator[ModelFold
 
 
 def _open(name: str, revision: str | None, options: ModelConfig) -> _Subject:
-    return _Subject(*open_checked(model_path(name), revision, options))
+    return _Subject(*open_checked(name, revision, options))
 
 
 def _load(config: Config, objects: Objects, reward: Composite, subjects: Sequence[_Subject]) -> Dataset[Problem]:
@@ -135,8 +135,8 @@ def _load(config: Config, objects: Objects, reward: Composite, subjects: Sequenc
     if stored:
         own = (
             subjects[0]
-            if config.model.name == str(stored.folder.path)
-            else _open(str(stored.folder.path), None, config.model)
+            if Path(config.model.name).parent == stored.folder.path and subjects[0].history.stages
+            else _open(model_path(str(stored.folder.path)), None, config.model)
         )
         check_unchanged(stored, config, reward, objects.data, data, own.folder, own.history)
     return replace(data, dev=data.dev[: config.eval.limit])

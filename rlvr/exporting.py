@@ -16,21 +16,20 @@ from rlvr.models.policies import load_merged
 from rlvr.models.transformers import save_weights
 from rlvr.monitor.privacy import own_settings, without_paths
 from rlvr.monitor.summary import describe_eval, describe_training
-from rlvr.runs.checkpoints import Checkpoints
-from rlvr.runs.folder import open_run
+from rlvr.runs.evals import measured_alike
 from rlvr.runs.history import History, open_checked
+from rlvr.runs.naming import find_run
 from rlvr.runs.run import Run
 from rlvr.runs.stored import StoredRun
 
 
 def export(run: str, output: str, step: str | None, dtype: str) -> None:
     """`step` is a number, `best`, or None for the newest checkpoint. `run` may be a checkpoint too."""
-    source, target = Path(run).expanduser().absolute(), Path(output).expanduser().absolute()
-    if (named := re.fullmatch(r"step-([0-9]+)", source.name)) and not step:
-        source, step = source.parent, named[1]
-    folder = open_run(str(source))
-    stored = StoredRun(folder, folder.read_manifest())
-    checkpoint = _checkpoint(stored, step)
+    named, target = find_run(run), Path(output).expanduser().absolute()
+    chosen = named if step is None else named.pick(step)
+    if named.step not in (None, chosen.step):
+        raise UserError(f"{run} is step {named.step}, and --step {step} is another. Leave one of the two out.")
+    stored, checkpoint = StoredRun(named.folder, named.folder.read_manifest()), chosen.checkpoint()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists, and is never overwritten. Name a new folder.")
 
@@ -46,25 +45,16 @@ def export(run: str, output: str, step: str | None, dtype: str) -> None:
     say(f"{checkpoint.name} is in {target}, in {dtype}")
 
 
-def _checkpoint(stored: StoredRun, step: str | None) -> Path:
-    run, checkpoints = Run(stored.folder.path), Checkpoints(stored.folder, stored.manifest["run_id"])
-    saved = {str(number): checkpoints.path(number) for number in checkpoints.steps() if checkpoints.record(number)}
-    choices = {**saved, **({"best": run.best} if run.best else {})}
-    if not run.last:
-        raise UserError(f"{run.path} has no checkpoint yet. Train it further.")
-    if step is not None and step.lstrip("0") not in choices:
-        raise UserError(f"{run.path} has no checkpoint for --step {step}. Choose from {', '.join(choices)}.")
-    return run.last if step is None else choices[step.lstrip("0")]
-
-
 def _model_card(stored: StoredRun, history: History) -> str:
-    config, run, step = stored.config, Run(stored.folder.path), history.stages[-1].step
+    run, step = Run(stored.folder.path), history.stages[-1].step
+    config = stored.config_at(step)
     start = stored.manifest["model"]
     header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["rlvr"]}
     header |= {"base_model": start["name"]} if start["commit"] else {}
     usual, settings = flatten(as_settings(Config())), own_settings(as_settings(config))
     changed = {key: value for key, value in settings.items() if value != usual[key] and not key.startswith("prompt.")}
-    evals = [record for record in run.evals if record["step"] <= step]
+    changed |= stored.changed_midway
+    evals = measured_alike([record for record in run.evals if record["step"] <= step])
     results = [describe_eval(record) for record in evals if record["step"] in (0, step)]
     steps = [record for record in run.metrics if record["step"] <= step]
     method = "supervised fine-tuning" if stored.manifest["command"] == "sft" else "reinforcement learning"

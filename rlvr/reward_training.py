@@ -24,10 +24,10 @@ from rlvr.errors import UserError, impossible
 from rlvr.hardware import free_bytes, pick_device
 from rlvr.rewards.judges.reading import load_judge
 from rlvr.rewards.judges.reward_model import Scorer
-from rlvr.runs.checkpoints import Checkpoints, model_path
 from rlvr.runs.checksums import write_record
 from rlvr.runs.folder import ROLLOUTS, RunFolder
 from rlvr.runs.history import History, Ledger, Stage, open_checked
+from rlvr.runs.naming import NamedRun, model_path
 from rlvr.runs.records import stored_group
 from rlvr.runs.shapes import RolloutLine
 from rlvr.runs.stored import StoredRun
@@ -45,8 +45,10 @@ class Recipe:
     device: str = "auto"
 
 
-def train_reward_model(run: RunFolder, config: Config, recipe: Recipe) -> dict[str, object]:
-    """`config` is the run's. Returns the summary that it prints."""
+def train_reward_model(named: NamedRun, recipe: Recipe) -> dict[str, object]:
+    """From the run's steps up to the one that is named. Returns the summary that it prints."""
+    run = named.folder
+    config = StoredRun(run, run.read_manifest()).config
     lr = config.optim.lr / (LORA_RATE_FACTOR if config.lora.rank else 1) if recipe.lr is None else recipe.lr
     if not 1 <= recipe.epochs <= 1000:
         raise impossible("--epochs", recipe.epochs, "from 1 to 1000")
@@ -55,10 +57,10 @@ def train_reward_model(run: RunFolder, config: Config, recipe: Recipe) -> dict[s
     output = Path(recipe.output).expanduser().absolute() if recipe.output else run.path / "reward-model"
     if output.exists():
         raise UserError(f"{output} exists, and is never overwritten. Name a new folder with --output.")
-    training, held_out = preferences.split(_contests(run))
+    training, held_out = preferences.split(_contests(run, named.step or math.inf))
     output.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".saving-", dir=output.parent) as scratch:
-        name = model_path(recipe.model) if recipe.model else _newest_checkpoint(run)
+        name = model_path(recipe.model) if recipe.model else _own_checkpoint(named)
         history = _history(name)
         scorer = _untrained(name, config, pick_device(recipe.device))
         for contest in (*training, *held_out):
@@ -90,8 +92,8 @@ def train_reward_model(run: RunFolder, config: Config, recipe: Recipe) -> dict[s
     return result
 
 
-def _contests(run: RunFolder) -> list[Contest]:
-    groups = groupby(run.stream(ROLLOUTS, RolloutLine), lambda record: (record["step"], record["group"]))
+def _contests(run: RunFolder, last: float) -> list[Contest]:
+    groups = groupby(run.between(ROLLOUTS, 1, last, RolloutLine), lambda record: (record["step"], record["group"]))
     found = list(preferences.contests(stored_group(list(records)) for _, records in groups))
     if (problems := _problems(found)) < 2:
         raise UserError(
@@ -101,10 +103,10 @@ def _contests(run: RunFolder) -> list[Contest]:
     return found
 
 
-def _newest_checkpoint(run: RunFolder) -> str:
-    if not (newest := Checkpoints(run, run.read_manifest()["run_id"]).newest()):
-        raise UserError(f"{run.path} has no checkpoint to start from. Name a model with --model.")
-    return str(newest)
+def _own_checkpoint(run: NamedRun) -> str:
+    if not run.checkpoints.steps():
+        raise UserError(f"{run.folder.path} has no checkpoint to start from. Name a model with --model.")
+    return str(run.checkpoint())
 
 
 def _history(name: str) -> History:

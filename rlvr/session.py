@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from statistics import fmean
 
 from rlvr.config import Config
 from rlvr.console import say
@@ -11,12 +12,14 @@ from rlvr.errors import RewardError, Stopped, UserError
 from rlvr.hardware import is_out_of_memory
 from rlvr.monitor.logger import open_logger
 from rlvr.monitor.trackers.client import check_installed
-from rlvr.plan import Command, announce, plan_run
+from rlvr.plan import Command, Plan, announce, plan_run
 from rlvr.runs.claim import claim
+from rlvr.runs.disk import DiskNeeds, announce_disk, disk_needs
 from rlvr.runs.folder import METRICS
 from rlvr.runs.health import Health, check_finite
 from rlvr.runs.recorder import Recorder
 from rlvr.runs.stopping import StopSignals, interruptible
+from rlvr.runs.stored import StoredRun
 from rlvr.runtime import Runtime, open_runtime
 from rlvr.types import Objects, Record
 from rlvr.user_code import Call, name_of
@@ -147,7 +150,11 @@ def open_session(command: Command, config: Config, objects: Objects) -> Iterator
                 "eval.patience watches the run's evaluations, and this run has none. Give it a development set, as "
                 "with data.dev_path, and an eval.every above 0."
             )
+        if plan.resume:
+            plan.resume.check_can_go_on()
         ranks.lead(lambda: announce(plan))
+        if not (plan.resume and plan.resume.ended):
+            ranks.lead(lambda: announce_disk(run.path, _disk_needs(plan)))
         runtime = stack.enter_context(open_runtime(plan))
         signals = stack.enter_context(StopSignals(ranks))
         # The folder is written only now, so a run that cannot start leaves nothing behind.
@@ -163,3 +170,36 @@ def open_session(command: Command, config: Config, objects: Objects) -> Iterator
             if short or isinstance(error, Stopped | RewardError):
                 recorder.save(runtime.state, announced=True)
             raise
+
+
+def has_finished(command: Command, config: Config, objects: Objects) -> bool:
+    """Checks the run's files, data and reward as a resume does, but loads no weights and leaves the run as it is."""
+    if not config.resume:
+        return False
+    ranks = join_ranks(config.device)
+    with ExitStack() as stack:
+        run = ranks.lead(lambda: stack.enter_context(claim(config.run.dir, resume=True)))
+        if not ranks.lead(lambda: run.started and StoredRun(run, run.read_manifest()).finished):
+            return False
+        with interruptible():
+            resume = plan_run(command, config, objects, run, ranks).resume
+    return resume is not None and not (resume.changes or resume.unusable)
+
+
+def _disk_needs(plan: Plan) -> DiskNeeds:
+    config, prompt = plan.config, fmean(len(prompt.ids) for prompt in plan.data.train)
+    if plan.targets:
+        rollouts, completion = 1, fmean(len(target.rollouts[0].completion.ids) for target in plan.targets)
+    else:
+        rollouts = config.rollout.group_size * config.train.max_rounds
+        completion = config.env.max_tokens if plan.reward.environments else config.rollout.max_new_tokens
+    return disk_needs(
+        config,
+        steps=range((plan.resume.step if plan.resume else 0) + 1, config.train.steps + 1),
+        parameters=plan.footprint.adapter or plan.footprint.parameters,
+        width=plan.dtype.itemsize,
+        other_files=sum(map(len, plan.folder.files.values())),
+        evaluates=plan.evaluates,
+        rollouts=rollouts * config.train.prompts_per_step,
+        tokens=prompt + completion,
+    )

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before any library reads them: the tests use no network.
@@ -14,6 +15,7 @@ from rlvr.cli.main import main
 from tests import tiny
 
 torch.set_num_threads(1)  # tiny matmuls only lose time to a thread pool
+gc.freeze()  # a sweep collects before each job, and need not walk through all of torch each time
 
 
 @pytest.fixture(autouse=True)

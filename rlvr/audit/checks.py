@@ -40,8 +40,8 @@ class _NotCheckable(Exception):
     """The check needs something from outside the run folder, and the audit stands without it."""
 
 
-def audit(run: RunFolder, config: Config, objects: Objects) -> int:
-    """`config` is the one that the manifest records. Returns the exit status."""
+def audit(run: RunFolder, config: Config, objects: Objects, step: int | None = None) -> int:
+    """`config` is the one that the manifest records. The checkpoint of `step` is reloaded too. Returns the status."""
     manifest = run.read_manifest()
     logs = audit_logs.Logs(StoredRun(run, manifest, "checked"), config)
     stored = _Audit(run, config, objects, manifest, logs)
@@ -58,7 +58,7 @@ def audit(run: RunFolder, config: Config, objects: Objects) -> int:
         "Every step had the rate that the run or its resume recorded": lambda: audit_logs.rates(logs),
         "Every step ran on the recorded device": stored.device,
         "No sealed problem was sampled": stored.sealed,
-        "Checkpoints are whole, and the last one reloads": stored.checkpoints_whole,
+        "Checkpoints are whole, and the last one reloads": lambda: stored.checkpoints_whole(step),
     }
     with interruptible():
         outcomes = [_outcome(claim, check) for claim, check in checks.items()]
@@ -166,7 +166,7 @@ class _Audit:
             if origin := seal.find(stored_problem(record)):
                 yield f"{place(record)}: the problem is sealed ({origin})"
 
-    def checkpoints_whole(self) -> Iterator[str]:
+    def checkpoints_whole(self, named: int | None) -> Iterator[str]:
         last, checkpoints = self._last_checkpoint, self._checkpoints
         if self._last_step == self.config.train.steps != last:
             yield f"the last step has no checkpoint: {checkpoints.path(self._last_step).name} is missing"
@@ -174,11 +174,12 @@ class _Audit:
         steps = [step for step in checkpoints.steps() if step == last or checkpoints.record(step)]
         faults = {step: fault for step in steps if (fault := checkpoints.fault(step))}
         yield from (f"{checkpoints.path(step).name}: {fault}" for step, fault in faults.items())
-        if last not in faults:
-            lora = self._folder.lora
-            weights = lora.weights().items() if lora else load_merged(self._folder, torch.float32).named_parameters()
+        for step in {last, named or last} - faults.keys():
+            folder = self._folder if step == last else open_model(str(checkpoints.path(step)), None, self.config.model)
+            lora = folder.lora
+            weights = lora.weights().items() if lora else load_merged(folder, torch.float32).named_parameters()
             yield from (f"{name} is not finite" for name, each in weights if not each.isfinite().all())
-            moments = tree_leaves(checkpoints.read_optimizer(last)) if checkpoints.has_optimizer(last) else []
+            moments = tree_leaves(checkpoints.read_optimizer(step)) if checkpoints.has_optimizer(step) else []
             if not all(moment.isfinite().all() for moment in moments if isinstance(moment, torch.Tensor)):
                 yield "the optimiser's state is not finite"
 

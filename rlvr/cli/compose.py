@@ -1,7 +1,7 @@
 """Composes each job's config with Hydra."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -14,12 +14,14 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from rlvr.cli.overrides import expand_jobs, key_of, quoted
+from rlvr.cli.sweeps import Job, place_jobs
 from rlvr.config import Config, flatten
 from rlvr.config.inputs import check_typed_texts
 from rlvr.config.presets import CONFIGS, named_by, unknown_preset
 from rlvr.config.schema import GROUPS, KEYS, as_settings, unknown_key
-from rlvr.configure import absolute, configure
+from rlvr.configure import absolute
 from rlvr.errors import UserError, first_line
+from rlvr.runs.naming import sweep_folders
 
 _DEFAULTS_LIST = "`defaults: [train, _self_]`"
 _HYDRAS_FOLDERS = [f"{home}/${{now:%Y-%m-%d}}/${{now:%H-%M-%S}}" for home in ("outputs", "multirun")]
@@ -39,18 +41,19 @@ def compose_jobs(
         (_compose([*base, *job], own, config_name, multirun), _named(job) | _own_rate(job, own, config_name))
         for job in expand_jobs(overrides, multirun)
     ]
-    jobs = [configure(command, settings, named) for settings, named in composed]
-    shared = Counter(config.run.dir for config in jobs)
-    if stored := [
-        config.resume for config in jobs if config.resume not in (None, "auto") and shared[config.run.dir] > 1
-    ]:
-        raise UserError(f"The sweep would resume {stored[0]} several times. Resume each run once.")
-    return [
-        configure(command, {**settings, "run.dir": str(Path(config.run.dir, str(index)))}, named)
-        if config.run.dir and shared[config.run.dir] > 1
-        else config
-        for index, (config, (settings, named)) in enumerate(zip(jobs, composed, strict=True))
-    ]
+    jobs = [Job(command, settings, named) for settings, named in composed]
+    configs, by_folder = [job.config({}) for job in jobs], defaultdict(list)
+    for index, config in enumerate(configs):
+        by_folder[config.run.dir].append(index)
+    for folder, shared in by_folder.items():
+        resumed = configs[shared[0]].resume not in (None, "auto")
+        if resumed and len(shared) > 1:
+            raise UserError(f"The sweep would resume {folder} several times. Resume each run once.")
+        if folder and multirun and not resumed and (len(shared) > 1 or sweep_folders(Path(folder))):
+            placed = place_jobs(Path(folder), [jobs[index] for index in shared], [configs[index] for index in shared])
+            for index, config in zip(shared, placed, strict=True):
+                configs[index] = config
+    return configs
 
 
 def _named(overrides: Sequence[str]) -> set[str]:

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import json
 import os
 import sys
 from argparse import Namespace
@@ -38,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(command: str, options: Namespace) -> int:
     match command:
         case "train" | "eval" | "probe" | "sft":
-            _run_jobs(command, options)
+            return _run_jobs(command, options)
         case "doctor":
             from rlvr.cli.compose import compose_jobs
 
@@ -68,48 +67,42 @@ def _run(command: str, options: Namespace) -> int:
             filters = {key: getattr(options, key) for key in ("step", "reward", "reason", "limit")}
             show_rollouts(options.run, **filters, as_json=options.json)
         case "reward-model":
-            from rlvr.configure import recorded_config
-            from rlvr.runs.folder import open_run
+            from rlvr.runs.naming import find_run
 
-            run = open_run(vars(options).pop("run"))
+            run = find_run(vars(options).pop("run"))
             from rlvr.reward_training import Recipe, train_reward_model
 
-            train_reward_model(run, recorded_config(run), Recipe(**vars(options)))
+            train_reward_model(run, Recipe(**vars(options)))
         case "audit":
-            from rlvr.configure import recorded_config
-            from rlvr.runs.folder import open_run
+            from rlvr.cli.audit import audit_runs
 
-            run = open_run(options.run)
-            config = recorded_config(run)
-            from rlvr.audit.checks import audit
-            from rlvr.lab.objects import with_lab
-            from rlvr.types import Objects
+            return audit_runs(options.runs)
+        case "clean":
+            from rlvr.cli.clean import clean
 
-            return audit(run, config, with_lab("audit", config, Objects()))
+            return clean(options.runs, options.dry_run, options.yes)
     return 0
 
 
-def _run_jobs(command: str, options: Namespace) -> None:
+def _run_jobs(command: str, options: Namespace) -> int:
     from rlvr.cli.compose import compose_jobs
     from rlvr.runs.settings import as_yaml
 
     jobs = compose_jobs(options.overrides, options.multirun, options.config_dir, options.config_name, command)
     if options.cfg:
         _print_yaml("---\n".join(map(as_yaml, jobs)))
-        return
-    from rlvr import commands
+        return 0
+    from rlvr.cli.overrides import job_labels
+    from rlvr.cli.sweeps import run_job, run_sweep
     from rlvr.distributed import leave_ranks
-    from rlvr.types import Objects
 
-    for config in jobs:
-        match command:
-            case "train" | "sft":
-                commands.train(command, config, Objects())
-            case "eval":
-                print(json.dumps(commands.evaluate(config, Objects())))
-            case "probe":
-                print(json.dumps(commands.probe(config, Objects())))
+    failures = []
+    if options.multirun:
+        failures = run_sweep(command, jobs, job_labels(options.overrides))
+    else:
+        run_job(command, jobs[0])
     leave_ranks()
+    return _fail(f"{len(failures)} of {len(jobs)} jobs failed.", *failures) if failures else 0
 
 
 def _print_yaml(text: str) -> None:
@@ -121,8 +114,8 @@ def _print_yaml(text: str) -> None:
     print(text, end="")
 
 
-def _fail(message: str) -> int:
+def _fail(*lines: str) -> int:
     from rlvr.console import printable
 
-    print(f"error: {printable(message)}", file=sys.stderr)
+    print("error: " + "\n  ".join(map(printable, lines)), file=sys.stderr)
     return 1

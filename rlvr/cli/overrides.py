@@ -32,6 +32,13 @@ def expand_jobs(overrides: Sequence[str], multirun: bool) -> list[list[str]]:
     return [list(job) for job in product(*choices)]
 
 
+def job_labels(overrides: Sequence[str]) -> list[str]:
+    """For each job of a sweep, the overrides that set it apart."""
+    jobs = expand_jobs(overrides, multirun=True)
+    common = set(jobs[0]).intersection(*jobs)
+    return [" ".join(override for override in job if override not in common) for job in jobs]
+
+
 def _choices(override: str, multirun: bool) -> list[str]:
     key, equals, value = override.partition("=")
     if key_of(override) in ("hydra.run.dir", "hydra.sweep.dir"):

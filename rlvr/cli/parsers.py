@@ -13,6 +13,7 @@ _COMMANDS = {
     "export": "write a run's model as a plain Hugging Face folder",
     "verify": "score responses against references, with no model",
     "audit": "check a run folder against itself",
+    "clean": "free the optimiser's state of finished runs",
     "compare": "group runs by their settings, and say which won",
     "report": "write one HTML page for one run or several",
     "rollouts": "browse what the model wrote",
@@ -34,7 +35,7 @@ The last line of standard output is one JSON object.
 
 examples:
   rlvr eval model.name=OWNER/NAME data.path=problems.jsonl eval.samples=8 eval.by=level
-  rlvr eval eval.run=checkpoints/RUN eval.baseline=OWNER/NAME
+  rlvr eval eval.run=checkpoints/RUN:best eval.baseline=OWNER/NAME
   rlvr eval model.name=checkpoints/RUN/step-000050 data=math500 eval.unseal=true
 """,
     "probe": """\
@@ -104,7 +105,7 @@ def _parser(command: str) -> ArgumentParser:
             add("--seed", type=int, default=0, metavar="N", help="decides the order of groups (default: 0)")
             add("--device", default="auto", help="cpu, cuda or cuda:N (default: auto)")
         case "export":
-            add("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+            add("run", metavar="RUN", help="a run folder, or one of its checkpoints, such as RUN:best")
             add("output", metavar="OUT", help="a new folder")
             add("--step", metavar="N|best", help="which checkpoint (default: the newest)")
             dtypes = ["float32", "bfloat16", "float16"]
@@ -117,7 +118,11 @@ def _parser(command: str) -> ArgumentParser:
             add("--ordered", action="store_true", help="the order of a list counts")
             add("--in-reasoning", action="store_true", help="the prompts end inside an open <think>")
         case "audit":
-            add("run", metavar="RUN", help="a run folder")
+            add("runs", nargs="+", metavar="RUN", help="a run folder, RUN:best, RUN:N, or the folder of a sweep")
+        case "clean":
+            add("runs", nargs="+", metavar="RUN", help="a run folder, one of its checkpoints, or the folder of a sweep")
+            add("--dry-run", "-n", action="store_true", help="only show what would be deleted")
+            add("--yes", "-y", action="store_true", help="do not ask first, as it does at a terminal")
         case "compare":
             add("paths", nargs="+", metavar="PATH", help="a run, an evaluation, or any folder above them")
             add_form = parser.add_mutually_exclusive_group().add_argument
@@ -128,7 +133,7 @@ def _parser(command: str) -> ArgumentParser:
             add("runs", nargs="+", metavar="RUN", help="a run folder, or the folder of a sweep")
             add("--output", "-o", metavar="FILE", help="where to write the page")
         case "rollouts":
-            add("run", metavar="RUN", help="a run folder")
+            add("run", metavar="RUN", help="a run folder; RUN:N and RUN:best show that step")
             add("--step", metavar="N|A-B", help="only this step, or these")
             add("--reward", type=float, help="only rollouts with this reward")
             add("--reason", help="only verdicts with this reason, such as no_answer")

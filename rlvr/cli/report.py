@@ -8,6 +8,7 @@ from rlvr.console import say
 from rlvr.errors import UserError
 from rlvr.monitor.report.page import OPENING, render
 from rlvr.monitor.report.reading import read_study
+from rlvr.runs.naming import split_name
 
 _NAME = "report.html"
 
@@ -17,7 +18,7 @@ def write_report(runs: Sequence[str], output: str | None) -> None:
     if not runs:
         raise UserError("There is no run to report on. Name a run folder, or a folder of runs.")
     study = read_study(runs)
-    given = output or (runs[0] if len(runs) == 1 else ".")
+    given = output or (_folder_of(runs[0]) if len(runs) == 1 else ".")
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser can raise)
     if path.is_dir() or given.endswith(("/", os.sep)):
         path /= _NAME
@@ -27,6 +28,11 @@ def write_report(runs: Sequence[str], output: str | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(page)
     say(f"The report is in {path}")
+
+
+def _folder_of(name: str) -> str:
+    run, checkpoint = split_name(name)
+    return name if checkpoint is None else str(run)
 
 
 def _is_report(path: Path) -> bool:

@@ -15,7 +15,8 @@ from rlvr.console import discard, encodable, printable, warn
 from rlvr.errors import UserError, excerpt
 from rlvr.monitor.comparison.reading import number
 from rlvr.monitor.report.rollouts import describe_reward, grade, read_steps, was_scored
-from rlvr.runs.folder import METRICS, RunFolder, open_run
+from rlvr.runs.folder import METRICS, RunFolder
+from rlvr.runs.naming import find_run
 
 Line = tuple[str, str]  # text, and its style in a terminal
 _STYLES = {"good": "green", "partial": "yellow", "bad": "red"}
@@ -26,7 +27,8 @@ def show_rollouts(
 ) -> None:
     if limit is not None and limit < 1:
         raise UserError(f"--limit {limit} is not possible: it must be 1 or more.")
-    folder = open_run(run)
+    named = find_run(run, any_step=True)
+    folder, step = named.folder, str(named.step) if step is None and named.step is not None else step
     rollouts = read_steps(folder) if step is None else read_steps(folder, *_step_range(step))
     matches = (
         rollout

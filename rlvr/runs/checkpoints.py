@@ -168,15 +168,6 @@ class Checkpoints:
             ) from error
 
 
-def model_path(name: str) -> str:
-    """A run folder stands for its newest checkpoint."""
-    if not (run := RunFolder(Path(name))).started:
-        return name
-    if not (newest := Checkpoints(run, run.read_manifest()["run_id"]).newest()):
-        raise UserError(f"{name} has no checkpoint yet. Train it further, or name another model.")
-    return str(newest)
-
-
 def _delete_within(root: Path, names: Collection[str]) -> None:
     # A path that resolves to itself passes through no link, Windows junction or `..`.
     files = [file for name in names if (file := root / name).resolve() == file and file.is_relative_to(root)]

@@ -1,5 +1,6 @@
 """Takes a folder for one process to write in."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -63,6 +64,11 @@ def write_start(run: RunFolder, write: Callable[[Path], None], history: History)
     follow_umask(start, run.path / _BEGUN)
     for path in (*start.iterdir(), start):
         flush_to_disk(path)
+
+
+def is_unused(path: Path) -> bool:
+    """Whether a new run could start there."""
+    return not os.path.lexists(path) or (path.is_dir() and not _foreign(RunFolder(path)))
 
 
 def _leftovers(run: RunFolder) -> set[str]:

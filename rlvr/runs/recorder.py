@@ -7,13 +7,12 @@ from rlvr.config.outputs import CheckpointConfig
 from rlvr.console import say
 from rlvr.distributed import Ranks
 from rlvr.runs.checkpoints import Checkpoints, RunState, provenance
+from rlvr.runs.disk import FALLBACKS
 from rlvr.runs.evals import best_step, best_steps, has_stalled
 from rlvr.runs.folder import EVALS, RunFolder
 from rlvr.runs.shapes import EvalLine
 from rlvr.runs.stored import StoredRun
 from rlvr.types import Record
-
-_FALLBACKS = 1  # checkpoints before the newest from which a resume may go on, if that one is damaged
 
 
 class Log(Protocol):
@@ -95,7 +94,7 @@ class Recorder:
             spared |= best_steps([record for record in self._evals if record["step"] <= end])
         self._checkpoints.prune(self._config.keep, spared)
         if self._config.optimizer == "last":
-            for older in [*self._checkpoints.records()][: -1 if last else -1 - _FALLBACKS]:
+            for older in [*self._checkpoints.records()][: -1 if last else -1 - FALLBACKS]:
                 self._checkpoints.free_optimizer(older)
 
     def _amend(self, **entries: Any) -> None:

@@ -1,5 +1,6 @@
 """A rollout as a line of rollouts.jsonl, and back."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -7,7 +8,8 @@ from typing import Any
 
 from rlvr.data.problems import identity
 from rlvr.errors import UserError
-from rlvr.runs.folder import ROLLOUTS, open_run
+from rlvr.runs.folder import ROLLOUTS
+from rlvr.runs.naming import find_run
 from rlvr.runs.shapes import RolloutLine
 from rlvr.types import Advantage, Completion, Episode, Group, Problem, Prompt, Record, Rollout, ToolCall, Turn, Verdict
 
@@ -91,9 +93,12 @@ def stored_group(records: Sequence[Record]) -> Group:
 
 
 def verified_rollouts(path: str) -> dict[str, dict[str, tuple[int, ...]]]:
-    """By problem, each distinct right response of a run and its ids."""
+    """By problem, each distinct right response of a run and its ids. RUN:N stands for its steps up to N."""
     found: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
-    for record in open_run(path).stream(ROLLOUTS, RolloutLine):
+    run = find_run(path, any_step=True)
+    if run.step is not None and not next(run.folder.between(ROLLOUTS, run.step, run.step), None):
+        raise UserError(f"sft.rollouts: {run.folder.path} has no step {run.step}. Name one that it has taken.")
+    for record in run.folder.between(ROLLOUTS, 1, math.inf if run.step is None else run.step, RolloutLine):
         if "turns" in record:
             raise UserError(f"sft.rollouts={path} is a run of episodes, which cannot be targets. Name another.")
         if record["success"] and not record["truncated"]:

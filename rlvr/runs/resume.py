@@ -25,6 +25,7 @@ class Resume:
     step: int  # of the newest sound checkpoint; 0 if there is none
     logged: int  # the last step in the logs
     unusable: dict[int, str]  # newer checkpoints, and what is wrong with each
+    ended: bool  # whether it has no step left to take
     changes: Sequence[str]  # of the settings that decide what the later steps do, in words
     reread: Sequence[str] = ()  # what this release reads differently from the one that took the last step
 
@@ -43,6 +44,17 @@ class Resume:
         first = self.stored.manifest["model"]
         if first["sha256"] and source.is_dir() and (found := content_sha256(source)) != first["sha256"]:
             raise self.stored.refusal(differences({"model.sha256": first["sha256"]}, {"model.sha256": found}))
+
+    def check_can_go_on(self) -> None:
+        if self.step and not self.ended and not self.checkpoints.has_optimizer(self.step):
+            damage = "".join(
+                f"Its checkpoint of step {step} is damaged: {fault}. " for step, fault in self.unusable.items()
+            )
+            raise UserError(
+                f"{self.stored.folder.path} cannot be trained further. {damage}The optimiser's state of step "
+                f"{self.step} was deleted, by rlvr clean or under checkpoint.optimizer=last. To start a new run from "
+                f"its weights, give model.name={self.checkpoints.path(self.step)} and another run.dir."
+            )
 
     def go_back(self) -> None:
         """Leave the folder as it was after `step`. What came later is moved aside, not deleted."""
@@ -96,25 +108,14 @@ def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
         _check_logs(run, step, record.get("evaluations", int(bool(at_start))))
     logged = max((metrics["step"] for metrics in run.between(METRICS, step + 1, math.inf)), default=step)
     changes = differences(only(before, (*RATE_AND_BATCH, *MEASURE, *LENGTH)), now)
-    if step == config.train.steps or has_stalled(list(run.between(EVALS, 0, step)), config.eval.patience):
-        if idle := differences(only(before, (*RATE_AND_BATCH, *MEASURE)), now):  # it would pass for the run's setting
-            raise UserError(
-                f"{run.path} has ended at step {step}, so this change would apply to no step: {'; '.join(idle)}. "
-                f"Raise {'train.steps' if step == config.train.steps else 'eval.patience'} too, or start a new run in "
-                "another run.dir. To score the run in another way, use rlvr eval."
-            )
-    elif step and not checkpoints.has_optimizer(step):
-        raise _without_optimizer(checkpoints, step, unusable)
-    return Resume(stored, checkpoints, step, logged, unusable, changes)
-
-
-def _without_optimizer(checkpoints: Checkpoints, step: int, unusable: dict[int, str]) -> UserError:
-    damage = "".join(f"{checkpoints.path(later).name} cannot be used: {fault}. " for later, fault in unusable.items())
-    return UserError(
-        f"{checkpoints.run.path} cannot be trained further. {damage}The optimiser's state of step {step} was deleted, "
-        "by rlvr clean or under checkpoint.optimizer=last. To start a new run from its weights, give "
-        f"model.name={checkpoints.path(step)} and another run.dir."
-    )
+    ended = step == config.train.steps or has_stalled(list(run.between(EVALS, 0, step)), config.eval.patience)
+    if ended and (idle := differences(only(before, (*RATE_AND_BATCH, *MEASURE)), now)):
+        raise UserError(  # or it would pass for the setting that the run had
+            f"{run.path} has ended at step {step}, so this change would apply to no step: {'; '.join(idle)}. "
+            f"Raise {'train.steps' if step == config.train.steps else 'eval.patience'} too, or start a new run in "
+            "another run.dir. To score the run in another way, use rlvr eval."
+        )
+    return Resume(stored, checkpoints, step, logged, unusable, ended, changes)
 
 
 def _check_logs(run: RunFolder, step: int, evaluations: int) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 from rlvr.errors import file_errors_explained
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.evals import best_step
-from rlvr.runs.folder import EVALS, METRICS, RunFolder, open_run
+from rlvr.runs.folder import EVALS, METRICS, RunFolder
+from rlvr.runs.naming import find_run
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Run:
     def _checkpoints(self) -> dict[int, Path]:
         folder = RunFolder(self.path)
         checkpoints = Checkpoints(folder, folder.read_manifest()["run_id"])
-        return {step: checkpoints.path(step) for step in checkpoints.steps() if checkpoints.record(step)}
+        return {step: checkpoints.path(step) for step in checkpoints.records()}
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a run folder, finished or not."""
+    """Open a run folder, finished or not. A name such as RUN:best opens the run too."""
     with file_errors_explained():
-        return Run(open_run(os.fspath(folder)).path)
+        return Run(find_run(os.fspath(folder)).folder.path)

@@ -55,7 +55,7 @@ _RESUMABLE = (
     "train.recompute",
     "wandb.",
 )
-_PATHS = ("model.name", "data.path", "data.dev_path", "data.sealed", "judge.", "sft.rollouts")
+PATHS = ("model.name", "data.path", "data.dev_path", "data.sealed", "judge.", "sft.rollouts")
 # A stored run keeps these, though its command would now mean another value.
 FORMER_DEFAULTS: Mapping[str, Any] = {"deterministic": False, "prompt.chat": False, "reward.version": 1}
 
@@ -93,7 +93,7 @@ def relocated(settings: Mapping[str, Any], run: Path) -> dict[str, Any]:
             return moved if Path(moved).exists() else path
         return path
 
-    return {key: found(value) if key.startswith(_PATHS) else value for key, value in settings.items()}
+    return {key: found(value) if key.startswith(PATHS) else value for key, value in settings.items()}
 
 
 def objects_named(config: Config) -> list[str]:
@@ -132,7 +132,7 @@ def frozen(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def comparable(config: Config) -> dict[str, Any]:
     """By dotted key, the settings that do not depend on the machine."""
-    local = (*_PATHS, "device", "log.", "resume", "run.dir", "wandb.")
+    local = (*PATHS, "device", "log.", "resume", "run.dir", "wandb.")
     return {key: value for key, value in dotted(config).items() if not key.startswith(local)}
 
 

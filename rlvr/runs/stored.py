@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from rlvr.config import Config, flatten
@@ -13,7 +14,7 @@ from rlvr.errors import UserError
 from rlvr.rewards.contracts import CORRECTION, corrected
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.folder import EVALS, METRICS, SEALED, RunFolder
-from rlvr.runs.settings import differences, recorded_settings, relocated
+from rlvr.runs.settings import RATE_AND_BATCH, differences, dotted, only, recorded_settings, relocated
 from rlvr.types import Record
 
 REPAIRED = " If you have only repaired your code, add reward.allow_change=true."
@@ -35,6 +36,19 @@ class StoredRun:
         """The config under which `step` was last taken."""
         earlier = (count for count, entry in enumerate(self.manifest["resumes"], 1) if entry["step"] < step)
         return self._config_after(max(earlier, default=0))
+
+    @property
+    def changed_midway(self) -> dict[str, str]:
+        """The settings of rate and batch that were not the same at every step, each with its values in words."""
+        if not self.manifest["resumes"]:
+            return {}
+        firsts = sorted({1, *(entry["step"] + 1 for entry in self.manifest["resumes"])})
+        stretches = [(first, only(dotted(self.config_at(first)), RATE_AND_BATCH)) for first in firsts]
+        told: dict[str, str] = {}
+        for (_, before), (first, settings) in pairwise(stretches):
+            for key in (key for key in settings if settings[key] != before[key]):
+                told[key] = f"{told.get(key, before[key])}, then {settings[key]} from step {first}"
+        return told
 
     @property
     def checkpoints(self) -> Checkpoints:

@@ -12,6 +12,7 @@ from rlvr.errors import UserError, first_line
 from rlvr.models.export import as_list
 from rlvr.models.loaded import LoadedModel
 from rlvr.models.tokenizer import Tokenizer
+from rlvr.runs.naming import model_path
 from rlvr.trl.config import GRPOConfig
 
 Row = dict[str, Any]  # the prompt, and under `columns` the row as the data set has it
@@ -28,7 +29,7 @@ def load_model(model: Any, tokenizer: Any, args: GRPOConfig, peft_config: Any) -
             raise UserError("rlvr.trl does not support the quantization_config of model_init_kwargs. Leave it out.")
         options = {name: value for name, value in options.items() if name not in IGNORED_MODEL_KWARGS}
         options.setdefault("dtype", options.pop("torch_dtype", "float32"))
-        model = _pretrained(AutoModelForCausalLM, "model", os.fspath(model), options)
+        model = _pretrained(AutoModelForCausalLM, "model", model_path(os.fspath(model)), options)
     if tokenizer is None and (name := getattr(model, "name_or_path", None)):
         source = {key: value for key, value in options.items() if key in ("revision", "token", "cache_dir")}
         source |= {"trust_remote_code": args.trust_remote_code, "padding_side": "left", "truncation_side": "left"}

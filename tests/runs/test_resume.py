@@ -85,7 +85,6 @@ def test_a_resume_refuses_what_would_make_it_another_run(train, refusal, tmp_pat
     resume = f"resume={train()}"
     assert "optim.weight_decay was 0.0, and is now 0.1" in refusal(resume, "optim.weight_decay=0.1", base=[])
     assert "Raise train.steps" in refusal(resume, "train.steps=2", base=[])
-    assert "not a run folder" in refusal(f"{resume}/step-000004", base=[])
     tiny.write_problems(tmp_path / "problems.jsonl", start=1)
     assert "data.train.sha256 was" in refusal(resume, base=[])
 

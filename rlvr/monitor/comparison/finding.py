@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlvr.errors import UserError
-from rlvr.runs.folder import CONFIG, LOCK, MANIFEST, METRICS, PROBLEMS, SUMMARY, open_run
+from rlvr.runs.folder import CONFIG, LOCK, MANIFEST, METRICS, PROBLEMS, SUMMARY, RunFolder
+from rlvr.runs.naming import NamedRun, find_run, split_name
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,19 @@ def find(paths: Sequence[str]) -> list[Found]:
     found: dict[Path, Found] = {}
     for path in paths:
         below = list(_below(Path(os.path.abspath(os.path.expanduser(path)))))  # noqa: PTH100, PTH111
-        for folder in below or [Found(open_run(path).path, is_run=True)]:
+        for folder in below or [Found(find_run(path).folder.path, is_run=True)]:
             found.setdefault(folder.path.resolve(), folder)
+    return list(found.values())
+
+
+def find_runs(names: Sequence[str]) -> list[NamedRun]:
+    """Each run once. A folder stands for every run below it, and a name such as RUN:best keeps its step."""
+    found: dict[tuple[Path, int | None], NamedRun] = {}
+    for name in names:
+        path, choice = split_name(name)
+        below = [] if choice else [NamedRun(RunFolder(folder.path)) for folder in _below(path) if folder.is_run]
+        for run in below or [find_run(name)]:
+            found.setdefault((run.folder.path.resolve(), run.step), run)
     return list(found.values())
 
 
@@ -53,8 +65,8 @@ def _below(parent: Path) -> Iterator[Found]:
         # Other programs use these names too, so one file proves nothing, and a damaged folder may lack any one.
         if len({MANIFEST, CONFIG, METRICS} & {*files}) > 1:
             yield Found(Path(folder), is_run=True)
-            if folder == str(parent):
-                return
+            if folder == str(parent):  # a sweep that began with one job has the others inside that one's folder
+                children[:] = filter(str.isdecimal, children)
         elif len({SUMMARY, CONFIG, PROBLEMS, LOCK} & {*files}) > 2:
             yield Found(Path(folder), is_run=False)
 

@@ -21,7 +21,7 @@ from rlvr.monitor.comparison.finding import Found
 from rlvr.monitor.comparison.intervals import Floats
 from rlvr.monitor.privacy import own_settings
 from rlvr.rewards.contracts import digest
-from rlvr.runs.evals import best_step
+from rlvr.runs.evals import best_step, measured_alike
 from rlvr.runs.folder import EVALS, METRICS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder
 from rlvr.runs.shapes import Shape, misshapen
 from rlvr.runs.stored import StoredRun
@@ -154,12 +154,13 @@ def fault_in(folder: Path, error: Exception) -> str:
 def read_run(path: Path) -> Entry:
     folder = RunFolder(path)
     stored, settings = StoredRun(folder, folder.read_manifest()), settings_of(folder)
-    done, groups, seconds = 0, 0.0, 0.0
+    changed, size = stored.changed_midway, settings["rollout.group_size"]
+    done, rollouts, seconds = 0, 0.0, 0.0
     for metrics in folder.stream(METRICS):
         done = metrics["step"]
-        groups += number(metrics, "groups") or 0
+        rollouts += (number(metrics, "groups") or 0) * (stored.config_at(done).rollout.group_size if changed else size)
         seconds += number(metrics, "step_seconds") or 0
-    evals = [record for record in folder.stream(EVALS) if number(record, "accuracy") is not None]
+    evals = [record for record in measured_alike(folder.records(EVALS)) if number(record, "accuracy") is not None]
     planned, evaluated = settings["train.steps"], evals[-1]["step"] if evals else None
     unfinished = ""
     if done not in stored.manifest.get("finished", ()):  # where a callback has ended it
@@ -169,7 +170,7 @@ def read_run(path: Path) -> Entry:
             unfinished = f"its last step, {done:,}, has not been evaluated"
     return Entry(
         folder=path,
-        settings={"command": stored.manifest["command"], **settings},
+        settings={"command": stored.manifest["command"], **settings, **changed},
         content=content_of(stored),
         score=_last_score(stored, settings, evals[-1]) if evals else None,
         seed=int(settings["seed"]),
@@ -178,7 +179,7 @@ def read_run(path: Path) -> Entry:
         step=done,
         curve={record["step"]: record["accuracy"] for record in evals},
         best_step=best_step(evals),
-        rollouts=int(groups * settings["rollout.group_size"]),
+        rollouts=int(rollouts),
         seconds=seconds,
         unfinished=unfinished,
     )

@@ -1,0 +1,37 @@
+"""`rlvr audit`: one run, or each run of a sweep."""
+
+from collections.abc import Sequence
+
+from rlvr.console import say
+from rlvr.errors import UserError, file_errors_explained
+from rlvr.monitor.comparison.finding import find_runs
+from rlvr.runs.naming import NamedRun
+from rlvr.runs.stored import StoredRun
+from rlvr.types import Objects
+
+
+def audit_runs(names: Sequence[str]) -> int:
+    """Returns the exit status. Among several, a run that cannot be opened fails, and the others are still checked."""
+    runs, failed = find_runs(names), []
+    if len(runs) == 1:
+        return _audit(runs[0])
+    for number, run in enumerate(runs, 1):
+        say(f"Run {number} of {len(runs)}: {run.folder.path}")
+        try:
+            with file_errors_explained():
+                status = _audit(run)
+        except UserError as error:
+            say(f"[FAIL] The run cannot be opened: {error}")
+            status = 1
+        failed += [str(run.folder.path)] * status
+        say("")
+    say(f"{len(failed)} of {len(runs)} runs failed: {', '.join(failed)}" if failed else f"All {len(runs)} runs hold.")
+    return int(bool(failed))
+
+
+def _audit(run: NamedRun) -> int:
+    config = StoredRun(run.folder, run.folder.read_manifest()).config
+    from rlvr.audit.checks import audit  # which imports torch
+    from rlvr.lab.objects import with_lab
+
+    return audit(run.folder, config, with_lab("audit", config, Objects()), run.step)

@@ -20,6 +20,7 @@ from rlvr.engine.scheduler import Engine
 from rlvr.engine.waves import WaveEngine
 from rlvr.errors import first_line
 from rlvr.hardware import release_freed_memory
+from rlvr.kernels.cpu.update import update_kernels
 from rlvr.kernels.difference import Difference
 from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
@@ -88,7 +89,10 @@ def triton_kernels(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) 
 
 def c_kernels(spec: DecoderSpec) -> Kernels:
     cause = _objection("C", "a C compiler with OpenMP, such as gcc", lambda: c_differences(spec))
-    return Kernels(fallback=cause) if cause else Kernels("c", CRunner)
+    if cause:
+        return Kernels(fallback=cause)
+    layer, logprobs = update_kernels(spec.head_dim)
+    return Kernels("c", CRunner, logprobs, layer)
 
 
 def _objection(name: str, needs: str, differences: Callable[[], list[Difference]]) -> str | None:

@@ -16,6 +16,7 @@ from rlvr.engine.cache import CacheShape, DecodeState
 from rlvr.engine.runner import ModelRunner
 from rlvr.engine.sampling import Sampling
 from rlvr.engine.update_parity import update_differences
+from rlvr.kernels.cpu.update import update_kernels
 from rlvr.kernels.difference import FLOAT32_LIMIT, Difference, relative_error
 from rlvr.models.decoder import Decoder
 from rlvr.models.spec import DecoderSpec
@@ -50,7 +51,10 @@ def c_differences(spec: DecoderSpec) -> list[Difference]:
     """The head runs the layers' matmul, so a few tokens stand in for the vocabulary."""
     generator = torch.Generator().manual_seed(0)
     model = random_decoder(replace(spec, layers=2, tied=True, vocab=64), torch.float32, generator)
-    return list(_step(CRunner, model, 35, FLOAT32_LIMIT, generator))  # whole panels of rows, and a part
+    return [
+        *_step(CRunner, model, 35, FLOAT32_LIMIT, generator),  # whole panels of rows, and a part
+        *update_differences(*update_kernels(spec.head_dim), spec, model.device, model.dtype),
+    ]
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlvr.kernels.difference import FLOAT32_LIMIT, Difference, relative_error
 from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
+from rlvr.kernels.reference.linear import unchanged
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.models.spec import DecoderSpec
 
@@ -66,7 +67,18 @@ def _layer(fast: LayerKernels, spec: DecoderSpec, limit: float, normal: Normal) 
         *(normal(tokens, heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads)),
     )
     yield compare("SwiGLU", lambda kernels, gate_up: (kernels.swiglu(gate_up),), normal(_ROWS, 2 * spec.mlp))
+    yield compare(
+        "RMSNorm",
+        lambda kernels, x, weight: (kernels.rms_norm(x, weight, spec.norm_eps),),
+        *(normal(_ROWS, spec.hidden), normal(spec.hidden)),
+    )
 
+    weight = normal(spec.hidden, spec.mlp) * spec.mlp**-0.5
+    yield compare(
+        "matmul",
+        lambda kernels, x: (kernels.project(x, weight, None, unchanged, kernels.add_product, None),),
+        normal(_ROWS + 1, spec.mlp),
+    )
     left, right = normal(tokens, spec.mlp).T, normal(tokens, spec.hidden)
     total = normal(spec.mlp, spec.hidden).float() * tokens**0.5
     expected = total + left.float() @ right.float()

@@ -41,7 +41,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.head, ctx.temperature, ctx.kernels = head, temperature, kernels
         buffer, logprobs = _buffer(hidden, head), []
         for chunk in _chunks(hidden):
-            logprobs.append(kernels.forward(_logits(hidden[chunk], head, buffer), mask, targets[chunk], temperature))
+            logits = _logits(hidden[chunk], head, buffer, kernels)
+            logprobs.append(kernels.forward(logits, mask, targets[chunk], temperature))
         ctx.last_logits = buffer if hidden.is_cpu else None
         return torch.cat(logprobs)
 
@@ -52,9 +53,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
         buffer = _buffer(hidden, ctx.head) if kept is None else kept
         for chunk in reversed(_chunks(hidden)):
             own = hidden[chunk]
-            logits, kept = _logits(own, ctx.head, buffer) if kept is None else kept[: len(own)], None
+            logits, kept = _logits(own, ctx.head, buffer, ctx.kernels) if kept is None else kept[: len(own)], None
             logit_grad = ctx.kernels.backward(logits, mask, targets[chunk], ctx.temperature, upstream[chunk])
-            hidden_grad[chunk] = logit_grad @ ctx.head
+            ctx.kernels.multiply(logit_grad, ctx.head, out=hidden_grad[chunk])
             if ctx.head.requires_grad:
                 ctx.kernels.add_product(gradient_of(ctx.head), logit_grad.T, own)
         return hidden_grad, None, None, None, None, None
@@ -119,5 +120,5 @@ def _buffer(hidden: Tensor, head: Tensor) -> Tensor:
     return hidden.new_empty(chunk_tokens(hidden.device, len(hidden)), len(head))
 
 
-def _logits(hidden: Tensor, head: Tensor, buffer: Tensor) -> Tensor:
-    return torch.mm(hidden, head.T, out=buffer[: len(hidden)])
+def _logits(hidden: Tensor, head: Tensor, buffer: Tensor, kernels: LogprobKernels) -> Tensor:
+    return kernels.multiply(hidden, head.T, out=buffer[: len(hidden)])

@@ -80,7 +80,10 @@ def _as_c(argument: Tensor | float | None) -> object:
 @cache
 def build(head_dim: int) -> Library:
     """Takes about a second, so nothing is kept on disk. The compiler is $CC, or else cc."""
-    compiler, sources = shlex.split(os.environ.get("CC") or "cc"), sorted(Path(__file__).parent.glob("*.c"))
+    compiler, sources = (
+        shlex.split(os.environ.get("CC") or "cc"),
+        map(Path(__file__).with_name, ("layer.c", "linear.c")),
+    )
     with tempfile.TemporaryDirectory() as scratch:
         target = Path(scratch) / "kernels.so"
         command = [*compiler, *_FLAGS, f"-DDIM={head_dim}", *map(str, sources), "-o", str(target)]

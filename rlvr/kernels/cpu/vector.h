@@ -1,10 +1,13 @@
-// The widest vector of floats that this CPU has, in the extension that GCC and Clang share.
+// The widest vector of floats that this CPU has, in the extension that GCC and Clang share, and some arithmetic.
+#include <math.h>
 #include <stdint.h>
 
+#ifndef LANES
 #ifdef __AVX512F__
 #define LANES 16
 #else
 #define LANES 8
+#endif
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));

@@ -13,6 +13,7 @@ from rlvr.kernels.reference.ragged import Lengths, RaggedAttention
 
 Heads = tuple[Tensor, Tensor, Tensor]  # query [tokens, heads, dim], key and value [tokens, kv_heads, dim]
 NormWeights = tuple[Tensor, Tensor] | None  # of the query norm and the key norm
+SplitHeads = Callable[[Tensor, int, Tensor, Tensor, NormWeights, float], Heads]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -51,7 +52,7 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerKernels:
-    split_heads: Callable[[Tensor, int, Tensor, Tensor, NormWeights, float], Heads] = split_heads
+    split_heads: SplitHeads = split_heads
     attention: Callable[[Lengths, torch.device], Attention] = RaggedAttention
     swiglu: Prepare = swiglu
     add_product: AddProduct = add_product  # to a weight's gradient

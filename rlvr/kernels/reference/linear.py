@@ -10,6 +10,7 @@ from torch import Tensor
 _FEW_ROWS = 64  # up to here, BLAS on a CPU is up to twice as fast with the weight as its left operand
 
 Prepare = Callable[[Tensor], Tensor]
+Multiply = Callable[..., Tensor]  # like `torch.mm`, with its `out`
 AddProduct = Callable[[Tensor, Tensor, Tensor], None]
 Project = Callable[[Tensor, Tensor, Tensor | None, Prepare, AddProduct, Tensor | None], Tensor]
 
@@ -33,6 +34,7 @@ def project(
     prepare: Prepare = unchanged,
     add: AddProduct = add_product,
     residual: Tensor | None = None,
+    multiply: Multiply = torch.mm,
 ) -> Tensor:
     """`residual` plus `F.linear` of prepare(x) [rows, inputs]. The weight's gradient goes straight to its `grad`.
 
@@ -40,12 +42,16 @@ def project(
     a layer's activations and repeats no matmul.
     """
     if (weight.requires_grad or x.requires_grad) and torch.is_grad_enabled():
-        y = _Projection.apply(x, weight, bias, prepare, add)
+        y = _Projection.apply(x, weight, bias, prepare, add, multiply)
     elif x.is_cpu and len(x) <= _FEW_ROWS and bias is None:
         y = (weight @ prepare(x).T).T.contiguous()
     else:
-        y = F.linear(prepare(x), weight, bias)
+        y = _linear(prepare(x), weight, bias, multiply)
     return y if residual is None else residual + y
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, multiply: Multiply) -> Tensor:
+    return multiply(x, weight.T) if bias is None else F.linear(x, weight, bias)
 
 
 def embed(tokens: Tensor, weight: Tensor) -> Tensor:
@@ -75,11 +81,13 @@ class _Embedding(torch.autograd.Function):
 
 class _Projection(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, prepare: Prepare, add: AddProduct) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, prepare: Prepare, add: AddProduct, multiply: Multiply
+    ) -> Tensor:
         ctx.save_for_backward(x)
         # The parameter itself: under recomputation, a saved tensor comes back as an alias.
-        ctx.weight, ctx.prepare, ctx.add = weight, prepare, add
-        return F.linear(prepare(x), weight, bias)
+        ctx.weight, ctx.prepare, ctx.add, ctx.multiply = weight, prepare, add, multiply
+        return _linear(prepare(x), weight, bias, multiply)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -88,5 +96,8 @@ class _Projection(torch.autograd.Function):
             prepared = ctx.prepare(x)
         if ctx.weight.requires_grad:
             ctx.add(gradient_of(ctx.weight), upstream.T, prepared)
-        prepared.backward(upstream @ ctx.weight)
-        return x.grad, None, upstream.sum(dim=0) if ctx.needs_input_grad[2] else None, None, None
+        gradient = ctx.multiply(upstream, ctx.weight)
+        if prepared is not x:
+            prepared.backward(gradient)
+            gradient = x.grad
+        return gradient, None, upstream.sum(dim=0) if ctx.needs_input_grad[2] else None, None, None, None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlvr.kernels.reference.linear import AddProduct, add_product
+from rlvr.kernels.reference.linear import AddProduct, Multiply, add_product
 
 
 def chosen_logprobs(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -43,3 +43,4 @@ class LogprobKernels:
     forward: Callable[[Tensor, Tensor, Tensor, float], Tensor] = chosen_logprobs
     backward: Callable[[Tensor, Tensor, Tensor, float, Tensor], Tensor] = logit_gradient
     add_product: AddProduct = add_product  # to the head's gradient
+    multiply: Multiply = torch.mm

@@ -1,5 +1,7 @@
 """Log-probabilities renormalised over the top-p set, which is the distribution that rollouts are drawn from."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from rlvr.kernels.reference.logprobs import LogprobKernels
@@ -16,7 +18,7 @@ def over_nucleus(kernels: LogprobKernels, top_p: float) -> LogprobKernels:
         restricted = _restrict(logits, mask, targets, temperature, top_p)
         return kernels.backward(restricted, mask, targets, temperature, upstream)
 
-    return LogprobKernels(forward, backward, kernels.add_product)
+    return replace(kernels, forward=forward, backward=backward)
 
 
 def _restrict(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float, top_p: float) -> Tensor:

@@ -91,12 +91,12 @@ def _split_heads(
 
 
 def join_heads(
-    qkv: Tensor, upstream: Heads, cos: Tensor, sin: Tensor, norm_weights: NormWeights, eps: float
+    qkv: Tensor | None, upstream: Heads, cos: Tensor, sin: Tensor, norm_weights: NormWeights, eps: float
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `split_heads`: for qkv, and [2, dim] for the norms' weights."""
+    """The gradients of `split_heads`: for qkv, and [2, dim] for the norms' weights. Only norms need `qkv`."""
     (tokens, heads, dim), kv_heads = upstream[0].shape, upstream[1].shape[1]
-    gradient, norms = torch.empty_like(qkv), norm_weights or (None, None)
-    by_token = qkv.new_empty(tokens, 2, dim, dtype=torch.float32)
+    gradient, norms = upstream[0].new_empty(tokens, heads + 2 * kv_heads, dim), norm_weights or (None, None)
+    by_token = gradient.new_empty(tokens, 2, dim, dtype=torch.float32)
     _join_heads[(tokens,)](qkv, *upstream, gradient, by_token, cos, sin, *norms, eps, heads, kv_heads, dim)
     return gradient, by_token.sum(dim=0) if norm_weights else None
 

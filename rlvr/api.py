@@ -42,7 +42,7 @@ def train(**arguments: Unpack[Arguments]) -> Run:
 
 
 def sft(**arguments: Unpack[Arguments]) -> Run:
-    """Fine-tune a model on worked solutions."""
+    """Fine-tune a model on conversations, completions or worked solutions."""
     return commands.train("sft", *prepare("sft", arguments))
 
 

@@ -61,8 +61,11 @@ def configure(
     else:
         source = _records_of(config.model, named, models or {})
         # The same command means the same run, though the checkpoint that gave it its prompt may be gone by now.
-        taught = (stored if manifest.get("ancestors") else {}) if run else _taught(source, models or {})
+        settled = manifest.get("ancestors") or command == "sft"  # there the data may have settled the template
+        taught = (stored if settled else {}) if run else _taught(source, models or {})
         merged = given | {key: taught[key] for key in _inheritable(changed, named) & taught.keys()}
+        if command == "sft" and {"experiment", "prompt", "prompt.file", "prompt.template"} & {*named}:
+            merged["sft.use_template"] = True
         if "optim.lr" not in named and config.optim.lr in packaged_rates(command, named):
             is_adapter = getattr(
                 (models or {}).get(source), "has_adapter", Path(source, "adapter_config.json").is_file()

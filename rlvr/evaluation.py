@@ -21,6 +21,7 @@ from rlvr.data.dataset import Dataset, Past, content_hash, evaluated_split, load
 from rlvr.data.overlap import ProblemSet
 from rlvr.data.prompts import encode_dataset
 from rlvr.data.rows import look_up
+from rlvr.data.targets import unscorable
 from rlvr.engine.backend import Backend
 from rlvr.engine.footprint import footprint_of
 from rlvr.engine.memory import evaluation_capacity
@@ -37,11 +38,11 @@ from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
 from rlvr.runs.claim import claim
-from rlvr.runs.folder import CONFIG, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder, open_run
+from rlvr.runs.folder import CONFIG, EVALS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder, open_run
 from rlvr.runs.history import History, loaded_history, open_checked, runs_at_hand
 from rlvr.runs.manifest import describe_machine
 from rlvr.runs.naming import model_path
-from rlvr.runs.reading import past_of
+from rlvr.runs.reading import past_of, sft_of
 from rlvr.runs.records import verdict_record
 from rlvr.runs.settings import as_yaml
 from rlvr.runs.stored import StoredRun
@@ -127,11 +128,19 @@ def _open(name: str, revision: str | None, options: ModelConfig) -> _Subject:
 def _load(config: Config, objects: Objects, reward: Composite, subjects: Sequence[_Subject]) -> Dataset[Problem]:
     run = open_run(config.eval.run) if config.eval.run else None
     stored = StoredRun(run, run.read_manifest(), "evaluated") if run else None
-    past = past_of(History(), stored) if stored and has_own_data(stored, config) else Past()
+    past, sft = (
+        (past_of(History(), stored), sft_of(stored)) if stored and has_own_data(stored, config) else (Past(), None)
+    )
     past = replace(past, sealed=reduce(or_, (subject.history.sealed for subject in subjects)))
     data = load_evaluation(
-        config.data, reward, config.eval.split, config.eval.unseal, objects.data, past, config.prompt
+        config.data, reward, config.eval.split, config.eval.unseal, objects.data, past, config.prompt, sft
     )
+    for problem in data.dev:
+        if problem.conversation and (cause := unscorable(problem, reward)):
+            raise UserError(
+                f"{problem.origin}: {cause}, so the run's own data has no accuracy. Its held-out loss is in "
+                f"{EVALS}. To score the model on other problems, add data.path=FILE."
+            )
     if stored:
         own = (
             subjects[0]

@@ -1,7 +1,7 @@
 """Everything about a run that can be settled, or refused, before any weight is loaded."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from rlvr.config.schema import as_settings
 from rlvr.console import say, warn
 from rlvr.data.dataset import Dataset, load_dataset
 from rlvr.data.prompts import training_prompts
-from rlvr.data.targets import build_targets
+from rlvr.data.targets import Targets, build_targets, with_plain_template
 from rlvr.distributed import Ranks
 from rlvr.engine.footprint import Footprint, footprint_of
 from rlvr.engine.memory import Sizes, choose_sizes
@@ -40,7 +40,7 @@ from rlvr.runs.rescoring import check_scores
 from rlvr.runs.resume import Resume, find_resume
 from rlvr.runs.settings import comparable
 from rlvr.runs.start import current_model, starting_model
-from rlvr.types import Group, Objects, Prompt
+from rlvr.types import Objects, Prompt
 from rlvr.user_code import UserFunction, find_function, project_modules
 
 Command = Literal["train", "sft", "probe"]
@@ -64,7 +64,7 @@ class Plan:
     loss_function: LossFunction
     code: Mapping[str, Any]  # identifies those three
     data: Dataset[Prompt]
-    targets: Sequence[Group]  # of rlvr sft
+    targets: Targets  # of rlvr sft
     inputs: Mapping[str, Any]  # identifies those two
     footprint: Footprint
     sizes: Sizes
@@ -142,6 +142,8 @@ def announce(plan: Plan) -> None:
         say(f"The model was trained by {len(inherited)} earlier run(s), and what they sealed stays sealed")
         if (prompt := as_settings(plan.config)["prompt"]) | inherited[-1].prompt != prompt:
             say("The model was last trained with another prompt")
+    if plan.targets.unscored and any(prompt.problem.reference for prompt in data.dev):
+        say(f"Evaluations measure the loss alone, as accuracy cannot be measured on {plan.targets.unscored}")
     if data.dropped:
         warn(f"Rows left out: {len(data.dropped)}, listed in a run's manifest.json. The first is {data.dropped[0]}.")
     if plan.config.train.prompts_per_step < plan.ranks.size:
@@ -170,7 +172,8 @@ def _plan(
     code = {"reward": reward.contract, **({"functions": functions} if functions else {})}
     # A mistake in a file is named before a model is fetched, while a preset may take longer to download than that.
     early = config.data.path and not resume and not Path(config.model.name).is_dir()
-    load = partial(load_dataset, config.data, reward, objects.data, prompt=config.prompt)
+    sft = config.sft if command == "sft" else None
+    load = partial(load_dataset, config.data, reward, objects.data, prompt=config.prompt, sft=sft)
     problems = load() if early else None
     folder, history = current_model(config, objects, run, resume)
     reference = None
@@ -179,17 +182,21 @@ def _plan(
     folder = with_lora(folder, config.lora, config.seed)
     if problems is None or history.stages:
         problems = load(past_of(history.before(run_id), resume.stored if resume else None))
+    config = with_plain_template(config, problems)
     data = training_prompts(config, problems, folder, reward.schemas)
 
     count = ranks.most(config.train.prompts_per_step)
-    targets: Sequence[Group] = ()
+    targets = Targets()
     training = cache_shape(config, data.train, count, config.rollout.group_size)
     if command == "sft":
         sampled = verified_rollouts(config.sft.rollouts) if config.sft.rollouts else {}
         targets, dropped = build_targets(config, data, folder, reward, sampled)
-        data, longest = replace(data, dropped=dropped), max(each.rollouts[0].completion.sampled for each in targets)
-        training = replace(training, rows=count, suffix_span=longest)
-    inputs = inputs_record(config, data, folder, targets)
+        data, longest = (
+            replace(data, dropped=dropped),
+            max(len(own.rollouts[0].completion.ids) for own in targets.train),
+        )
+        training = replace(training, rows=count, prompts=count, suffix_span=longest)
+    inputs = inputs_record(config, data, folder, targets.train)
     if resume:
         as_run, limit = data, resume.stored.config.eval.limit
         if limit != config.eval.limit:  # the run knows its development set by the part that it scored
@@ -201,7 +208,7 @@ def _plan(
     evaluation = None
     if command == "probe":
         evaluation = cache_shape(config, data.train, config.probe.problems, config.probe_samples)
-    elif config.eval.every and data.dev:
+    elif config.eval.every and data.dev and not targets.unscored:
         evaluation = cache_shape(config, data.dev, ranks.most(len(data.dev)), data.samples(config.eval.samples))
     copied = bool(reference and not folder.lora)
     footprint = footprint_of(folder, device, dtype, optim=config.optim, has_reference=copied, ranks=ranks.size)

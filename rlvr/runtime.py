@@ -15,6 +15,7 @@ from rlvr.models.folder import ModelFolder
 from rlvr.models.loaded import LoadedModel
 from rlvr.models.policies import LoraPolicy, load_policy
 from rlvr.models.policy import Policy
+from rlvr.monitor.held_out import held_out_loss
 from rlvr.monitor.metrics import by_problem, eval_metrics
 from rlvr.plan import Plan
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
@@ -31,7 +32,7 @@ class Runtime:
         optimizer = Optimizer(policy.parameters(), config.optim, plan.ranks)
         if optimizer.has_masters:
             policy.read(optimizer.masters)
-        problems = len(plan.targets if supervised else plan.data.train)
+        problems = len(plan.targets.train if supervised else plan.data.train)
         prompts = PromptSampler(problems, config.train, config.rollout.group_size, config.seed, config.data.shuffle)
         self.state = RunState(0, policy, optimizer, prompts, plan.ledger())
         if plan.resume and plan.resume.step:
@@ -63,10 +64,14 @@ class Runtime:
     def evaluate(self) -> Record:
         """With the same random numbers at every step, so that differences between steps are the model's."""
         config, prompts, step = self.plan.config, self.plan.data.dev, self.state.step
+        targets, tokens = self.plan.targets, self.plan.sizes.micro_batch_tokens
+        loss = held_out_loss(self.state.policy, targets.dev, tokens, self.plan.ranks) if targets.dev else {}
+        if targets.unscored:
+            return {"step": step, **loss, "problems": len(prompts)}
         samples = self.plan.data.samples(config.eval.samples)
         worker = self.worker("eval", prompts, len(prompts), samples, config.eval_temperature)
         groups, _ = worker.roll_out(prompts, (config.seed, "eval"), step=step)
-        return {"step": step, **eval_metrics(groups), **by_problem(groups)}
+        return {"step": step, **loss, **eval_metrics(groups), **by_problem(groups)}
 
     def worker(
         self, purpose: Purpose, prompts: Sequence[Prompt], count: int, size: int, temperature: float

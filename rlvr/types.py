@@ -40,6 +40,7 @@ class Problem:
     source: str = ""  # what the row, or its file, is called in a mix of data; rewards and metrics may go by it
     prefill: str = ""  # the start of the response, which ends the prompt and which rewards see too
     tools: tuple[Schema, ...] = ()  # that the prompt offers
+    conversation: tuple[Message, ...] = ()  # that rlvr sft imitates as it is written. No prompt shows its replies.
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from rlvr.config.training import LossConfig
 from rlvr.data.prompts import encode_prompt
 from rlvr.errors import excerpt
 from rlvr.learner.optimizer import learning_rate, learning_rates
+from rlvr.models.conversations import encode_conversation
 from rlvr.models.folder import ModelFolder
 from rlvr.monitor.metrics import batch_metrics
 from rlvr.rewards.composite import Composite
@@ -84,6 +85,12 @@ def texts(logs: Logs, folder: ModelFolder) -> Iterator[str]:
     config = logs.config
     for records in chain.from_iterable(logs.steps()):
         problem = stored_problem(records[0])
+        if problem.conversation:
+            encoded, completion = encode_conversation(folder.tokenizer, problem, config.prompt)
+            due = encoded.ids, completion, encoded.prefill + folder.tokenizer.decode(completion.ids)
+            if (tuple(records[0]["prompt_ids"]), stored_rollout(records[0]).completion, records[0]["response"]) != due:
+                yield f"{place(records[0])}: its ids do not spell its conversation"
+            continue
         prompt = encode_prompt(problem, config.prompt, folder, config.rollout.max_new_tokens)
         for record in records:
             if stored_problem(record) != problem:

@@ -179,9 +179,10 @@ class ReturnsConfig:
 
 @dataclass(frozen=True)
 class SftConfig:
-    target: Literal["solution", "answer", "steps", "rollouts"] = "solution"
+    target: Literal["solution", "as_written", "answer", "steps", "rollouts"] = "solution"
     solution_field: Text | None = None
     rollouts: Text | None = None
+    use_template: Flag = False  # around conversations, even if it is the default one. Naming a prompt sets it.
 
     def __post_init__(self) -> None:
         if (self.target == "rollouts") != (self.rollouts is not None):

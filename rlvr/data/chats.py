@@ -1,5 +1,6 @@
 """The problem in a cell: text, or a list of chat messages."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from rlvr.data.damage import check_text
 from rlvr.data.rows import BadCell, structure
 from rlvr.errors import excerpt
 from rlvr.rewards.extraction import last_box
+from rlvr.types import Message
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CHAT_AS_TEXT = re.compile(
@@ -31,27 +33,33 @@ class Statement:
 
 
 def statement(value: Any) -> Statement:
-    if isinstance(value, str) and _CHAT_AS_TEXT.match(value) and (value := structure(value)) is None:
-        raise BadCell("the problem looks like a list of chat messages, but is not valid JSON")
-    if isinstance(value, str):
+    if (messages := as_messages(value)) is None:
+        if not isinstance(value, str):
+            raise BadCell("the problem is not text, nor a list of chat messages")
         return Statement(value)
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise BadCell("the problem is not text, nor a list of chat messages")
-    messages = [{str(key).casefold(): item for key, item in message.items()} for message in value]
-    turns = [_turn(message) for message in messages]
+    turns = [role_and_content(message) for message in messages]
     last = max((index for index, (role, _) in enumerate(turns) if role == "user"), default=None)
     if last is None or not turns[last][1].strip():
         raise BadCell("the chat has no user turn that states a problem")
     if any(role in ("system", "developer") for role, _ in turns[last:]):
         raise BadCell("the chat has a system turn after its last user turn; put it first")
     end = max(index for index, (role, _) in enumerate(turns) if role != "assistant") + 1
-    extras = tuple(_extras(role, message) for (role, _), message in zip(turns[:end], messages, strict=False))
+    extras = tuple(message_extras(role, message) for (role, _), message in zip(turns[:end], messages, strict=False))
     stated = Statement(turns[last][1], tuple(turns[:end]), extras if any(extras) else ())
     if end == len(turns) or messages[-1].get("tool_calls") or not turns[-1][1].strip():
         return stated
     reply = turns[-1][1]
     unfinished = messages[-1].get("prefix") is True or _breaks_off(reply.strip())
     return replace(stated, reply=reply, is_unfinished=unfinished and end == len(turns) - 1)
+
+
+def as_messages(value: Any) -> list[Message] | None:
+    """Those of a cell that holds a chat."""
+    if isinstance(value, str) and _CHAT_AS_TEXT.match(value) and (value := structure(value)) is None:
+        raise BadCell("the problem looks like a list of chat messages, but is not valid JSON")
+    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
+        return None
+    return [{str(key).casefold(): item for key, item in message.items()} for message in value]
 
 
 def with_prefill(stated: Statement, reference: str | None, whole_conversation: bool) -> Statement:
@@ -84,18 +92,20 @@ def _mentions(reply: str, reference: str | None) -> bool:
     return bool(re.search(rf"(?<![\w.<]){re.escape(reference)}(?![\w>]|\.\d)", _STEP_NUMBER.sub("", reply)))
 
 
-def _turn(message: Mapping[str, Any]) -> tuple[str, str]:
+def role_and_content(message: Mapping[str, Any]) -> tuple[str, str]:
     role, content = str(message.get("role")).strip().casefold(), message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
+    if role == "tool" and isinstance(content, int | float | dict | list):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if role not in _ROLES or not isinstance(content, str):
         raise BadCell(f"each chat message needs a role ({', '.join(_ROLES)}) and text as its content")
     return role, content
 
 
-def _extras(role: str, message: Mapping[str, Any]) -> dict[str, Any]:
+def message_extras(role: str, message: Mapping[str, Any]) -> dict[str, Any]:
     names = {"assistant": ("tool_calls",), "tool": ("name", "tool_call_id")}.get(role, ())
     return {name: _for_template(name, message[name]) for name in names if message.get(name)}
 

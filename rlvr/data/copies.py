@@ -28,7 +28,7 @@ def without_contradictions(
     prompt_key = _prompt_key(shown)
     answers: dict[Hashable, dict[str, str]] = defaultdict(dict)
     for item in items:
-        if isinstance(item, Problem) and item.reference and answered(item.source):
+        if isinstance(item, Problem) and item.reference and answered(item.source) and not item.conversation:
             answers[prompt_key(item)].setdefault(item.reference, item.origin)
     causes = {}
     for key, origins in answers.items():
@@ -65,7 +65,7 @@ def _prompt_key(shown: Collection[str]) -> Callable[[Problem], Hashable]:
     def key(problem: Problem) -> Hashable:
         cells = sorted(str(cell) for cell in problem.row.items() if column_key(cell[0]) in columns) if columns else ()
         turns = ((role, known(content)) for role, content in problem.messages)
-        return known(problem.text), *turns, *cells, *map(str, problem.message_extras)
+        return known(problem.text), *turns, *cells, *map(str, (*problem.message_extras, *problem.conversation))
 
     return key
 

@@ -8,7 +8,7 @@ from functools import cache, lru_cache, partial
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from rlvr.config.inputs import DataConfig, PromptConfig, unmatched
-from rlvr.config.training import MAX_GROUP_SIZE
+from rlvr.config.training import MAX_GROUP_SIZE, SftConfig
 from rlvr.config.values import each_of
 from rlvr.console import warn
 from rlvr.data.copies import distinct, without_contradictions
@@ -82,17 +82,18 @@ def load_dataset(
     given: Mapping[str, Any],
     past: Past = NO_PAST,
     prompt: PromptConfig = _USUAL_PROMPT,
+    sft: SftConfig | None = None,
 ) -> Dataset[Problem]:
     """The training and development problems that `reward` can score. None is sealed, and none is in both.
 
-    `given` holds the data that came from Python.
+    `given` holds the data that came from Python. With `sft`, conversations are read whole, and need no reward.
     """
     if not _own(config) and config.name == "math500":
         raise UserError(
             "data=math500 is sealed, so nothing may train on it. Train on data=math, and score MATH-500 with "
             "`rlvr eval data=math500 eval.unseal=true`."
         )
-    splits = _read(config, reward, ("train", "dev"), given, past, prompt)
+    splits = _read(config, reward, ("train", "dev"), given, past, prompt, sft)
     _check_sources(splits, reward, prompt)
     train, dev, overlaps = _kept_apart(splits, splits.seal | past.sealed)
     if overlaps and not (_drops_overlap(config) or past.lenient):
@@ -120,13 +121,14 @@ def load_evaluation(
     given: Mapping[str, Any],
     past: Past = NO_PAST,
     prompt: PromptConfig = _USUAL_PROMPT,
+    sft: SftConfig | None = None,
 ) -> Dataset[Problem]:
     """The problems to score, as `dev`. Sealed ones among them are refused unless `unseal`."""
     part = evaluated_split(config, split)
     if part == "sealed" and not unseal:
         raise UserError(f"The problems asked for are sealed. {_UNSEAL}")
     drops = part in ("train", "dev") and (_drops_overlap(config) or past.lenient)
-    splits = _read(config, reward, (part, "dev") if drops else (part,), given, past, prompt)
+    splits = _read(config, reward, (part, "dev") if drops else (part,), given, past, prompt, sft)
     seal = splits.seal | past.sealed
     # What training would have left out is no part of its splits.
     train, dev, overlaps = (
@@ -155,8 +157,9 @@ def _read(
     given: Mapping[str, Any],
     past: Past,
     prompt: PromptConfig,
+    sft: SftConfig | None,
 ) -> Splits:
-    fields = Fields(needs_answer=cache(partial(needs_reference, reward)), templates=prompt)
+    fields = Fields(needs_answer=cache(partial(needs_reference, reward)), templates=prompt, sft=sft)
     return read_splits(
         config, fields, wanted, given, past.sources, isinstance(reward, Routed) or bool(prompt.by_source)
     )
@@ -215,7 +218,7 @@ def _scorable(
     boxed, faults = _boxed_alone(reward), dict[str | None, str | None]()
 
     def scorable(item: Problem | BadRow) -> Problem | BadRow:
-        if isinstance(item, BadRow):
+        if isinstance(item, BadRow) or item.conversation:
             return item
         if not boxed or item.reference not in faults:  # that reward reads nothing else of a row
             faults[item.reference] = reward.fault(item)
@@ -254,6 +257,8 @@ def content_hash(problems: Sequence[Problem], whole_rows: bool = False) -> str:
     digest, spelt = hashlib.sha256(), lru_cache(2**16)(lambda *parts: ascii(parts).encode())  # rows repeat
     for problem in problems:
         digest.update(spelt(problem.text, problem.reference, *problem.messages, *map(str, problem.message_extras)))
+        if problem.conversation:
+            digest.update(ascii((problem.conversation, problem.tools)).encode())
         if whole_rows:
             digest.update(json.dumps(dict(problem.row), sort_keys=True, default=str).encode())
     return digest.hexdigest()

@@ -3,14 +3,17 @@
 import hashlib
 import json
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from rlvr.config.inputs import PromptConfig
+from rlvr.config.training import SftConfig
 from rlvr.data.answers import answer_text, check_answer, final_answer
-from rlvr.data.chats import Statement, statement, with_prefill
+from rlvr.data.chats import Statement, message_extras, statement, with_prefill
+from rlvr.data.conversations import conversation, tool_schemas
 from rlvr.data.damage import check_text, with_backslashes
 from rlvr.data.rows import (
     BadCell,
@@ -24,6 +27,7 @@ from rlvr.data.rows import (
     is_blank,
     with_progress,
 )
+from rlvr.data.solutions import has_working
 from rlvr.errors import UserError, excerpt
 from rlvr.types import Problem
 
@@ -69,6 +73,7 @@ class Fields:
     source: str = ""  # of the rows that name none
     needs_answer: Callable[[str], bool] = lambda source: True
     templates: PromptConfig = field(default_factory=PromptConfig)
+    sft: SftConfig | None = None  # under rlvr sft
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ class _Reading(NamedTuple):
     answers: Sequence[str]
     source: str
     needs_answer: bool
+    written: str | None  # what rlvr sft imitates as it stands
 
 
 @lru_cache(maxsize=2**16)  # some data sets repeat each problem a hundred times
@@ -114,10 +120,13 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
         *(stating_keys(fields.templates) if sources else stating(fields.source))
     }:
         raise _missing(source, rows, "data.prompt_field", fields.prompt, stating(fields.source) or PROMPT_COLUMNS)
+    if written := _written_column(rows, {*columns.values()}, answers, fields):
+        answers = [key for key in answers if key != written or fields.answer]
     # A whole conversation may end in its solution.
-    needed = fields.needs_answer(fields.source) and prompts != ["messages"]
+    needed = not written and fields.needs_answer(fields.source) and prompts != ["messages"]
     if not answers and ((fields.answer and not fields.optional) or needed):
         other = " If these problems need another reward, give it in reward.by_source." * bool(fields.source)
+        other += " To imitate a column of responses, name it with sft.solution_field." * bool(fields.sft)
         raise UserError(f"{_missing(source, rows, 'data.answer_field', fields.answer, ANSWER_COLUMNS)}{other}")
     shared = [name for name in prompts if name in answers or name in ANSWER_COLUMNS]
     if prompts and shared == prompts:
@@ -126,7 +135,14 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
             "Name different columns with data.prompt_field and data.answer_field."
         )
     prompts = [name for name in prompts if name not in shared]
-    keys = (*prompts, *answers, *sources, *_BARE_COLUMNS, *stating_keys(fields.templates))
+    keys = (
+        *prompts,
+        *answers,
+        *sources,
+        *_BARE_COLUMNS,
+        *stating_keys(fields.templates),
+        *((written, "tools") if written else ()),
+    )
     used = {path: key for path, key in columns.items() if key in keys}
     entries, first_copies = [], dict[object, Entry]()
     spellings = zip(*(_spellings(rows, path) for path in used), strict=True)
@@ -136,8 +152,8 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
             entries.append(_copy(first, row))
         elif cells := _cells(row, used):
             name = next((str(cell.value).strip() for cell in cells if cell.key in sources), fields.source)
-            entry = _to_entry(row, cells, _Reading(prompts, stating(name), answers, name, fields.needs_answer(name)))
-            entries.append(first_copies.setdefault(content, entry))
+            reading = _Reading(prompts, stating(name), answers, name, fields.needs_answer(name), written)
+            entries.append(first_copies.setdefault(content, _to_entry(row, cells, reading)))
         elif row.fault or not all(map(is_blank, row.cells.values())):
             entries.append(Entry(None, BadRow(row.origin, row.fault or "the problem is empty")))
     if not entries:
@@ -173,9 +189,22 @@ def _columns(source: str, rows: Sequence[Row], fields: Fields) -> dict[CellPath,
         raise UserError(f"{source} has no rows. Add problems to it.")
     if not any(row.cells for row in rows):
         raise UserError(f"{rows[0].origin}: {rows[0].fault or 'it is empty'}. No row of {source} can be read.")
-    named = [column_key(name) for name in (fields.prompt, fields.answer, fields.source_column) if name]
+    of_sft = (fields.sft.solution_field, "tools") if fields.sft else ()
+    named = [column_key(name) for name in (fields.prompt, fields.answer, fields.source_column, *of_sft) if name]
     keys = [*named, *PROMPT_COLUMNS, *ANSWER_COLUMNS, *_BARE_COLUMNS, _SOURCE_COLUMN, *stating_keys(fields.templates)]
     return {path: key for key, path in find_columns([row.cells for row in rows], keys)}
+
+
+def _written_column(rows: Sequence[Row], keys: Collection[str], answers: Sequence[str], fields: Fields) -> str | None:
+    """The column that rlvr sft imitates as it stands, unless the file has worked solutions for a reward to check."""
+    if not (sft := fields.sft) or sft.target not in ("solution", "as_written"):
+        return None
+    if sft.solution_field:
+        candidates, worked = [column_key(sft.solution_field)], bool(answers) or not fields.needs_answer(fields.source)
+    else:
+        candidates = ["completion", "messages", "solution"]
+        worked = "solution" in keys or any(has_working(row.cells) for row in rows[:1000])
+    return None if worked and sft.target == "solution" else next((key for key in candidates if key in keys), None)
 
 
 def stating_keys(prompt: PromptConfig) -> list[str]:
@@ -233,6 +262,8 @@ def _to_entry(row: Row, cells: Sequence[_Cell], reading: _Reading) -> Entry:
     try:
         stated = _statement(row.origin, cells, reading)
         known_as = identity(questions(stated.text, stated.messages))
+        if reading.written:
+            return Entry(known_as, _imitated(row, cells, reading, stated))
         for text in [content for _, content in stated.messages] or [stated.text]:
             check_text(text)
         if answers:
@@ -246,6 +277,31 @@ def _to_entry(row: Row, cells: Sequence[_Cell], reading: _Reading) -> Entry:
         return Entry(known_as, BadRow(row.origin, str(error)))
     problem = Problem(stated.text, reference, row.cells, row.origin, stated.messages, message_extras=stated.extras)
     return Entry(known_as, replace(problem, source=reading.source) if reading.source else problem)
+
+
+def _imitated(row: Row, cells: Sequence[_Cell], reading: _Reading, stated: Statement) -> Problem:
+    """Its problem is all that the user asks. An answer serves only to measure accuracy, so a bad one is left out."""
+    values = {cell.key: cell.value for cell in cells}
+    turns = conversation(values.get(reading.written or ""), stated)
+    asked = max(at for at, turn in enumerate(turns) if turn["role"] == "user") + 1
+    chat = stated.messages or len(turns) > 2 or turns[0]["content"] != stated.text or "tool_calls" in turns[1]
+    messages = tuple((turn["role"], turn["content"]) for turn in turns[:asked]) if chat else ()
+    extras = tuple(message_extras(turn["role"], turn) for turn in turns[:asked])
+    reference = None
+    with suppress(BadCell):
+        answers = {cell.name: cell.value for cell in cells if cell.key in reading.answers}
+        reference = _reference(row, answers, reading.needs_answer)
+    return Problem(
+        questions(stated.text, stated.messages),
+        reference,
+        row.cells,
+        row.origin,
+        messages,
+        message_extras=extras if any(extras) else (),
+        source=reading.source,
+        tools=tool_schemas(values.get("tools")),
+        conversation=turns,
+    )
 
 
 def _copy(first: Entry, row: Row) -> Entry:

@@ -3,15 +3,16 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, partial
 
 from rlvr.config import Config
 from rlvr.config.inputs import PLACEHOLDER, PromptConfig
 from rlvr.console import say
+from rlvr.data.chats import as_messages
 from rlvr.data.dataset import Dataset
 from rlvr.data.leaks import check_prompt
 from rlvr.data.problems import BadRow, identity
-from rlvr.data.rows import collector_paused, column_key, is_blank
+from rlvr.data.rows import collector_paused, column_key, is_blank, look_up
 from rlvr.errors import UserError, excerpt
 from rlvr.models.folder import ModelFolder
 from rlvr.models.tokenizer import Encoded
@@ -31,7 +32,7 @@ def encode_dataset(
 ) -> Dataset[Prompt]:
     """Every problem's prompt, which offers `tools`. One that the model cannot take is a bad row."""
     if tools and folder.tokenizer.call_syntax:
-        data = data.screened(lambda problem: replace(problem, tools=tuple(tools)))
+        data = data.screened(partial(_offering, tuple(tools)))
     check_prompt(prompt, data)
     examples = {identity(each.problem) for each in prompt.examples}
 
@@ -50,10 +51,9 @@ def encode_dataset(
             if empty := [name for name in columns if is_blank(cells.get(column_key(name)))]:
                 return BadRow(problem.origin, f"its {empty[0]} is empty, and prompt.template needs it")
             problem = replace(problem, fields=tuple((name, _as_text(cells[column_key(name)])) for name in columns))
-        if (
-            key := (problem.text, problem.source, problem.messages, problem.fields, str(problem.message_extras))
-        ) not in known:
-            known[key] = _encoded(problem, prompt, folder, max_new_tokens)
+        extras = str((problem.message_extras, problem.conversation and problem.tools))
+        if (key := (problem.text, problem.source, problem.messages, problem.fields, extras)) not in known:
+            known[key] = _encoded(problem, prompt, folder, 0 if problem.conversation else max_new_tokens)
         return BadRow(problem.origin, encoded) if isinstance(encoded := known[key], str) else _prompt(problem, encoded)
 
     if examples:  # they are usually taken from the training set, which is no fault of the data
@@ -68,6 +68,16 @@ def encode_prompt(problem: Problem, config: PromptConfig, folder: ModelFolder, m
     """The problem's prompt, or the reason why the model cannot take it."""
     encoded = _encoded(problem, config, folder, max_new_tokens)
     return encoded if isinstance(encoded, str) else _prompt(problem, encoded)
+
+
+def _offering(tools: tuple[Schema, ...], problem: Problem) -> Problem:
+    """A finished conversation's calls and results are part of its answer, and the model is to make its own."""
+    roles = [role for role, _ in problem.messages]
+    whole = as_messages(look_up(problem.row, "messages")) if roles[-1:] == ["tool"] else None
+    if whole and len(whole) > len(roles):
+        asked = len(roles) - roles[::-1].index("user")
+        problem = replace(problem, messages=problem.messages[:asked], message_extras=problem.message_extras[:asked])
+    return replace(problem, tools=problem.tools or tools)
 
 
 def _prompt(problem: Problem, encoded: Encoded) -> Prompt:

@@ -1,7 +1,9 @@
 """Responses to imitate, written from a data row. Each ends in the reference, boxed."""
 
 import re
+from collections.abc import Mapping
 from itertools import pairwise
+from typing import Any
 
 from rlvr.data.answers import split_at_marker
 from rlvr.data.rows import column_key
@@ -23,12 +25,22 @@ def answer_alone(problem: Problem) -> str:
     return rf"\boxed{{{(problem.reference or '').removeprefix('$').removesuffix('$')}}}"
 
 
-def worked_solution(problem: Problem, field: str | None) -> str | None:
-    """From `field`, else the column `solution`, else what comes before an answer's `####`. None if there is none."""
-    cells = {column_key(name): value for name, value in problem.row.items() if isinstance(value, str)}
+def _solution_cell(row: Mapping[str, Any], field: str | None) -> str:
+    """The column `field`, else `solution`, else an answer that ends in `####` or a box."""
+    cells = {column_key(name): value for name, value in row.items() if isinstance(value, str)}
     marked = (value for name, value in cells.items() if "answer" in name and ("####" in value or r"\boxed" in value))
-    text = cells.get(column_key(field), "") if field else cells.get("solution") or next(marked, "")
-    text = _CALCULATOR.sub("", split_at_marker(text)[0]).strip()
+    return cells.get(column_key(field), "") if field else cells.get("solution") or next(marked, "")
+
+
+def has_working(row: Mapping[str, Any]) -> bool:
+    """Whether it has a solution that is more than its answer."""
+    working = split_at_marker(_solution_cell(row, None))[0].strip(" $\n")
+    return bool(working) and working != rf"\boxed{{{last_box(working)}}}"
+
+
+def worked_solution(problem: Problem, field: str | None) -> str | None:
+    """None if the row has none."""
+    text = _CALCULATOR.sub("", split_at_marker(_solution_cell(problem.row, field))[0]).strip()
     if not text or text == problem.reference:
         return None
     answered = last_box(after_reasoning(text)) or problem.reference is None

@@ -135,8 +135,7 @@ class ChatTemplate:
                 list(messages),
                 chat_template=_FIXED_DATE + self._tokenizer.get_chat_template(tools=options.get("tools")),
                 tokenize=False,
-                add_generation_prompt=True,
-                **{"enable_thinking": thinking, **options},
+                **{"add_generation_prompt": True, "enable_thinking": thinking, **options},
             )
         except Exception as error:  # the template is the model's own program, and may raise anything
             roles = excerpt(", ".join(message["role"] for message in messages), 200)

@@ -141,6 +141,18 @@ class Tokenizer:
         """A special token that the text spells stays text."""
         return self._ids(_kept_as_text(self._special, text))
 
+    def as_written(self, value: Any) -> Any:
+        """Of what the model is to write: it may have any token but those that structure a chat."""
+        return _all_kept_as_text(self._structure, value)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Of a template's output, whose data has been through `as_written`."""
+        return self._ids(text)
+
+    def without_stop(self, text: str) -> str:
+        """Data may spell the token that ends a response."""
+        return re.sub(rf"(?:{self._stops.pattern})\s*\Z", "", text)
+
     def decode(self, ids: Sequence[int]) -> str:
         """The response that a completion spells: every token of it but a final stop token."""
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids

@@ -33,7 +33,7 @@ class HackingWatch:
         self._measures: dict[str, tuple[_Series, _Series]] = defaultdict(lambda: (_Series(), _Series()))
         for metrics in steps:
             self.step(metrics)
-        self._evals = measured_alike(list(evals))
+        self._evals = measured_alike([record for record in evals if "accuracy" in record])
         self._best_low = max((record["accuracy_low"] for record in self._evals), default=0.0)
         self._accuracy_signs = dict(self._falling_accuracy())
 
@@ -48,6 +48,8 @@ class HackingWatch:
                 values.add(metrics["step"], value)
 
     def evaluation(self, record: Record) -> None:
+        if "accuracy" not in record:
+            return
         if len(measured_alike([*self._evals[-1:], record])) == 1:
             self._evals, self._best_low = [], 0.0
         self._evals.append(record)

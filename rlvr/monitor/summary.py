@@ -40,10 +40,11 @@ def describe_step(metrics: Record) -> str:
 
 
 def describe_eval(record: Record) -> str:
-    return (
-        f"eval at step {record['step']}: accuracy {describe_accuracy(record)} on {scored_problems(record)} held-out "
-        f"problems, {_form(record)}{_sources(record, 'accuracy', '.1%')}"
-    )
+    parts = [f"loss {record['loss']:.4g}"] if "loss" in record else []
+    if "accuracy" not in record:
+        return f"eval at step {record['step']}: {', '.join(parts)} on {record['problems']} held-out problems"
+    parts += [f"accuracy {describe_accuracy(record)} on {scored_problems(record)} held-out problems", _form(record)]
+    return f"eval at step {record['step']}: {', '.join(parts)}{_sources(record, 'accuracy', '.1%')}"
 
 
 def describe_accuracy(record: Record) -> str:
@@ -73,7 +74,8 @@ def alarms(metrics: Record) -> list[str]:
 
 def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
     lines = describe_training(steps, evals)
-    if len(alike := measured_alike(evals)) > 1:
+    lines += describe_loss(alike := measured_alike(evals))
+    if len(alike) > 1 and "accuracy" in alike[-1]:
         first, last = alike[0], alike[-1]
         boxed = f"; the share of boxed answers went from {first['boxed_rate']:.0%} to {last['boxed_rate']:.0%}"
         lines.append(
@@ -84,6 +86,16 @@ def summarise(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:
     elif not evals and "groups" not in steps[0]:  # a supervised run
         lines.append("Nothing was evaluated, so the model may have got worse unseen. Compare with rlvr eval.")
     return lines
+
+
+def describe_loss(evals: Sequence[Record]) -> list[str]:
+    """The held-out loss of rlvr sft."""
+    if len(measured := [record for record in evals if "loss" in record]) < 2:
+        return []
+    first, last, lowest = measured[0], measured[-1], min(reversed(measured), key=lambda record: record["loss"])
+    start, end, least = (f"{record['loss']:.4g} at step {record['step']}" for record in (first, last, lowest))
+    remark = "" if lowest is last else ", which is WORSE" if lowest is first else f", and was lowest with {least}"
+    return [f"Held-out loss went from {start} to {end}{remark}."]
 
 
 def describe_training(steps: Sequence[Record], evals: Sequence[Record]) -> list[str]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rlvr.config import Config, flatten
+from rlvr.config.training import SftConfig
 from rlvr.data.dataset import Dataset, Past, content_hash, load_dataset
 from rlvr.data.prompts import training_prompts
 from rlvr.models.folder import ModelFolder
@@ -33,12 +34,16 @@ def past_of(inherited: History, stored: StoredRun | None) -> Past:
     return Past(inherited.sealed, inherited.trained, stored.latest("data_sources", ()), lenient)
 
 
+def sft_of(stored: StoredRun) -> SftConfig | None:
+    return stored.config.sft if stored.manifest["command"] == "sft" else None
+
+
 def load_stored(
     stored: StoredRun, reward: Composite, given: Mapping[str, Any], folder: ModelFolder, history: History
 ) -> Dataset[Prompt]:
     """The run's data as it is today. `folder` is one of the run's checkpoints, and `history` is that one's."""
     config, past = stored.config, past_of(history.before(stored.manifest["run_id"]), stored)
-    problems = load_dataset(config.data, reward, given, past, config.prompt)
+    problems = load_dataset(config.data, reward, given, past, config.prompt, sft_of(stored))
     return training_prompts(config, problems, folder, reward.schemas)
 
 

@@ -33,6 +33,8 @@ def rollout_records(
                 **({"in_reasoning": True} if problem.in_reasoning else {}),
                 **({"tools": problem.tools} if problem.tools else {}),
                 **({"prefill": problem.prefill} if problem.prefill else {}),
+                **({"conversation": problem.conversation} if problem.conversation else {}),
+                **({"spans": rollout.completion.spans} if problem.conversation else {}),
                 "response": rollout.response,
                 "reference": problem.reference,
                 **verdict_record(rollout.verdict),
@@ -67,6 +69,7 @@ def stored_problem(record: Record) -> Problem:
         "in_reasoning" in record,
         tuple(record.get("message_extras", ())),
         tools=tuple(record.get("tools", ())),
+        conversation=tuple(record.get("conversation", ())),
         source=record.get("source", ""),
         prefill=record.get("prefill", ""),
     )
@@ -81,7 +84,7 @@ def stored_rollout(record: Record) -> Rollout:
     own = (record[key] for key in ("reward", "reason", "extracted", "unevaluated", "success"))
     verdict = Verdict(*own, components=components, monitors=monitors)  # type: ignore[misc]
     turns = record.get("turns", ())
-    spans = tuple((each["start"], each["end"]) for each in turns)
+    spans = tuple((each["start"], each["end"]) for each in turns) or tuple(map(tuple, record.get("spans", ())))
     played = tuple(map(_stored_turn, turns))
     completion = Completion(tuple(record["completion_ids"]), (), (), record["truncated"], spans)
     return Rollout(completion, record["response"], verdict, Episode(record["seed"], played) if played else None)

@@ -45,7 +45,7 @@ def check_scores(stored: StoredRun, last: int, config: Config, reward: Composite
 
 def other_scores(batch: Sequence[tuple[Record, Problem]], reward: Composite, steps_taken: int) -> Iterator[str]:
     """Where scores differ from those logged. `batch` was scored in one call, as a reward may compare rollouts."""
-    found = [(record, _case(record, problem, reward)) for record, problem in batch]
+    found = [(record, _case(record, problem, reward)) for record, problem in batch if "conversation" not in record]
     yield from (f"{place(record)}: {case}" for record, case in found if isinstance(case, str))
     cases = [(record, case) for record, case in found if isinstance(case, Case)]
     for (record, _), verdict in zip(cases, reward.score_all([case for _, case in cases], steps_taken), strict=True):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 
 class Shape(BaseModel):
@@ -75,8 +75,15 @@ class StepLine(Shape):
 
 
 class EvalLine(StepLine):
-    accuracy: float
-    reward_mean: float
+    accuracy: float | None = None
+    reward_mean: float | None = None
+    loss: float | None = None  # all that rlvr sft has where nothing can be scored
+
+    @model_validator(mode="after")
+    def _measures_something(self) -> "EvalLine":
+        if self.loss is None and None in (self.accuracy, self.reward_mean):
+            raise ValueError
+        return self
 
 
 class _Score(Shape):

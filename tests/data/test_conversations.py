@@ -1,0 +1,174 @@
+"""`rlvr sft` on data that is imitated as it is written."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from transformers import AutoTokenizer
+from transformers.utils import get_json_schema
+
+import rlvr
+from rlvr.cli.main import main
+from rlvr.errors import UserError
+from tests import chats, tiny
+from tests.data.loading import write
+from tests.tool_use import add, echo
+
+QUICK = {"train.steps": 2, "train.prompts_per_step": 2, "wandb.mode": "disabled", "rollout.max_new_tokens": 4}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return chats.write_chat_model(tmp_path_factory.mktemp("chat"), "qwen2_5", max_position_embeddings=2048)
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def with_call(a, name="add", arguments=None):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments or {"a": a, "b": 1}}}
+    turns = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": str(a + 1)}]
+    return [*chat(f"{a} + 1?"), *turns, {"role": "assistant", "content": rf"\boxed{{{a + 1}}}"}]
+
+
+def taught(run, folder):
+    """By problem: the whole text, and its taught parts."""
+    spelt = AutoTokenizer.from_pretrained(folder).decode
+    return {
+        line["problem"]: (
+            spelt(line["prompt_ids"] + line["completion_ids"]),
+            [spelt(line["completion_ids"][start:end]) for start, end in line["spans"]],
+        )
+        for line in tiny.read_log(run.path, "rollouts")
+    }
+
+
+def test_both_losses_are_transformers_own_on_the_assistants_tokens(folder):
+    rows = [chat(f"q{n}", f"a{n}", "And again?", "b" * (n + 1)) for n in range(5)]
+    data, dev = ([{"messages": messages} for messages in part] for part in (rows[:2], rows[2:]))
+    run = rlvr.sft(model=folder, data=data, dev_data=dev, settings=QUICK | {"train.micro_batch_tokens": 200})
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def loss(model, conversations):
+        total = count = 0
+        for messages in conversations:
+            marked = tokenizer.apply_chat_template(
+                messages, chat_template=chats.template("qwen2_5_training"), return_assistant_tokens_mask=True
+            )
+            ids, mask = torch.tensor([marked["input_ids"]]), torch.tensor([marked["assistant_masks"]]).bool()
+            mask[:, 1:] &= ids[:, :-1] != tokenizer.eos_token_id  # no model writes the line break after its stop
+            total += tiny.load_reference(model)(ids, labels=ids.where(mask, -100)).loss.item() * mask.sum().item()
+            count += mask.sum().item()
+        return pytest.approx(total / count, rel=1e-4)
+
+    assert run.metrics[0]["policy_loss"] == loss(folder, rows[:2])
+    assert [record["loss"] for record in run.evals] == [loss(folder, rows[2:]), loss(run.last, rows[2:])]
+
+
+def test_a_run_with_no_answers_resumes_is_audited_and_starts_the_next(folder, capsys):
+    write("a.jsonl", [{"prompt": f"q{n}", "completion": f"reply {n}"} for n in range(12)])
+    settings = [f"model.name={folder}", "data.path=a.jsonl", "data.dev_size=3", "data.sealed_size=2", "eval.every=1"]
+    settings += ["wandb.mode=disabled", "train.prompts_per_step=3", "optim.lr=0.3", "rollout.max_new_tokens=4"]
+    for more in (["train.steps=2", "run.dir=run"], ["run.dir=run", "resume=auto"], ["run.dir=whole"]):
+        assert main(["sft", *settings, "train.steps=4", *more]) == 0
+    tiny.assert_same_run(Path("run"), Path("whole"))
+    run = rlvr.load_run("run")
+    assert f"eval at step 4: loss {run.evals[-1]['loss']:.4g} on 3" in capsys.readouterr().out
+    assert run.best.name == f"step-{min(run.evals[1:], key=lambda record: record['loss'])['step']:06d}"
+    assert main(["audit", "run"]) == main(["report", "run"]) == main(["rollouts", "run"]) == 0
+    with pytest.raises(UserError, match="has no accuracy"):
+        rlvr.evaluate(settings={"eval.run": "run"})
+
+    settings = QUICK | {"data.dev_size": 3, "data.sealed_size": 2, "rollout.group_size": 2}
+    later = rlvr.train(model=run.path, data="a.jsonl", rewards=lambda response, task: len(response), settings=settings)
+    prompts = {line["problem"]: line["prompt_ids"] for line in tiny.read_log("run", "rollouts")}
+    assert all(line["prompt_ids"] == prompts[line["problem"]] for line in tiny.read_log(later.path, "rollouts"))
+    assert later.evals[0]["problems"] == 3
+
+    log = Path("run/rollouts.jsonl")
+    log.write_text(log.read_text().replace('"content": "reply', '"content": "other', 1))
+    assert main(["audit", "run"]) == 1
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "csv"])
+def test_calls_and_each_rows_tools_are_rendered_from_any_format(folder, form):
+    schemas = [get_json_schema(add), get_json_schema(echo)]
+    rows = [
+        {"messages": with_call(1), "tools": schemas},
+        {"messages": with_call(2, "echo", {"text": "é"}), "tools": schemas[1:]},
+    ]
+    if form == "jsonl":
+        write("a.jsonl", rows)
+    else:
+        frame = pd.DataFrame(rows).assign(tools=lambda frame: frame.tools.map(json.dumps))
+        frame.to_parquet("a.parquet") if form == "parquet" else frame.to_csv("a.csv")
+    run = rlvr.sft(model=folder, data=f"a.{form}", settings=QUICK | {"train.steps": 1})
+    render, found = AutoTokenizer.from_pretrained(folder).apply_chat_template, taught(run, folder)
+    for row in rows:
+        assert found[row["messages"][0]["content"]][0] + "\n" == render(row["messages"], row["tools"], tokenize=False)
+    assert main(["audit", str(run.path)]) == 0
+
+
+def test_with_its_tools_a_run_has_an_accuracy_and_no_prompt_holds_a_result(folder, capsys):
+    rows = [{"messages": with_call(a), "answer": a + 1} for a in range(4)]
+    settings = QUICK | {"data.dev_size": 1, "train.steps": 1, "rollout.group_size": 2}
+    run = rlvr.sft(model=folder, data=rows, tools=[add], settings=settings)
+    assert {"loss", "accuracy"} <= run.evals[-1].keys()
+    later = rlvr.train(model=run.path, data=rows, tools=[add], settings=settings | {"train.prompts_per_step": 3})
+    prompts = {line["problem"]: line["prompt_ids"] for line in tiny.read_log(later.path, "rollouts")}
+    assert all(line["prompt_ids"] == prompts[line["problem"]] for line in tiny.read_log(run.path, "rollouts"))
+    assert "accuracy" not in rlvr.sft(model=folder, data=rows, settings=settings).evals[-1]
+    assert "its tool 'add' is not in env.tools" in capsys.readouterr().out
+
+
+def test_a_prompts_own_turns_are_not_taught_and_a_chosen_template_is_used(folder):
+    rows = [{"prompt": chat("a", "b", "c"), "completion": chat("", "d")[1:]}, {"prompt": "e", "completion": 4}]
+    found = taught(rlvr.sft(model=folder, data=rows, settings=QUICK | {"prompt": "boxed"}), folder)
+    assert [parts for _, parts in map(found.get, ("a\n\nc", "e"))] == [["d<|im_end|>"], ["4<|im_end|>"]]
+    assert all("put the final answer in" in text for text, _ in found.values())
+
+
+def test_in_a_mix_only_the_worked_solutions_are_asked_for_a_box(folder):
+    write("sums.jsonl", [{"problem": "1 + 1", "solution": r"It is \boxed{2}."}])
+    write("talk.jsonl", [{"messages": chat("Hi", "Hello")}])
+    run = rlvr.sft(model=folder, data=["sums.jsonl", "talk.jsonl"], settings=QUICK)
+    spelt = AutoTokenizer.from_pretrained(folder).decode
+    asked = {
+        line["source"]: "final answer" in spelt(line["prompt_ids"]) for line in tiny.read_log(run.path, "rollouts")
+    }
+    assert asked == {"sums": True, "talk": False} and main(["audit", str(run.path)]) == 0
+
+
+def test_a_base_model_learns_a_named_column_right_after_its_prompt(model_folder):
+    rows = [{"instruction": "1+1=", "output": "2"}]
+    columns = {"data.prompt_field": "instruction", "sft.solution_field": "output", "train.prompts_per_step": 1}
+    (line, _) = tiny.read_log(rlvr.sft(model=model_folder, data=rows, settings=QUICK | columns).path, "rollouts")
+    assert "".join(tiny.WORDS[token] for token in line["prompt_ids"] + line["completion_ids"]) == "1+1=2<eos>"
+
+
+def test_every_question_of_a_chat_counts_for_the_seal_and_as_trained_on(folder):
+    rows = [{"messages": chat("first", "1", "second", "2")}]
+    with pytest.raises(UserError, match="the problem is sealed"):
+        rlvr.sft(model=folder, data=rows, settings=QUICK | {"data.sealed": write("sealed.jsonl", ["first"])})
+    run = rlvr.sft(model=folder, data=rows, settings=QUICK)
+    assert rlvr.evaluate(model=run.path, data=write("test.jsonl", ["first", "second", "third"]))["trained_on"] == 2
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": chat("a")}, "the chat has no turn of the assistant"),
+        ({"messages": chat("a", " ")}, "a turn of the assistant is empty"),
+        ({"messages": [*chat("a", "b"), *chat("", "c")[1:]]}, "the assistant has two turns in a row"),
+        ({"messages": with_call(1, arguments="{a: 1")}, "the arguments of its call to 'add' are not a JSON object"),
+        ({"messages": chat("a", "b"), "tools": ["add"]}, "its tools are not a list of JSON schemas"),
+        ({"messages": chat("a", "b" * 2100)}, r"its \d+ tokens exceed the model's context of 2048"),
+        ({"prompt": "a", "completion": ""}, "it has no response to imitate"),
+    ],
+)
+def test_a_row_that_cannot_be_imitated_is_named(folder, row, cause):
+    with pytest.raises(UserError, match=f"row 1: {cause}"):
+        rlvr.sft(model=folder, data=write("a.jsonl", [row]), settings=QUICK)

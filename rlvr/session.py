@@ -189,7 +189,7 @@ def has_finished(command: Command, config: Config, objects: Objects) -> bool:
 def _disk_needs(plan: Plan) -> DiskNeeds:
     config, prompt = plan.config, fmean(len(prompt.ids) for prompt in plan.data.train)
     if plan.targets:
-        rollouts, completion = 1, fmean(len(target.rollouts[0].completion.ids) for target in plan.targets)
+        rollouts, completion = 1, fmean(len(target.rollouts[0].completion.ids) for target in plan.targets.train)
     else:
         rollouts = config.rollout.group_size * config.train.max_rounds
         completion = config.env.max_tokens if plan.reward.environments else config.rollout.max_new_tokens

@@ -188,7 +188,7 @@ def has_finished(command: Command, config: Config, objects: Objects) -> bool:
 
 def _disk_needs(plan: Plan) -> DiskNeeds:
     config, prompt = plan.config, fmean(len(prompt.ids) for prompt in plan.data.train)
-    if plan.targets:
+    if plan.targets.train:
         rollouts, completion = 1, fmean(len(target.rollouts[0].completion.ids) for target in plan.targets.train)
     else:
         rollouts = config.rollout.group_size * config.train.max_rounds

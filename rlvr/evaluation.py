@@ -223,14 +223,12 @@ def _roll_out(
 ) -> list[Group]:
     folder = subject.folder
     wanted = cache_shape(config, subject.prompts, len(subject.prompts), samples)
-    room = evaluation_capacity(config.rollout, footprint_of(folder, device, dtype), wanted)
+    room = evaluation_capacity(config.rollout, footprint_of(folder, device, dtype, rollout=config.rollout), wanted)
     say(f"Scoring {folder.name} on {len(subject.prompts)} problems")
     backend = Backend(folder.spec, device, dtype, config.rollout)
     policy = load_policy(folder, device, dtype, backend.logprob_kernels, frozen=True)
     sampling = sampling_rule(config, folder, config.eval_temperature)
-    worker = RolloutWorker(
-        backend.engine("eval", policy, sampling, wanted.siblings, room), samples, folder, reward, config
-    )
+    worker = RolloutWorker(backend.engine(policy, sampling, room), samples, folder, reward, config)
     return worker.roll_out(subject.prompts, (config.seed, "eval"), progress=RolloutProgress(wanted.rows).show)[0]
 
 

@@ -221,6 +221,7 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 def release_freed_memory() -> None:
-    """Larger tensors are mapped apart from the heap, and cannot reuse what it keeps."""
+    """Larger tensors are mapped apart from the heap, and cannot reuse what it keeps. Nor can they torch's blocks."""
+    torch.cuda.empty_cache()
     if _GLIBC:
         _GLIBC.malloc_trim(0)

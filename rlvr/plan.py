@@ -211,7 +211,9 @@ def _plan(
     elif config.eval.every and data.dev and not targets.unscored:
         evaluation = cache_shape(config, data.dev, ranks.most(len(data.dev)), data.samples(config.eval.samples))
     copied = bool(reference and not folder.lora)
-    footprint = footprint_of(folder, device, dtype, optim=config.optim, has_reference=copied, ranks=ranks.size)
+    footprint = footprint_of(
+        folder, device, dtype, optim=config.optim, rollout=config.rollout, has_reference=copied, ranks=ranks.size
+    )
     before = resume.sizes(config) if resume else None
     sizes = choose_sizes(
         config.rollout, config.train, footprint, training, evaluation, before, partial(_smaller, folder, footprint)

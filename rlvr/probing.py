@@ -28,7 +28,7 @@ def probe(config: Config, objects: Objects) -> dict[str, Any]:
             # Shuffled even if the run is not, since a file may be sorted by difficulty.
             prompts = batch_at(plan.data.train, 0, min(config.probe.problems, len(plan.data.train)), config.seed)
             size, rollouts = config.probe_samples, len(prompts) * config.probe_samples
-            worker = runtime.worker("eval", prompts, len(prompts), size, config.rollout.temperature)
+            worker = runtime.worker(prompts, len(prompts), size, config.rollout.temperature)
             began = time.perf_counter()
             groups, _ = worker.roll_out(prompts, (config.seed, "probe"), progress=RolloutProgress(rollouts).show)
             per_rollout = (time.perf_counter() - began) / rollouts
@@ -45,6 +45,7 @@ def probe(config: Config, objects: Objects) -> dict[str, Any]:
 def _step_seconds(runtime: Runtime, config: Config, mixed: float) -> float:
     """From one round of the run's own sampling, and updates in which no group and every group has signal."""
     batch = roll_out(runtime, 1)
+    runtime.lend_pool()
 
     def update_seconds(advantage: float) -> float:
         advantages, began = [(advantage,)] * config.rollout.group_size, time.perf_counter()

@@ -9,7 +9,7 @@ from rlvr.config import Config
 from rlvr.distributed import Ranks
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.requests import Requests
-from rlvr.engine.sampling import Sampling
+from rlvr.engine.sampling import Sampling, StopStrings
 from rlvr.envs.environment import Action, Play
 from rlvr.kernels.random import stream_key
 from rlvr.models.chat import final_tag
@@ -192,12 +192,21 @@ def _timed(seconds: Seconds, name: str) -> Iterator[None]:
 
 
 def cache_shape(config: Config, prompts: Sequence[Prompt], count: int, group_size: int) -> CacheShape:
-    """What an engine would need to hold groups for `count` of these prompts at once."""
-    longest, rows, new = max(len(prompt.ids) for prompt in prompts), count * group_size, config.rollout.max_new_tokens
-    if config.env.has_turns:  # each episode so far is a prompt of its own
-        return CacheShape(rows, rows, longest + config.env.max_tokens - new, new)
-    return CacheShape(rows, count, longest, new)
+    """Groups for `count` of these prompts, at their longest."""
+    longest, episodes = max(prompts, key=lambda prompt: len(prompt.ids)), config.env.has_turns
+    suffix = config.env.max_tokens if episodes else config.rollout.max_new_tokens
+    return CacheShape(count * group_size, count, len(longest.ids), suffix, episodes, longest.problem.origin)
 
 
 def sampling_rule(config: Config, folder: ModelFolder, temperature: float) -> Sampling:
-    return Sampling(temperature, config.rollout.top_p, config.logprob_temperature, folder.tokenizer.stop_ids)
+    rollout, tokenizer = config.rollout, folder.tokenizer
+    return Sampling(
+        temperature=temperature,
+        top_p=rollout.top_p,
+        logprob_temperature=config.logprob_temperature,
+        stop_ids=tokenizer.stop_ids,
+        max_new_tokens=rollout.max_new_tokens,
+        stop=StopStrings(rollout.stop, tokenizer.decode) if rollout.stop else None,
+        speculate=rollout.speculate,
+        top_k=rollout.top_k,
+    )

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
 
 from rlvr.algo.curriculum import PromptSampler
 from rlvr.config.training import CROSS_ENTROPY
-from rlvr.engine.backend import Backend, Purpose
-from rlvr.hardware import Determinism, computing_on
+from rlvr.engine.backend import Backend
+from rlvr.hardware import Determinism, computing_on, release_freed_memory
 from rlvr.learner.learner import Learner
 from rlvr.learner.optimizer import Optimizer
 from rlvr.models.folder import ModelFolder
@@ -28,6 +27,7 @@ class Runtime:
     def __init__(self, plan: Plan) -> None:
         self.plan, config, supervised = plan, plan.config, plan.command == "sft"
         self.backend = Backend(plan.folder.spec, plan.device, plan.dtype, config.rollout)
+        self._rollouts: RolloutWorker | None = None
         policy = self._load(plan.folder)
         optimizer = Optimizer(policy.parameters(), config.optim, plan.ranks)
         if optimizer.has_masters:
@@ -54,12 +54,20 @@ class Runtime:
             determinism=Determinism(config.deterministic),
         )
 
-    @cached_property
+    @property
     def rollouts(self) -> RolloutWorker:
-        """Of the training problems. It lasts, so that its cache is allocated and its graphs are captured once."""
+        """Of the training problems. It lasts, with its pool and its graphs, until their memory is wanted elsewhere."""
         config = self.plan.config
-        count, size = config.train.prompts_per_step, config.rollout.group_size
-        return self.worker("train", self.plan.data.train, count, size, config.rollout.temperature)
+        if not self._rollouts:
+            count, size = config.train.prompts_per_step, config.rollout.group_size
+            self._rollouts = self.worker(self.plan.data.train, count, size, config.rollout.temperature)
+        return self._rollouts
+
+    def lend_pool(self) -> None:
+        """To the update, where memory is short."""
+        if self.plan.sizes.lend:
+            self._rollouts = None
+            release_freed_memory()
 
     def evaluate(self) -> Record:
         """With the same random numbers at every step, so that differences between steps are the model's."""
@@ -69,19 +77,19 @@ class Runtime:
         if targets.unscored:
             return {"step": step, **loss, "problems": len(prompts)}
         samples = self.plan.data.samples(config.eval.samples)
-        worker = self.worker("eval", prompts, len(prompts), samples, config.eval_temperature)
+        worker = self.worker(prompts, len(prompts), samples, config.eval_temperature)
         groups, _ = worker.roll_out(prompts, (config.seed, "eval"), step=step)
         return {"step": step, **loss, **eval_metrics(groups), **by_problem(groups)}
 
-    def worker(
-        self, purpose: Purpose, prompts: Sequence[Prompt], count: int, size: int, temperature: float
-    ) -> RolloutWorker:
-        """For groups of `size` on `count` of the prompts at a time."""
-        plan = self.plan
+    def worker(self, prompts: Sequence[Prompt], count: int, size: int, temperature: float) -> RolloutWorker:
+        """For groups of `size` on `count` of the prompts at a time. It takes the memory of the one pool."""
+        plan, self._rollouts = self.plan, None
+        if plan.sizes.lend:
+            self.state.optimizer.free_gradients()
         wanted = cache_shape(plan.config, prompts, plan.ranks.most(count), size)
         room = plan.footprint.capacity(wanted, plan.sizes.cache_gib)
         sampling = sampling_rule(plan.config, plan.folder, temperature)
-        engine = self.backend.engine(purpose, self.state.policy, sampling, wanted.siblings, room)
+        engine = self.backend.engine(self.state.policy, sampling, room)
         return RolloutWorker(engine, size, plan.folder, plan.reward, plan.config, plan.ranks)
 
     def _load(self, folder: ModelFolder, frozen: bool = False) -> Policy:

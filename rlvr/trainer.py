@@ -1,6 +1,7 @@
 """The algorithm. A step samples groups of rollouts, scores them, takes advantages, updates the policy and is logged."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -22,6 +23,7 @@ class Batch:
     groups: list[Group] = field(default_factory=list)
     returns: list[Returns] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
+    work: Counter[str] = field(default_factory=Counter)  # of the engine: tokens prefilled, and passes
 
 
 def train(runtime: Runtime, session: Session) -> None:
@@ -45,6 +47,7 @@ def take_step(runtime: Runtime, session: Session, step: int) -> tuple[Batch, Upd
     samples = [
         TrainSample.of_group(batch.groups[index], own, config.loss.mask_truncated) for index, own in advantages.items()
     ]
+    runtime.lend_pool()
     update = runtime.learner.step(samples, rates)
     successes = [group.right for group in batch.groups]
     state.prompts = state.prompts.after(batch.indices, [returns[0] for returns in batch.returns], successes)
@@ -54,6 +57,7 @@ def take_step(runtime: Runtime, session: Session, step: int) -> tuple[Batch, Upd
         **update_metrics(step, update, rates[0], batch.seconds, plan.device),
         **batch_metrics(batch.groups, mixed, config.train),
         **policy_metrics(batch.groups, update, batch.seconds["sample"], plan.dtype),
+        **batch.work,
     }
     session.record(metrics, rollout_records(step, batch.groups, advantages))  # which also saves and evaluates, if due
     return batch, update
@@ -70,6 +74,8 @@ def roll_out(runtime: Runtime, step: int) -> Batch:
         batch.groups += groups
         batch.returns += [group_returns(group, config.returns) for group in groups]
         batch.seconds = {phase: spent + batch.seconds.get(phase, 0.0) for phase, spent in seconds.items()}
+        for work in runtime.plan.ranks.gather(lambda: runtime.rollouts.engine.work):
+            batch.work.update(work)
         if sum(map(is_mixed, batch.returns)) >= config.train.prompts_per_step:
             break
     batch.seconds["sample"] = time.perf_counter() - began - sum(batch.seconds.values())

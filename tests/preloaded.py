@@ -4,7 +4,8 @@ import importlib
 from contextlib import suppress
 
 from rlvr.cli.compose import compose_jobs
-from rlvr.kernels.cpu.library import build
+from rlvr.kernels.cpu.decoding import c_decoding
+from rlvr.kernels.cpu.update import update_kernels
 
 for name in (
     *(
@@ -18,4 +19,4 @@ for name in (
     importlib.import_module(name)
 compose_jobs([])
 with suppress(OSError, RuntimeError):  # with no compiler, runs use torch
-    build(16)  # the tiny models' head size
+    c_decoding(16), update_kernels(16)  # the tiny models' head size

@@ -9,10 +9,11 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlvr.config.training import LossConfig, OptimConfig, RolloutConfig
-from rlvr.engine.cache import CacheShape
+from rlvr.engine.cache import Capacity
 from rlvr.engine.sampling import Sampling
 from rlvr.engine.scheduler import Engine
 from rlvr.kernels.random import stream_key
+from rlvr.kernels.reference.decoding import REFERENCE_DECODING
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.learner.learner import Learner
 from rlvr.learner.optimizer import Optimizer
@@ -95,14 +96,19 @@ def fix_logits(model, logits):
     return model
 
 
-def make_engine(model, group_size=4, temperature=0.8, top_p=0.9, stop_ids=(EOS,), capture=None, **capacity):
-    shape = CacheShape(**{"rows": 16, "prompts": 4, "prompt_span": 40, "suffix_span": 12} | capacity)
-    return Engine(model, Sampling(temperature, top_p, temperature or 1.0, stop_ids), group_size, shape, capture)
+def make_engine(
+    model, temperature=0.8, top_p=0.9, stop_ids=(EOS,), new=12, kernels=REFERENCE_DECODING, capture=None, **others
+):
+    """`others` are fields of `Capacity` or of `Sampling`. By default the pool never fills."""
+    rows, span, size = others.pop("rows", 16), others.pop("span", 40 + new), others.pop("block_size", 16)
+    capacity = Capacity(rows, span, others.pop("blocks", rows * -(-span // size)), size)
+    sampling = Sampling(temperature, top_p, temperature or 1.0, stop_ids, new, **others)
+    return Engine(model, sampling, capacity, kernels, capture)
 
 
-def sample(engine, prompts, stream):
-    """A full group of completions for each prompt, with the random streams that training would give them."""
-    members = range(engine._siblings)
+def sample(engine, prompts, stream, group_size=4):
+    """A group of completions for each prompt, with the random streams that training would give them."""
+    members = range(group_size)
     groups = [
         engine.add(prompt, [stream_key(*stream, number, member) for member in members])
         for number, prompt in enumerate(prompts)

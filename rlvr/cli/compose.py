@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rlvr.cli.overrides import expand_jobs, key_of, quoted
 from rlvr.cli.sweeps import Job, place_jobs
 from rlvr.config import Config, flatten
-from rlvr.config.inputs import check_typed_texts
+from rlvr.config.inputs import check_typed_texts, typed_stop_strings
 from rlvr.config.presets import CONFIGS, named_by, unknown_preset
 from rlvr.config.schema import GROUPS, KEYS, as_settings, unknown_key
 from rlvr.configure import absolute
@@ -110,7 +110,7 @@ def _compose(overrides: Sequence[str], own: Path | None, name: str | None, multi
             f"{unset[0]} is not set. Set it; a config of your own gets the defaults by starting with {_DEFAULTS_LIST}."
         )
     check_typed_texts(settings)
-    return settings
+    return settings | {"rollout.stop": typed_stop_strings(settings.get("rollout.stop"))}
 
 
 def _take_hydras_folder(composed: DictConfig, kind: str) -> None:

@@ -58,7 +58,7 @@ def _choices(override: str, multirun: bool) -> list[str]:
         source = re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", entry[2] or "")  # its keys are new to Hydra, and may have dots
         text = value if value.startswith(("'", '"')) else quoted(value)
         return [f"++{entry[1]}={{{source}:{text}}}" if source else f"++{entry[1]}={value}"]
-    is_text = key_of(override) in TEXT_KEYS or (key_of(override) in NAMES_KEYS and not re.match(r"\[['\"]", value))
+    is_text = key_of(override) in TEXT_KEYS or (key_of(override) in NAMES_KEYS and value[:1] + value[-1:] != "[]")
     if is_text and equals and value != "null" and not value.startswith(("'", '"')):
         return [f"{key}={quoted(text)}" for text in (value.split(",") if multirun else [value])]
     if key_of(override) == "data.sealed" and value not in ("", "null") and not {"'", '"'} & set(value):

@@ -74,6 +74,10 @@ class Config:
             raise UserError(
                 f"train.minibatches={self.train.minibatches} exceeds a step's {rollouts} rollouts. Lower it."
             )
+        if self.loss.nucleus and self.rollout.top_k:
+            raise UserError(
+                "loss.nucleus renormalises over the top-p set, which rollout.top_k would cut. Set one of them."
+            )
         if self.lora.targets and not self.lora.rank:
             raise UserError("lora.targets needs lora.rank, which switches LoRA on. Add lora.rank=16.")
         if self.env.has_turns and self.env.max_tokens < self.rollout.max_new_tokens:

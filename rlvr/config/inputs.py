@@ -166,3 +166,10 @@ def check_typed_texts(settings: Mapping[str, object]) -> None:
                 f"The {escape[0]} in {key} is a backslash and a letter, not a line break or a tab. "
                 f"{in_file or 'In'} bash quote it as $'Q: {{problem}}\\nA:'."
             )
+
+
+def typed_stop_strings(stop: object) -> object:
+    """Likewise. A stop string is too short for a file, so there the two are read as what they stand for."""
+    if isinstance(stop, list):
+        return [typed_stop_strings(string) for string in stop]
+    return _ESCAPE.sub(lambda escape: {"\\n": "\n", "\\t": "\t"}[escape[0]], stop) if isinstance(stop, str) else stop

@@ -39,7 +39,7 @@ def _leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 KEYS = dict(_leaves(Config))
 TEXT_KEYS = frozenset(key for key, kind in KEYS.items() if kind in (str, str | None))
-NAMES_KEYS = frozenset(key for key, kind in KEYS.items() if kind == str | tuple[str, ...] | None)
+NAMES_KEYS = frozenset(key for key, kind in KEYS.items() if kind == str | tuple[str, ...] | None) | {"rollout.stop"}
 
 
 def build_config(settings: Mapping[str, Any]) -> Config:

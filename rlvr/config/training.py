@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
-from pydantic import JsonValue
+from pydantic import JsonValue, PlainValidator
 
 from rlvr.config.values import (
     Count,
@@ -25,15 +25,26 @@ from rlvr.errors import UserError
 MAX_TURNS = 1000
 MAX_GROUP_SIZE = 4096
 MAX_PROMPTS_PER_STEP = 65_536
+MAX_DRAFT, MAX_STOP_STRINGS, MAX_STOP_LENGTH = 32, 64, 1000
 
 _GROUP = must_be(
     f"from 2 to {MAX_GROUP_SIZE}, since a rollout is judged against the others in its group",
     lambda size: 2 <= size <= MAX_GROUP_SIZE,
 )
 _WARM = must_be("0.0001 or more, since identical rollouts carry no signal", lambda temperature: temperature >= 1e-4)
+_STOPS = must_be(
+    f"at most {MAX_STOP_STRINGS} strings, each of 1 to {MAX_STOP_LENGTH} characters",
+    lambda stops: len(stops) <= MAX_STOP_STRINGS and all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops),
+)
 _BETAS = must_be(
     "two numbers, each 0 or more and below 1", lambda betas: len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
 )
+
+
+def _draft_length(value: object) -> object:
+    if value != "auto" and not (type(value) is int and 0 <= value <= MAX_DRAFT):
+        raise ValueError(f"auto, or a whole number of draft tokens from 0 to {MAX_DRAFT}")
+    return value
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,9 @@ class RolloutConfig:
     temperature: Annotated[Float, _WARM] = 0.8
     top_p: PositiveShare = 0.9
     max_new_tokens: Count = 512
+    top_k: Count | None = None
+    stop: Annotated[Many[Text], _STOPS] = ()
+    speculate: Annotated[Literal["auto"] | int, PlainValidator(_draft_length)] = "auto"
     cache_gib: Positive | None = None
     cuda_graphs: Flag = True
     kernels: Literal["auto", "torch"] = "auto"

@@ -9,7 +9,7 @@ from rlvr.config import Config
 from rlvr.config.inputs import LoraConfig
 from rlvr.config.training import OptimConfig
 from rlvr.doctor.stand_in import QWEN3, qwen3
-from rlvr.engine.cache import CacheShape
+from rlvr.engine.cache import CacheShape, rollouts_held
 from rlvr.engine.footprint import Footprint, NativeFootprint, TransformersFootprint, footprint_of
 from rlvr.engine.memory import GIB, Sizes, choose_sizes, training_needs
 from rlvr.errors import UserError
@@ -63,7 +63,7 @@ def planned_run(config: Config, folder: ModelFolder, device: torch.device, dtype
         return f"does not fit. {refusal}"
     total, rows = (
         sum(training_needs(footprint, step, None, sizes).values()),
-        footprint.capacity(step, sizes.cache_gib).rows,
+        rollouts_held(step, footprint.capacity(step, sizes.cache_gib)),
     )
     return (
         f"fits in {total / GIB:.1f} GiB. It samples {rows} of a step's {step.rows} rollouts at once, and updates on "

@@ -9,32 +9,30 @@ import torch
 
 from rlvr.config.training import RolloutConfig
 from rlvr.console import warn
-from rlvr.engine.c_runner import CRunner
-from rlvr.engine.cache import CacheShape
+from rlvr.engine.cache import BLOCK_SIZE, Capacity
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.parity import c_differences, triton_differences
 from rlvr.engine.requests import Requests
-from rlvr.engine.runner import ModelRunner
 from rlvr.engine.sampling import Sampling
 from rlvr.engine.scheduler import Engine
 from rlvr.engine.waves import WaveEngine
 from rlvr.errors import first_line
 from rlvr.hardware import release_freed_memory
+from rlvr.kernels.cpu.decoding import c_decoding
 from rlvr.kernels.cpu.update import update_kernels
 from rlvr.kernels.difference import Difference
+from rlvr.kernels.reference.decoding import REFERENCE_DECODING, DecodeKernels
 from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.models.policy import Policy
 from rlvr.models.spec import DecoderSpec, TransformersSpec
 from rlvr.models.transformers import TransformersDecoder
 
-Purpose = Literal["train", "eval"]
-
 
 @dataclass(frozen=True)
 class Kernels:
     name: Literal["triton", "c", "torch"] = "torch"
-    runner: type[ModelRunner] = ModelRunner
+    decoding: DecodeKernels = REFERENCE_DECODING
     logprobs: LogprobKernels = field(default_factory=LogprobKernels)
     layer: LayerKernels = REFERENCE_LAYER
     fallback: str | None = None  # why faster ones were wanted and are not used
@@ -47,26 +45,25 @@ class Backend:
         native, self._kernels = not isinstance(spec, TransformersSpec), Kernels()
         if not isinstance(spec, TransformersSpec) and config.kernels == "auto":
             self._kernels = _fastest_kernels(spec, device, dtype)
-        # Made once: torch deals out only 32 streams, so a later one could be the one that training's graphs use.
         graphs = native and device.type == "cuda" and config.cuda_graphs
-        self._streams = {purpose: torch.cuda.Stream() for purpose in ("train", "eval")} if graphs else {}
+        self._stream = torch.cuda.Stream() if graphs else None
+        self._paging = {"block_size": BLOCK_SIZE, "speculate": config.speculate} if native else {}
         self.logprob_kernels, self.layer_kernels = self._kernels.logprobs, self._kernels.layer
 
     @property
     def record(self) -> dict[str, object]:
         """What the manifest says of this."""
         kernels = self._kernels
-        return {"kernels": kernels.name, "kernels_fallback": kernels.fallback, "cuda_graphs": bool(self._streams)}
+        graphs = self._stream is not None
+        return {"kernels": kernels.name, "kernels_fallback": kernels.fallback, "cuda_graphs": graphs, **self._paging}
 
-    def engine(
-        self, purpose: Purpose, policy: Policy, sampling: Sampling, siblings: int, capacity: CacheShape
-    ) -> Requests:
-        """Drop a purpose's engine before asking for its next one, since they capture on the same stream."""
+    def engine(self, policy: Policy, sampling: Sampling, capacity: Capacity) -> Requests:
+        """Drop one engine before asking for the next: they would hold two pools, and capture on the same stream."""
         release_freed_memory()
         if isinstance(policy.decoder, TransformersDecoder):
-            return WaveEngine(policy.decoder, sampling, siblings, capacity)
-        capture = CudaCapture(self._streams[purpose]) if self._streams else None
-        return Engine(policy.decoder, sampling, siblings, capacity, capture, self._kernels.runner)
+            return WaveEngine(policy.decoder, sampling, capacity)
+        capture = CudaCapture(self._stream) if self._stream is not None else None
+        return Engine(policy.decoder, sampling, capacity, self._kernels.decoding, capture)
 
 
 def _fastest_kernels(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -80,11 +77,11 @@ def triton_kernels(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) 
     needs = "Linux, a C compiler and Python's headers"
     if cause := _objection("TRITON", needs, lambda: triton_differences(spec, device, dtype)):
         return Kernels(fallback=cause)
-    from rlvr.engine.triton_runner import TritonRunner
+    from rlvr.kernels.triton.decoding import TRITON_DECODING
     from rlvr.kernels.triton.layer import TRITON_LAYER
     from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 
-    return Kernels("triton", TritonRunner, TRITON_LOGPROBS, TRITON_LAYER)
+    return Kernels("triton", TRITON_DECODING, TRITON_LOGPROBS, TRITON_LAYER)
 
 
 def c_kernels(spec: DecoderSpec) -> Kernels:
@@ -92,7 +89,7 @@ def c_kernels(spec: DecoderSpec) -> Kernels:
     if cause:
         return Kernels(fallback=cause)
     layer, logprobs = update_kernels(spec.head_dim)
-    return Kernels("c", CRunner, logprobs, layer)
+    return Kernels("c", c_decoding(spec.head_dim), logprobs, layer)
 
 
 def _objection(name: str, needs: str, differences: Callable[[], list[Difference]]) -> str | None:

@@ -1,132 +1,132 @@
-"""Everything a decode step reads or writes. It is allocated once, so a captured graph stays valid."""
+"""The paged KV cache: how large it is, and which request holds which of its blocks."""
 
-import math
-from collections.abc import Collection
-from dataclasses import dataclass
+import heapq
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
+from rlvr.engine.requests import Request
 from rlvr.errors import UserError
 from rlvr.models.spec import DecoderSpec, TransformersSpec
-from rlvr.types import Completion
 
+BLOCK_SIZE = 16  # tokens
 # Beyond these, more rows cost memory and gain no throughput.
 MAX_ROWS_CPU, MAX_ROWS_CUDA = 64, 256
 
 
 @dataclass(frozen=True)
 class CacheShape:
-    """How much of the state exists, or how much of it a step touches."""
+    """A batch of rollouts, each at its longest."""
 
     rows: int
     prompts: int
     prompt_span: int
-    suffix_span: int
+    suffix_span: int  # all that may follow a prompt: an answer, or an episode
+    episodes: bool = False  # whose blocks are kept between turns
+    origin: str = field(default="the longest prompt", compare=False)
 
     @property
     def siblings(self) -> int:
-        """How many rows share a prompt, if this holds them all at once."""
+        """How many rows share a prompt."""
         return self.rows // self.prompts
 
     @property
+    def span(self) -> int:
+        return self.prompt_span + self.suffix_span
+
+    def blocks(self, rows: int) -> int:
+        """The most that the first `rows` take. The block in which a prompt ends is each row's own."""
+        shared, rest = (self.prompt_span - 1) // BLOCK_SIZE, min(self.prompt_span, BLOCK_SIZE) - 1
+        return -(-rows // self.siblings) * shared + rows * -(-(rest + self.suffix_span) // BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What an engine allocates."""
+
+    rows: int  # that decode at once, at most
+    span: int  # the most tokens that a request may come to
+    blocks: int
+    block_size: int = BLOCK_SIZE
+
+    @property
     def tokens(self) -> int:
-        return self.prompts * self.prompt_span + self.rows * self.suffix_span
+        return self.blocks * self.block_size
 
 
 def token_bytes(spec: DecoderSpec | TransformersSpec, dtype: torch.dtype) -> int:
     return 2 * spec.layers * spec.kv_heads * spec.head_dim * dtype.itemsize
 
 
-def plan_capacity(wanted: CacheShape, bytes_per_token: int, budget_gib: float, device: torch.device) -> CacheShape:
-    """The most rows of `wanted` that the budget lets decode at once; the others will wait their turn."""
-    for rows in range(min(wanted.rows, MAX_ROWS_CPU if device.type == "cpu" else MAX_ROWS_CUDA), 0, -1):
-        # Twice the prompts that full groups would need, since a group's last rows keep its prompt cached.
-        prompts = min(wanted.prompts, rows, 2 * -(-rows // wanted.siblings))
-        capacity = CacheShape(rows, prompts, wanted.prompt_span, wanted.suffix_span)
-        if capacity.tokens * bytes_per_token <= budget_gib * 2**30:
-            return capacity
-    raise UserError(
-        f"rollout.cache_gib={budget_gib} cannot hold one rollout of {capacity.tokens} tokens, which needs "
-        f"{capacity.tokens * bytes_per_token / 2**30:.3g} GiB. Raise it, or lower rollout.max_new_tokens."
-    )
-
-
-class RowState:
-    """What each row has drawn. Live rows are kept at the front, so a step over n rows works on slices."""
-
-    def __init__(self, rows: int, span: int, device: torch.device) -> None:
-        def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=device)
-
-        self.active = zeros(rows, dtype=torch.bool)
-        self.prompt_length = zeros(rows)
-        self.length = zeros(rows)  # tokens drawn so far
-        self.key = zeros(rows)
-        self.draws = zeros(rows)  # the random stream's counter: tokens drawn, plus draws that top-p rejected
-        self.tokens = zeros(rows, span)
-        self.logprobs = zeros(rows, span, dtype=torch.float32)
-        self.entropies = zeros(rows, span, dtype=torch.float32)
-
-    def newest(self, rows: slice) -> Tensor:
-        """Each row's last token. An idle row's may be any."""
-        return self.tokens[rows].gather(1, (self.length[rows, None] - 1).clamp(min=0))[:, 0]
-
-    def start(self, first_row: int, prompt_length: list[int], keys: list[int]) -> None:
-        rows = slice(first_row, first_row + len(keys))
-        self.prompt_length[rows] = torch.tensor(prompt_length)
-        self.key[rows] = torch.tensor(keys)
-        self.length[rows] = 0
-        self.draws[rows] = 0
-        self.active[rows] = True
-
-    def completion(self, row: int, length: int, stop_ids: Collection[int]) -> Completion:
-        ids, logprobs, entropies = (
-            tuple(record[row, :length].tolist()) for record in (self.tokens, self.logprobs, self.entropies)
+def plan_capacity(wanted: CacheShape, bytes_per_token: int, budget_gib: float, device: torch.device) -> Capacity:
+    """As much of `wanted` as the budget holds. The other rows will wait their turn."""
+    budget = budget_gib * 2**30 / bytes_per_token
+    if budget < wanted.span:
+        cap = "env.max_tokens" if wanted.episodes else "rollout.max_new_tokens"
+        raise UserError(
+            f"rollout.cache_gib={budget_gib:g} cannot hold one rollout of {wanted.origin}: its prompt has "
+            f"{wanted.prompt_span} tokens and {cap} allows {wanted.suffix_span} more, which takes "
+            f"{wanted.span * bytes_per_token / 2**30:.3g} GiB. Raise rollout.cache_gib, or lower {cap}."
         )
-        if not all(map(math.isfinite, logprobs)):
-            raise UserError(
-                "The model's logits are not finite, so its weights are damaged or have diverged. Check model.name, "
-                "or start again with a lower optim.lr, or with a wider model.dtype."
-            )
-        return Completion(ids, logprobs, entropies, truncated=ids[-1] not in stop_ids)
-
-    def move_row(self, source: int, target: int) -> None:
-        """Put a live row in the place of a retired one."""
-        for field in (self.active, self.prompt_length, self.length, self.key, self.draws):
-            field[target] = field[source]
-        for record in (self.tokens, self.logprobs, self.entropies):
-            record[target] = record[source]
-        self.active[source] = False
+    rows = min(wanted.rows, MAX_ROWS_CPU if device.type == "cpu" else MAX_ROWS_CUDA)
+    # Rows end one by one, so the live ones may come from more groups than they would fill.
+    spare = min(rows, wanted.prompts - -(-rows // wanted.siblings)) * (wanted.prompt_span // BLOCK_SIZE)
+    needed = wanted.blocks(wanted.rows) if wanted.episodes else wanted.blocks(rows) + spare
+    return Capacity(rows, wanted.span, int(min(needed, max(budget / BLOCK_SIZE, wanted.blocks(1)))))
 
 
-class DecodeState(RowState):
-    """With the native decoder's KV cache."""
+def rollouts_held(wanted: CacheShape, capacity: Capacity) -> int:
+    """How many decode at once, with none recomputed, if every one is as long as it may be."""
+    return max(rows for rows in range(capacity.rows + 1) if wanted.blocks(rows) <= capacity.blocks)
 
-    def __init__(
-        self, spec: DecoderSpec, capacity: CacheShape, group_size: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        rows, span = capacity.rows, capacity.suffix_span
-        super().__init__(rows, span, device)
 
-        def cache(owners: int, span: int) -> Tensor:
-            """Keys and values. Zeroed, since masked positions are still multiplied by a zero weight."""
-            return torch.zeros(spec.layers, 2, owners, spec.kv_heads, span, spec.head_dim, dtype=dtype, device=device)
+class BlockPool:
+    """Counts the holders of each block. A block with several is never written: whoever would write takes a copy."""
 
-        self.group_size, self.span = group_size, capacity.prompt_span + span
-        self.prompt_cache, self.suffix_cache = cache(capacity.prompts, capacity.prompt_span), cache(rows, span)
-        self.prompt_hidden = self.prompt_cache.new_zeros(capacity.prompts, spec.hidden)  # predicts the first token
-        self.row_of_slot = self.length.new_zeros(capacity.prompts * group_size)
-        self.slot_of_row = self.length.new_zeros(rows)
+    def __init__(self, capacity: Capacity) -> None:
+        self.size, self.block_size = capacity.blocks, capacity.block_size
+        self.holders = [0] * (capacity.blocks + 1)  # block 0 is nobody's
+        self.free = list(range(1, capacity.blocks + 1))  # a heap, so that memory which is not needed is never touched
 
-    def move(self, source: int, target: int, length: int) -> None:
-        """With its keys and values, of `length` tokens so far."""
-        self.suffix_cache[:, :, target, :, :length] = self.suffix_cache[:, :, source, :, :length]
-        self.move_row(source, target)
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
 
-    def assign_slots(self, slots: list[int]) -> None:
-        """Tell the device which slot each live row has."""
-        row_of_slot = torch.zeros(len(self.row_of_slot), dtype=torch.long)
-        row_of_slot[slots] = torch.arange(len(slots))
-        self.row_of_slot.copy_(row_of_slot)
-        self.slot_of_row[: len(slots)] = torch.tensor(slots, dtype=torch.long)
+    def share(self, donor: Request, request: Request, tokens: int) -> None:
+        """Give a request with no blocks those that hold the donor's first `tokens`."""
+        request.blocks, request.cached = donor.blocks[: self.blocks_for(tokens)], tokens
+        for block in request.blocks:
+            self.holders[block] += 1
+
+    def trim(self, request: Request, tokens: int) -> None:
+        """Keep what it has cached of its first `tokens`, and give up the other blocks."""
+        request.cached = min(request.cached, tokens)
+        while len(request.blocks) > self.blocks_for(request.cached):
+            self._give_up(request.blocks.pop())
+
+    def lacks(self, request: Request, tokens: int) -> int:
+        """How many free blocks `grow` would take."""
+        return max(0, self.blocks_for(tokens) - len(request.blocks)) + self._must_copy(request)
+
+    def grow(self, request: Request, tokens: int) -> list[tuple[int, int]]:
+        """Let it write from what it has cached up to `tokens`. Returns the blocks to copy, as source and target."""
+        copies = []
+        if self._must_copy(request):
+            index = request.cached // self.block_size
+            copies.append((request.blocks[index], self._take()))
+            self._give_up(request.blocks[index])
+            request.blocks[index] = copies[0][1]
+        request.blocks += [self._take() for _ in range(self.blocks_for(tokens) - len(request.blocks))]
+        return copies
+
+    def _must_copy(self, request: Request) -> bool:
+        index = request.cached // self.block_size
+        return index < len(request.blocks) and self.holders[request.blocks[index]] > 1
+
+    def _take(self) -> int:
+        self.holders[block := heapq.heappop(self.free)] = 1
+        return block
+
+    def _give_up(self, block: int) -> None:
+        self.holders[block] -= 1
+        if not self.holders[block]:
+            heapq.heappush(self.free, block)

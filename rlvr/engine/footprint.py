@@ -8,11 +8,16 @@ from typing import Any
 
 import torch
 
-from rlvr.config.training import OptimConfig
-from rlvr.engine.cache import CacheShape, plan_capacity, token_bytes
-from rlvr.engine.scheduler import PREFILL_TOKENS
+from rlvr.config.training import OptimConfig, RolloutConfig
+from rlvr.engine.cache import BLOCK_SIZE, CacheShape, Capacity, plan_capacity, rollouts_held, token_bytes
+from rlvr.engine.drafts import SOURCES, DraftPolicy, PassCost
+from rlvr.engine.runner import PREFILL_TOKENS
+from rlvr.engine.state import slot_count
 from rlvr.engine.waves import WAVE_TOKENS
 from rlvr.kernels.head import chunk_tokens
+from rlvr.kernels.reference.attention import TILES_AT_ONCE
+from rlvr.kernels.reference.decoding import REFERENCE_DECODING
+from rlvr.kernels.reference.draw import ROWS_AT_ONCE
 from rlvr.kernels.reference.logprobs import block_rows
 from rlvr.kernels.reference.ragged import TILE_SCORES
 from rlvr.models.decoder import Decoder
@@ -34,6 +39,7 @@ class Footprint(ABC):
     has_reference: bool = False  # a second copy of the weights, for a KL term
     adapter: int | None = None  # how many parameters it has, if only an adapter is trained
     ranks: int = 1  # that share the masters and moments
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
 
     @property
     def weights(self) -> int:
@@ -46,7 +52,12 @@ class Footprint(ABC):
         shared = (2 if self.optim.state == "8bit" else 2 * width) + (FLOAT if width > self.dtype.itemsize else 0)
         return self.weights + int((self.adapter or self.parameters) * (width + shared / self.ranks))
 
-    def capacity(self, wanted: CacheShape, cache_gib: float) -> CacheShape:
+    @property
+    def gradients(self) -> int:
+        """Their part of `state`."""
+        return (self.adapter or self.parameters) * (FLOAT if self.optim.master_weights else self.dtype.itemsize)
+
+    def capacity(self, wanted: CacheShape, cache_gib: float) -> Capacity:
         """As much of `wanted` as a cache of that size holds."""
         return plan_capacity(wanted, token_bytes(self.spec, self.dtype), cache_gib, self.device)
 
@@ -55,11 +66,11 @@ class Footprint(ABC):
     def parameters(self) -> int: ...
 
     @abstractmethod
-    def engine(self, capacity: CacheShape) -> int:
+    def engine(self, capacity: Capacity) -> int:
         """What is held for as long as an engine lasts."""
 
     @abstractmethod
-    def sampling(self, capacity: CacheShape) -> int:
+    def sampling(self, wanted: CacheShape, capacity: Capacity) -> int:
         """What is held only while an engine runs."""
 
     @abstractmethod
@@ -75,18 +86,29 @@ class NativeFootprint(Footprint):
     def parameters(self) -> int:
         return sum(each.numel() for each in Decoder(self.spec, torch.device("meta"), self.dtype).parameters())
 
-    def engine(self, capacity: CacheShape) -> int:
-        """The cache, and a decode step's temporaries, which a CUDA graph never gives back."""
-        spec = self.spec
-        draw = 5 * spec.vocab * FLOAT + self._layer_forward
-        scores = 3 * spec.heads * (capacity.prompt_span + capacity.suffix_span) * FLOAT
-        one_layer_in_float32 = capacity.tokens * 2 * spec.qkv_widths[1] * FLOAT
-        return capacity.tokens * token_bytes(spec, self.dtype) + capacity.rows * (draw + scores) + one_layer_in_float32
+    def engine(self, capacity: Capacity) -> int:
+        """The pool, the slots, and a pass's temporaries, which a CUDA graph never gives back."""
+        spec, size = self.spec, self.dtype.itemsize
+        drafts = DraftPolicy(self.rollout.speculate, PassCost.on(self.device, self.dtype))
+        tokens, looking = drafts.most_tokens(capacity.rows), drafts.most_rows(capacity.rows)
+        held = (capacity.tokens + BLOCK_SIZE) * token_bytes(spec, self.dtype)
+        held += capacity.span * (slot_count(capacity.rows) * 17 + spec.head_dim * size)
+        lookup = looking * SOURCES * capacity.span * 24
+        layers = tokens * self._layer_forward + self._attention(capacity.rows, drafts.widest, capacity.span)
+        logits = tokens * spec.vocab * (size + (2 * FLOAT if self.rollout.top_k else 0))
+        return held + max(lookup, layers, logits + min(tokens, ROWS_AT_ONCE) * 5 * spec.vocab * FLOAT)
 
-    def sampling(self, capacity: CacheShape) -> int:
+    def sampling(self, wanted: CacheShape, capacity: Capacity) -> int:
         """A prefill's activations."""
-        tokens = max(min(PREFILL_TOKENS, capacity.prompts * capacity.prompt_span), capacity.prompt_span)
-        return tokens * self._layer_forward + self._scores(capacity.prompt_span, capacity.prompt_span)
+        width = REFERENCE_DECODING.prefill_width
+        tiles = min(PREFILL_TOKENS // width, capacity.rows * -(-capacity.span // width))
+        return tiles * width * self._layer_forward + self._attention(tiles, width, capacity.span)
+
+    def _attention(self, tiles: int, width: int, span: int) -> int:
+        """torch's gathers the keys and values of some tiles, and masks their scores."""
+        spec, size = self.spec, self.dtype.itemsize
+        gathered = 2 * spec.qkv_widths[1] * size + width * spec.heads // spec.kv_heads * (1 + size)
+        return span * (min(tiles, TILES_AT_ONCE) * gathered + tiles * 32)
 
     def update(self, step: CacheShape, micro_batch_tokens: int, recompute: bool) -> int:
         spec, size = self.spec, self.dtype.itemsize
@@ -145,19 +167,22 @@ class TransformersFootprint(Footprint):
         quantised = sum(map(math.prod, linear_modules(self.spec.skeleton).values())) if self.spec.quantize else 0
         return int((self.parameters - quantised + (self.adapter or 0)) * self.dtype.itemsize + quantised * NF4)
 
-    def capacity(self, wanted: CacheShape, cache_gib: float) -> CacheShape:
-        """Every row has a copy of its prompt."""
-        return super().capacity(replace(wanted, prompts=wanted.rows), cache_gib)
+    def capacity(self, wanted: CacheShape, cache_gib: float) -> Capacity:
+        """Every row has a whole cache of its own."""
+        alone = replace(wanted, prompts=wanted.rows, episodes=False)
+        capacity = super().capacity(alone, cache_gib)
+        return replace(capacity, rows=rollouts_held(alone, capacity))
 
-    def engine(self, capacity: CacheShape) -> int:
+    def engine(self, capacity: Capacity) -> int:
         return 0  # a wave's cache ends with it
 
-    def sampling(self, capacity: CacheShape) -> int:
+    def sampling(self, wanted: CacheShape, capacity: Capacity) -> int:
         spec, size = self.spec, self.dtype.itemsize
-        cache = capacity.tokens * token_bytes(spec, self.dtype)
-        prefill = min(capacity.rows * capacity.prompt_span, max(WAVE_TOKENS, capacity.prompt_span)) * self._layer_kept
+        tokens, read = capacity.rows * capacity.span, capacity.span if wanted.episodes else wanted.prompt_span
+        cache = tokens * token_bytes(spec, self.dtype)
+        prefill = min(capacity.rows * read, max(WAVE_TOKENS, read)) * self._layer_kept
         # A layer's cache is copied when it grows, and again for each query head.
-        decode = capacity.tokens * 3 * spec.heads * spec.head_dim * size + capacity.rows * 6 * spec.vocab * FLOAT
+        decode = tokens * 3 * spec.heads * spec.head_dim * size + capacity.rows * 6 * spec.vocab * FLOAT
         return cache + max(prefill, decode) + self._matrix
 
     def update(self, step: CacheShape, micro_batch_tokens: int, recompute: bool) -> int:

@@ -1,15 +1,15 @@
-"""Decode steps captured once for each bucket of row counts, and replayed without the host."""
+"""Decode passes, captured once for each bucket of row counts and each width, and replayed without the host."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
 
-from rlvr.engine.cache import CacheShape
+from rlvr.engine.runner import ModelRunner
+from rlvr.engine.state import IDLE, DecodeState
 from rlvr.errors import UserError, first_line
 
-STEPS_PER_SYNC = 8
+PASSES_PER_SYNC = 8
 
 # Turns a step into a function that replays it.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -47,15 +47,21 @@ class CudaCapture:
 
 
 class DecodeGraphs:
-    def __init__(self, decode: Callable[[CacheShape], None], capacity: CacheShape, capture: Capture) -> None:
-        """Build this while every row is idle: capturing runs the step, and idle rows change nothing."""
-        buckets = {min(2**power, capacity.rows) for power in range(capacity.rows.bit_length() + 1)}
-        # Largest first, so that the smaller graphs reuse its memory.
-        self._replays = {
-            rows: capture(partial(decode, replace(capacity, rows=rows))) for rows in sorted(buckets, reverse=True)
-        }
+    """A pass is captured when it is first wanted."""
 
-    def advance(self, rows: int) -> None:
-        replay = self._replays[min(bucket for bucket in self._replays if bucket >= rows)]
-        for _ in range(STEPS_PER_SYNC):
-            replay()
+    def __init__(self, runner: ModelRunner, state: DecodeState, span: int, capture: Capture) -> None:
+        self._runner, self._state, self._span, self._capture = runner, state, span, capture
+        self._replays: dict[tuple[int, int, bool], Callable[[], None]] = {}
+
+    def bucket(self, rows: int) -> int:
+        """How many rows the graph for `rows` has."""
+        return min(2 ** (rows - 1).bit_length(), len(self._state.live))
+
+    def replay(self, rows: int, width: int, looks: bool) -> Callable[[], None]:
+        if (form := (self.bucket(rows), width, looks)) not in self._replays:
+            # Capturing runs the pass, and idle rows change nothing.
+            live = self._state.live.clone()
+            self._state.live.fill_(IDLE)
+            self._replays[form] = self._capture(partial(self._runner.decode, *form, self._span))
+            self._state.live.copy_(live)
+        return self._replays[form]

@@ -1,18 +1,19 @@
 """How a run divides its device's memory, settled before any weight is loaded.
 
-Every choice is a power of two, so a little more or less free memory seldom changes it.
+Sizes are chosen in coarse steps, so a little more or less free memory seldom changes them.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, product
 from typing import Any, TypeVar
 
 import torch
 
 from rlvr.config.training import RolloutConfig, TrainConfig
 from rlvr.console import warn
-from rlvr.engine.cache import CacheShape, token_bytes
+from rlvr.engine.cache import CacheShape, Capacity, token_bytes
 from rlvr.engine.footprint import Footprint, batch_tokens
 from rlvr.errors import UserError
 from rlvr.hardware import check_memory, free_bytes
@@ -20,6 +21,7 @@ from rlvr.hardware import check_memory, free_bytes
 GIB = 2**30
 LIBRARIES_BYTES = GIB // 2  # workspaces, loaded kernels, and gaps in the allocator's heap
 SHARE = 0.8  # of what the weights and optimiser leave free, the most that a choice of ours takes
+POOL_SHARE = 0.97  # on a GPU, of sampling that has the memory to itself: nearly all of it is one block of known size
 SMALLEST_CACHE_GIB, SMALLEST_MICRO_BATCH = 1 / 16, 256
 # Below the first, matmuls or launches waste more than recomputation would cost. The second gains all there is.
 MICRO_BATCH_RANGE = {"cpu": (1024, 4096), "cuda": (4096, 16_384)}
@@ -37,6 +39,7 @@ class Sizes:
     cache_gib: float
     micro_batch_tokens: int
     recompute: bool
+    lend: bool = False  # whether the pool and the gradients take turns in the same memory
 
 
 def choose_sizes(
@@ -64,72 +67,106 @@ def choose_sizes(
             cache or stored["cache_gib"],
             tokens or stored["micro_batch_tokens"],
             stored["recompute"] if recompute is None else recompute,
+            stored.get("lend", False),
         )
         if sum(needs(before).values()) <= free:
             return before
-    caches = [cache] if cache else _caches(footprint, [training, *([evaluation] if evaluation else [])])
+    shapes = [training, *([evaluation] if evaluation else [])]
+    caches = [cache] if cache else _caches(footprint, shapes)
+    for shape in shapes:  # a prompt that the pool cannot hold is refused here
+        footprint.capacity(shape, caches[0])
     updates = [
         (tokens or size, again)
         for size, again in _updates(device, training, may_recompute=recompute is not False)
         if recompute in (None, again)
     ]
-    choices = [Sizes(gib, *update) for gib in caches for update in updates]
+    # Lending costs a new capture of the graphs at every step, which is less than a cramped update or fewer rows cost.
+    roomy = [each for each in updates if each[0] >= MICRO_BATCH_RANGE[device.type][0] and each[1] == updates[0][1]]
+    ways = [*((*update, False) for update in roomy or updates[:1]), *((*update, True) for update in updates)]
+    # Evaluation, which may want a larger pool than training, gets what is left without making a step slower.
+    by_training = groupby(caches, key=lambda gib: footprint.capacity(training, gib))
+    choices = [Sizes(gib, *way) for _, alike in by_training for way, gib in product(ways, alike)]
+
+    def comfortable(sizes: Sizes) -> bool:
+        sampling, update = _phases(footprint, training, evaluation, sizes)
+        return _within(sampling, free, _pool_share(device) if sizes.lend else SHARE) and _within(update, free, SHARE)
 
     def fits(other: Footprint) -> bool:
         return any(sum(training_needs(other, training, evaluation, own).values()) <= free for own in choices)
 
     try:
-        sizes = _first_that_fits(choices, needs, device, free)
+        sizes = _first_that_fits(choices, comfortable, needs, device, free)
     except UserError as error:
+        longest = max(shapes, key=lambda shape: shape.prompt_span)
+        message = f"{error} The longest prompt has {longest.prompt_span} tokens: {longest.origin}."
         if cures := [settings for settings, other in alternatives().items() if fits(other)]:
-            raise UserError(f"{error} It would fit with {', or with '.join(cures)}.") from None
-        raise
+            message += f" It would fit with {', or with '.join(cures)}."
+        raise UserError(message) from None
     if before:
         warn("The run's cache and micro-batch no longer fit in memory. With smaller ones, sums will round differently.")
     return sizes
 
 
-def evaluation_capacity(rollout: RolloutConfig, footprint: Footprint, wanted: CacheShape) -> CacheShape:
+def evaluation_capacity(rollout: RolloutConfig, footprint: Footprint, wanted: CacheShape) -> Capacity:
     """Of `rlvr eval`, which holds the weights and no optimiser. Refuses what cannot fit."""
+    device, free = footprint.device, free_bytes(footprint.device)
 
     def needs(cache_gib: float) -> Needs:
-        shape = footprint.capacity(wanted, cache_gib)
-        sampling = footprint.engine(shape) + footprint.sampling(shape)
+        sampling = _sampling(footprint, wanted, cache_gib)
         return {"weights": footprint.weights, "sampling": sampling, "libraries": LIBRARIES_BYTES}
 
     caches = [rollout.cache_gib] if rollout.cache_gib else _caches(footprint, [wanted])
-    return footprint.capacity(wanted, _first_that_fits(caches, needs, footprint.device, free_bytes(footprint.device)))
+    chosen = _first_that_fits(caches, lambda gib: _within(needs(gib), free, SHARE), needs, device, free)
+    return footprint.capacity(wanted, chosen)
 
 
 def training_needs(footprint: Footprint, training: CacheShape, evaluation: CacheShape | None, sizes: Sizes) -> Needs:
     """What a run holds at its peak."""
+    return max(_phases(footprint, training, evaluation, sizes), key=lambda needs: sum(needs.values()))
 
-    def held(wanted: CacheShape) -> CacheShape:
-        return footprint.capacity(wanted, sizes.cache_gib)
 
-    in_turn = {
-        "sampling": footprint.sampling(held(training)),
-        "the update": footprint.update(training, sizes.micro_batch_tokens, sizes.recompute),
-        "evaluation": footprint.engine(held(evaluation)) + footprint.sampling(held(evaluation)) if evaluation else 0,
-    }
-    phase, peak = max(in_turn.items(), key=lambda each: each[1])
-    return {
-        "weights and optimiser": footprint.state,
-        "the cache": footprint.engine(held(training)),
-        phase: peak,
+def _phases(
+    footprint: Footprint, training: CacheShape, evaluation: CacheShape | None, sizes: Sizes
+) -> tuple[Needs, Needs]:
+    """What a run holds while it samples, and while it updates. Training and evaluation never have a pool at once."""
+    always = {
         "libraries": LIBRARIES_BYTES,
         **({"the KL term's reference": footprint.weights} if footprint.has_reference else {}),
     }
+    sampling = max(_sampling(footprint, shape, sizes.cache_gib) for shape in (training, evaluation) if shape)
+    update = {"the update": footprint.update(training, sizes.micro_batch_tokens, sizes.recompute)}
+    if not sizes.lend:
+        update["the cache"] = footprint.engine(footprint.capacity(training, sizes.cache_gib))
+    return (
+        {"weights and optimiser": footprint.state - sizes.lend * footprint.gradients, "sampling": sampling, **always},
+        {"weights and optimiser": footprint.state, **update, **always},
+    )
+
+
+def _sampling(footprint: Footprint, wanted: CacheShape, cache_gib: float) -> int:
+    capacity = footprint.capacity(wanted, cache_gib)
+    return footprint.engine(capacity) + footprint.sampling(wanted, capacity)
+
+
+def _pool_share(device: torch.device) -> float:
+    return POOL_SHARE if device.type == "cuda" else SHARE
+
+
+def _within(needs: Needs, free: int, share: float) -> bool:
+    fixed, *others = needs.values()
+    return sum(others) <= share * (free - fixed)
 
 
 def _first_that_fits(
-    choices: Sequence[Choice], needs: Callable[[Choice], Needs], device: torch.device, free: int
+    choices: Sequence[Choice],
+    comfortable: Callable[[Choice], bool],
+    needs: Callable[[Choice], Needs],
+    device: torch.device,
+    free: int,
 ) -> Choice:
     """Failing that, the most frugal one, which may use all that is free."""
-    for choice in choices:
-        fixed, *others = needs(choice).values()
-        if sum(others) <= SHARE * (free - fixed):
-            return choice
+    for choice in filter(comfortable, choices):
+        return choice
     frugal = min(choices, key=lambda choice: sum(needs(choice).values()))
     check_memory(device, needs(frugal), free)
     return frugal
@@ -138,9 +175,11 @@ def _first_that_fits(
 def _caches(footprint: Footprint, wanted: Sequence[CacheShape]) -> list[float]:
     """From a budget that holds all the rows worth having, down to one that holds a single rollout."""
     per_token = token_bytes(footprint.spec, footprint.dtype)
-    most = max(footprint.capacity(each, math.inf).tokens for each in wanted)
-    least = max(each.prompt_span + each.suffix_span for each in wanted)
-    return _halving(*(max(tokens * per_token / GIB, SMALLEST_CACHE_GIB) for tokens in (most, least)))
+    most, least = max(footprint.capacity(each, math.inf).tokens for each in wanted), max(each.span for each in wanted)
+    most_gib, least_gib = (max(tokens * per_token / GIB, SMALLEST_CACHE_GIB) for tokens in (most, least))
+    first, *lower = _halving(max(most_gib, least_gib), least_gib / 2)
+    between = (power * sixteenths / 16 for power in lower for sixteenths in range(31, 15, -1))
+    return [first, *(gib for gib in between if least_gib <= gib < most_gib)]
 
 
 def _updates(device: torch.device, training: CacheShape, may_recompute: bool) -> Iterator[tuple[int, bool]]:

@@ -1,66 +1,89 @@
-"""The device's side of sampling: prefill a prompt, and advance rows by one token."""
+"""The device's side of sampling: read given tokens into the cache, and advance rows by a token and their drafts."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from rlvr.engine.cache import CacheShape, DecodeState
-from rlvr.engine.sampling import Sampler, Sampling
-from rlvr.kernels.reference.attention import SlotMap, decode_attention
-from rlvr.kernels.reference.layer import REFERENCE_LAYER
-from rlvr.kernels.reference.linear import project
-from rlvr.models.decoder import Decoder
+from rlvr.engine.drafts import propose
+from rlvr.engine.sampling import Sampling
+from rlvr.engine.state import DecodeState
+from rlvr.kernels.reference.attention import Tiles
+from rlvr.kernels.reference.decoding import DecodeKernels
+from rlvr.kernels.reference.layer import Norm
+from rlvr.models.decoder import Decoder, Layer
+
+PREFILL_TOKENS = 2048  # in one pass, which bounds its activations
+
+Stretch = tuple[int, int, int]  # a slot, and the positions from and up to which it is read
 
 
 class ModelRunner:
-    """`decode` and `draw` read no value on the host and rebind no tensor, so a graph can capture them."""
+    def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling, kernels: DecodeKernels) -> None:
+        self._model, self._state, self._sampling, self._kernels = model, state, sampling, kernels
+        self._rotation, self._caches = model.rotation(state.text.shape[1]), state.cache.unbind()
+        self._stops = torch.isin(torch.arange(model.spec.vocab), torch.tensor(sampling.stop_ids)).to(model.device)
 
-    _prefill_kernels = REFERENCE_LAYER
+    def prefill(self, stretches: Sequence[Stretch]) -> None:
+        """Cache the keys and values of given tokens: a prompt, an observation, or what was dropped for lack of room."""
+        state = self._state
+        width = min(self._kernels.prefill_width, max(end - start for _, start, end in stretches))
+        every = [(slot, at, min(width, end - at)) for slot, start, end in stretches for at in range(start, end, width)]
+        at_once = max(1, PREFILL_TOKENS // width)
+        for first in range(0, len(every), at_once):
+            own = every[first : first + at_once]
+            slots, starts, counts = (
+                torch.tensor(column, device=state.text.device) for column in zip(*own, strict=True)
+            )
+            span = max(start + count for _, start, count in own)
+            tiles = Tiles(state.table, state.block_size, slots, starts, counts, width, span)
+            self.read(state.text[slots[:, None], tiles.positions], tiles)
 
-    def __init__(self, model: Decoder, state: DecodeState, sampling: Sampling) -> None:
-        self._model, self._state, self._sampling = model, state, sampling
-        self._sampler = Sampler(state, model.logit_mask, sampling)
+    def decode(self, rows: int, width: int, looks: bool, span: int) -> None:
+        """Feed each active row its newest token and `width - 1` guessed ones, and keep the draws that follow from them.
 
-    def prefill(self, prompts: dict[int, Sequence[int]]) -> None:
-        """Run prompts once each, in one pass, and keep their keys and values in the given prompt slots."""
-        state, device = self._state, self._model.device
-        lengths = [len(ids) for ids in prompts.values()]
-        prompt_slots = [prompt_slot for prompt_slot, ids in prompts.items() for _ in ids]
-        tokens = [token for ids in prompts.values() for token in ids]
-        positions = [position for length in lengths for position in range(length)]
-        prompt_slot, token, position = torch.tensor([prompt_slots, tokens, positions], device=device)
-        attention = self._prefill_kernels.attention([[length] for length in lengths], device)
+        It reads no value on the host and rebinds no tensor, so a graph can capture it. No position reaches `span`.
+        """
+        model, state, kernels, live = self._model, self._state, self._kernels, self._state.live[:rows]
+        length, limit, draws = state.length[live], state.limit[live], state.draws[live]
+        offsets = torch.arange(width, device=live.device)
+        fed = state.text[live, length - 1][:, None]
+        if looks:
+            guesses = propose(state.text[:, :span], state.length, state.sources[:rows], width)
+            fed = torch.cat([fed, guesses[:, :-1]], dim=1)
+        counts = (limit - length).clamp(0, width)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            state.prompt_cache[layer][:, prompt_slot, :, position] = torch.stack([key, value], dim=1)
-            return attention(query, key, value)
+        x = self.read(fed, Tiles(state.table, state.block_size, live, length - 1, counts, width, span))
+        norm = Norm(kernels.layer.rms_norm, model.norm.weight, model.spec.norm_eps)
+        logits = kernels.layer.project(x, model.head, None, norm, kernels.layer.add_product, None)
+        keys, counters = state.key[live[:, None].expand(-1, width)], draws[:, None] + offsets
+        drawn = kernels.draw(logits, model.logit_mask, self._sampling, keys.flatten(), counters.flatten())
+        tokens, accepted, logprobs, entropies = (each.view(rows, width) for each in drawn)
 
-        last = [end - 1 for end in accumulate(lengths)]
-        state.prompt_hidden[list(prompts)] = self._model(token, position, attend, kernels=self._prefill_kernels)[last]
+        # A draw counts if the model was fed what had really been drawn before it. One that top-p rejected uses up its
+        # counter and yields no token, so the row draws again in the next pass, as it would without drafts.
+        reached, stops = offsets < counts[:, None], self._stops[tokens]
+        if looks:
+            right = accepted & (tokens == guesses)
+            wrong = ~right | stops
+            reached &= wrong.cumsum(dim=1) == wrong
+            state.guesses += torch.stack([reached, reached & right]).sum(dim=(1, 2))
+        kept, at = reached & accepted, length[:, None] + offsets
+        state.text[live[:, None], at] = tokens
+        state.scores[:, live[:, None], at] = torch.stack([logprobs, entropies])
+        state.length[live], state.draws[live] = length + kept.sum(dim=1), draws + reached.sum(dim=1)
+        state.limit[live] = limit * ~(kept & stops).any(dim=1)
 
-    def decode(self, shape: CacheShape) -> None:
-        """Feed each active row its newest token and draw the next. Other rows change nothing."""
-        state, rows = self._state, slice(shape.rows)
-        active, prompt_length = state.active[rows], state.prompt_length[rows]
-        # Clamped for the sake of idle rows, whose stale lengths and slots may lie outside this shape.
-        newest = (state.length[rows] - 1).clamp(0, shape.suffix_span - 1)
-        slot_map = SlotMap(state.row_of_slot[: shape.prompts * state.group_size], state.slot_of_row[rows] * active)
-        row = torch.arange(shape.rows, device=active.device)
-        beyond_prompt = torch.arange(shape.prompt_span, device=active.device) >= prompt_length[:, None]
-        beyond_suffix = torch.arange(shape.suffix_span, device=active.device) > newest[:, None]
-        masked = torch.cat([beyond_prompt, beyond_suffix], dim=1) | ~active[:, None]
+    def read(self, tokens: Tensor, tiles: Tiles) -> Tensor:
+        """The last layer's output [tiles * width, hidden] for tokens [tiles, width], which are cached on the way."""
+        model, kernels, eps = self._model, self._kernels, self._model.spec.norm_eps
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            prompt = state.prompt_cache[layer, :, : shape.prompts, :, : shape.prompt_span]
-            suffix = state.suffix_cache[layer, :, rows, :, : shape.suffix_span]
-            entry = torch.stack([key, value], dim=1)
-            suffix[:, row, :, newest] = entry.where(active[:, None, None, None], suffix[:, row, :, newest])
-            return decode_attention(query, (prompt[0], prompt[1]), (suffix[0], suffix[1]), masked, slot_map)
+        def mix(layer: Layer, qkv: Tensor) -> Tensor:
+            return kernels.attend(qkv, self._caches[layer.index], tiles, self._rotation, layer.norm_weights, eps)
 
-        self.draw(rows, self._model(state.tokens[row, newest], prompt_length + newest, attend))
-
-    def draw(self, rows: slice, hidden: Tensor) -> None:
-        """Append a token to each active row. One whose draw top-p rejects stays put and draws again next time."""
-        self._sampler.append(rows, project(hidden, self._model.head))
+        x = F.embedding(tokens.flatten(), model.embedding)
+        for layer in cast(list[Layer], model.layers):
+            x = layer(x, mix, kernels.layer)
+        return x

@@ -95,6 +95,7 @@ class Learner:
     def step(self, groups: Sequence[Siblings], rate: float | Sequence[float]) -> Update:
         """Every rank is given all the groups, and runs its share of them. A list has each optimiser step's rate."""
         rates = rate if isinstance(rate, Sequence) else [rate] * (self.passes * self.minibatches)
+        self.optimizer.hold_gradients()
         with torch.enable_grad():
             return self._step(groups, rates)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlvr.config.training import OptimConfig, TrainConfig
 from rlvr.distributed import Ranks
 from rlvr.errors import UserError, first_line
+from rlvr.hardware import release_freed_memory
 
 State = dict[str, dict[str, Any]]  # AdamW's moments and step count, by parameter name
 LOSS_SCALE = "loss scale"  # its entry in a `State`
@@ -82,6 +83,7 @@ class Optimizer:
         # float16's range is narrow, so its gradients are taken of a larger loss.
         narrow = any(parameter.dtype == torch.float16 for parameter in parameters.values())
         self._scaling = {"scale": _FIRST_SCALE, "sound": 0, "overflows": 0} if narrow else None
+        self._freed: list[tuple[torch.UntypedStorage, int]] = []
         self.steps = 0  # that this object has applied
 
     @property
@@ -100,6 +102,22 @@ class Optimizer:
     @property
     def gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+
+    def free_gradients(self) -> None:
+        """Between updates they are zero, and a small card has better use for their memory."""
+        for gradient in self.gradients:
+            if size := (storage := gradient.untyped_storage()).nbytes():
+                self._freed.append((storage, size))
+                storage.resize_(0)
+
+    def hold_gradients(self) -> None:
+        """Before anything reads or writes them."""
+        if self._freed:
+            release_freed_memory()
+            while self._freed:
+                storage, size = self._freed.pop()
+                storage.resize_(size)
+            torch._foreach_zero_(self.gradients)
 
     @property
     def loss_scale(self) -> float:

@@ -32,7 +32,7 @@ HONOURED = _names("""
     num_generations_eval num_iterations num_train_epochs optim output_dir
     max_tool_calling_iterations per_device_train_batch_size project push_to_hub remove_unused_columns report_to
     restore_callback_states_from_checkpoint resume_from_checkpoint reward_weights run_name save_steps save_strategy
-    save_total_limit scale_rewards seed shuffle_dataset steps_per_generation temperature top_p trackio_bucket_id
+    save_total_limit scale_rewards seed shuffle_dataset steps_per_generation temperature top_k top_p trackio_bucket_id
     trackio_space_id trackio_static_space_id trust_remote_code use_bias_correction_kl use_cpu warmup_steps weight_decay
 """)
 IGNORED = _names(

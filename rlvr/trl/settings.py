@@ -26,6 +26,7 @@ _OPTIONS = {
     "rollout.max_new_tokens": "max_completion_length",
     "rollout.temperature": "temperature",
     "rollout.top_p": "top_p",
+    "rollout.top_k": "top_k",
     "eval.samples": "num_generations_eval",
 }
 
@@ -87,6 +88,7 @@ def sampling_settings(args: GRPOConfig, dtype: torch.dtype) -> dict[str, Any]:
         "rollout.group_size": args.num_generations,
         "rollout.temperature": args.temperature,
         "rollout.top_p": args.top_p,
+        "rollout.top_k": args.top_k if (args.top_k or 0) > 0 else None,
         "rollout.max_new_tokens": args.max_completion_length,
         "eval.samples": args.num_generations_eval or args.num_generations,
         "eval.temperature": args.temperature if args.num_generations_eval == 1 else None,  # or one would be greedy

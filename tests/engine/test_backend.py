@@ -8,22 +8,25 @@ import torch
 pytest.importorskip("triton")
 
 from rlvr.config.training import RolloutConfig
-from rlvr.engine import backend, c_runner, triton_runner
+from rlvr.engine import backend
 from rlvr.engine.backend import Backend, Kernels, triton_kernels
-from rlvr.engine.cache import CacheShape
-from rlvr.engine.runner import ModelRunner
+from rlvr.engine.cache import Capacity
 from rlvr.engine.sampling import Sampling
-from rlvr.kernels.cpu.library import Library
+from rlvr.kernels.cpu import decoding as cpu_decoding
+from rlvr.kernels.reference.decoding import REFERENCE_DECODING
 from rlvr.kernels.reference.layer import REFERENCE_LAYER
 from rlvr.kernels.reference.logprobs import LogprobKernels
-from rlvr.kernels.triton import attention, layer
+from rlvr.kernels.triton import attention, decoding, layer
+from rlvr.kernels.triton.decoding import TRITON_DECODING
 from rlvr.kernels.triton.layer import TRITON_LAYER
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 from tests.kernels.triton.fixtures import kernels_run  # noqa: F401
 from tests.kernels.triton.interpreter import DEVICE
 
-CONFIG = RolloutConfig(8, 0.8, 0.9, 16, None, cuda_graphs=True, kernels="auto")
-SAMPLER = Sampling(0.8, 0.9, 0.8, ()), 2, CacheShape(2, 1, 3, 4)
+CONFIG = RolloutConfig()
+SAMPLER = Sampling(0.8, 0.9, 0.8, (), 4), Capacity(2, 7, 2)
+QUICK = replace(TRITON_DECODING, prefill_width=2)
+PAGING = {"block_size": 16, "speculate": "auto"}
 
 
 def backend_of(model, config):
@@ -34,6 +37,9 @@ def backend_of(model, config):
 def check(model, monkeypatch):
     monkeypatch.setattr(attention, "PROGRAMS", 8)  # fewer rows then reach the unsplit kernel
     monkeypatch.setattr("rlvr.engine.update_parity._LENGTHS", [(5, 2, 3)])
+    monkeypatch.setattr("rlvr.engine.parity._SPAN", 40)
+    monkeypatch.setattr("rlvr.engine.parity._DRAWS", 3)
+    monkeypatch.setattr(decoding, "TRITON_DECODING", QUICK)
     return lambda: triton_kernels(model.spec, DEVICE, model.dtype)
 
 
@@ -46,14 +52,14 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(
         backend,
         "triton_kernels",
-        lambda *_: Kernels("triton", triton_runner.TritonRunner, TRITON_LOGPROBS, TRITON_LAYER),
+        lambda *_: Kernels("triton", TRITON_DECODING, TRITON_LOGPROBS, TRITON_LAYER),
     )
     return MagicMock(device=torch.device("cuda"))
 
 
 def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, capsys):
     seed = torch.get_rng_state()
-    assert check() == Kernels("triton", triton_runner.TritonRunner, TRITON_LOGPROBS, TRITON_LAYER)
+    assert check() == Kernels("triton", QUICK, TRITON_LOGPROBS, TRITON_LAYER)
     assert capsys.readouterr().err == ""
     assert torch.equal(torch.get_rng_state(), seed)
 
@@ -62,18 +68,17 @@ def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, 
     ("name", "fault", "named"),
     [
         ("attend", lambda mixed: mixed * 1.01, "keys and values"),
-        ("swiglu", lambda product: product * torch.nan, "keys and values"),
-        ("draw_top_p", lambda drawn: (drawn[0] // 2, drawn[1]), "top-p tokens"),
+        ("draw", lambda drawn: drawn._replace(tokens=drawn.tokens // 2), "top-p tokens"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:All-NaN")
 def test_a_kernel_that_disagrees_is_replaced_by_the_references_with_a_warning(
     check, monkeypatch, capsys, name, fault, named
 ):
-    sound = getattr(triton_runner, name)
-    monkeypatch.setattr(triton_runner, name, lambda *arguments: fault(sound(*arguments)))
+    faulty = {name: lambda *arguments: fault(getattr(TRITON_DECODING, name)(*arguments))}
+    monkeypatch.setattr(decoding, "TRITON_DECODING", replace(QUICK, **faulty))
     kernels = check()
-    assert replace(kernels, fallback=None) == Kernels("torch", ModelRunner, LogprobKernels())
+    assert replace(kernels, fallback=None) == Kernels("torch", REFERENCE_DECODING, LogprobKernels())
     assert named in kernels.fallback
     assert f"NOT USED: {kernels.fallback}" in capsys.readouterr().err
 
@@ -102,22 +107,25 @@ def test_a_kernel_that_cannot_be_built_is_replaced_and_the_root_cause_is_named(c
     def fail(*_):
         raise ValueError("at 12:4:") from RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(triton_runner, "add_norm", fail)
+    monkeypatch.setattr(attention, "rotate_and_cache", fail)
     assert check() == Kernels(fallback="they cannot be built (RuntimeError: Failed to find C compiler)")
 
 
 def test_a_missing_triton_is_a_fallback_too(check, monkeypatch):
-    for name in [
-        each for each in sys.modules if each.startswith(("rlvr.kernels.triton.", "rlvr.engine.triton_runner"))
-    ]:
+    for name in [each for each in sys.modules if each.startswith("rlvr.kernels.triton.")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     assert "ModuleNotFoundError" in check().fallback
 
 
 def test_the_cpu_uses_the_c_kernels_for_float32_unless_they_are_switched_off(model):
-    assert backend_of(model, CONFIG).record == {"kernels": "c", "kernels_fallback": None, "cuda_graphs": False}
-    references = {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": False}
+    assert backend_of(model, CONFIG).record == {
+        "kernels": "c",
+        "kernels_fallback": None,
+        "cuda_graphs": False,
+        **PAGING,
+    }
+    references = {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": False, **PAGING}
     assert backend_of(model, replace(CONFIG, kernels="torch")).record == references
     assert backend_of(model.bfloat16(), CONFIG).record == references
 
@@ -126,7 +134,7 @@ def test_the_cpu_uses_the_c_kernels_for_float32_unless_they_are_switched_off(mod
 def test_without_a_working_compiler_the_cpu_uses_the_references_with_a_warning(
     model, monkeypatch, capsys, compiler, named
 ):
-    monkeypatch.setattr(c_runner, "build", c_runner.build.__wrapped__)
+    monkeypatch.setattr(cpu_decoding, "build", cpu_decoding.build.__wrapped__)
     monkeypatch.setenv("CC", compiler)
     record = backend_of(model, CONFIG).record
     assert record["kernels"] == "torch"
@@ -135,8 +143,8 @@ def test_without_a_working_compiler_the_cpu_uses_the_references_with_a_warning(
 
 
 def test_a_c_kernel_that_disagrees_is_replaced_by_the_references(model, monkeypatch):
-    sound = Library.swiglu
-    monkeypatch.setattr(Library, "swiglu", lambda *arguments: sound(*arguments) * 1.01)
+    sound = cpu_decoding._Operations.attend
+    monkeypatch.setattr(cpu_decoding._Operations, "attend", lambda *arguments: sound(*arguments) * 1.01)
     assert "differ from torch's" in backend_of(model, CONFIG).record["kernels_fallback"]
 
 
@@ -144,18 +152,12 @@ def test_kernels_and_graphs_are_switched_off_separately(pretend_gpu):
     references, eager = (
         backend_of(pretend_gpu, replace(CONFIG, **each)) for each in ({"kernels": "torch"}, {"cuda_graphs": False})
     )
-    assert references.record == {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": True}
-    assert (references.engine("train", MagicMock(), *SAMPLER)[1], references.logprob_kernels) == (
-        ModelRunner,
+    assert references.record == {"kernels": "torch", "kernels_fallback": None, "cuda_graphs": True, **PAGING}
+    assert (references.engine(MagicMock(), *SAMPLER)[0], references.logprob_kernels) == (
+        REFERENCE_DECODING,
         LogprobKernels(),
     )
-    assert eager.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": False}
-    assert eager.engine("train", MagicMock(), *SAMPLER) == (None, triton_runner.TritonRunner)
+    assert eager.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": False, **PAGING}
+    assert eager.engine(MagicMock(), *SAMPLER) == (TRITON_DECODING, None)
     assert (eager.logprob_kernels, eager.layer_kernels) == (TRITON_LOGPROBS, TRITON_LAYER)
     assert references.layer_kernels == REFERENCE_LAYER
-
-
-def test_evaluations_share_one_stream_that_is_not_trainings(pretend_gpu):
-    gpu = backend_of(pretend_gpu, CONFIG)
-    train, first, second = (gpu.engine(purpose, MagicMock(), *SAMPLER)[0] for purpose in ("train", "eval", "eval"))
-    assert first is second is not train

@@ -8,10 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlvr.engine.cache import CacheShape, DecodeState
+from rlvr.config.training import RolloutConfig
+from rlvr.engine.cache import CacheShape, rollouts_held
 from rlvr.engine.footprint import NativeFootprint
 from rlvr.engine.runner import ModelRunner
 from rlvr.engine.sampling import Sampling
+from rlvr.engine.scheduler import Engine
+from rlvr.engine.state import DecodeState
+from rlvr.kernels.reference.decoding import REFERENCE_DECODING
 from rlvr.learner.packing import micro_batches
 from rlvr.models.decoder import Decoder
 from rlvr.types import Completion, TrainSample
@@ -92,18 +96,34 @@ def test_the_reference_update_is_a_little_under_its_estimate_on_cuda(recompute):
     assert 0.75 * estimate < peak <= estimate
 
 
-@pytest.mark.parametrize("shape", [CacheShape(8, 1, 1500, 512), CacheShape(256, 32, 128, 384)])
+@pytest.mark.parametrize(("shape", "width"), [(CacheShape(8, 1, 1500, 512), 8), (CacheShape(256, 32, 128, 384), 1)])
 @torch.no_grad()
-def test_sampling_is_a_little_under_its_estimate_on_cuda(shape):
+def test_sampling_is_a_little_under_its_estimate_on_cuda(monkeypatch, shape, width):
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda query, *_: torch.empty_like(query))
     spec = replace(QWEN3, layers=2)
     model, footprint = Decoder(spec, META, torch.bfloat16), NativeFootprint(spec, CUDA, torch.bfloat16)
+    capacity = footprint.capacity(shape, 100)
     with Meter() as decoding:
-        runner = ModelRunner(model, DecodeState(spec, shape, 8, META, torch.bfloat16), Sampling(0.8, 0.9, 1.0, (0,)))
-        runner.decode(shape)
+        state = DecodeState(spec, capacity, 8, META, torch.bfloat16)
+        runner = ModelRunner(model, state, Sampling(0.8, 0.9, 1.0, (0,), shape.suffix_span), REFERENCE_DECODING)
+        runner.decode(shape.rows, width, width > 1, shape.span)
     with Meter() as prefilling:
-        runner.prefill({prompt_slot: [3] * shape.prompt_span for prompt_slot in range(shape.prompts)})
-    assert 0.5 < decoding.peak / footprint.engine(shape) <= 1
-    assert 0.5 < prefilling.peak / footprint.sampling(shape) <= 1
+        runner.prefill([(slot, 0, shape.span) for slot in range(shape.prompts + 1)])
+    assert 0.7 < decoding.peak / footprint.engine(capacity) <= 1
+    assert 0.5 < prefilling.peak / footprint.sampling(shape, capacity) <= 1
+
+
+@pytest.mark.parametrize("speculate", [0, 3])
+def test_a_real_engine_holds_its_planned_rollouts_within_its_estimate(speculate):
+    model, wanted = random_model(SMALL, tiny.CPU, torch.bfloat16), CacheShape(16, 2, 40, 12)
+    footprint = NativeFootprint(SMALL, tiny.CPU, torch.bfloat16, rollout=RolloutConfig(speculate=speculate))
+    capacity = footprint.capacity(wanted, 300 * 384 / 2**30)
+    with Meter() as meter:
+        engine = Engine(model, Sampling(0.8, 1.0, 0.8, (), 12, speculate=speculate), capacity)
+        tiny.sample(engine, [[5] * 40, [6] * 40], (0,), 8)
+    assert 0.4 < meter.peak / footprint.engine(capacity) <= 1
+    assert (rollouts_held(wanted, capacity), engine.work["prefill_tokens"]) == (8, 80)
+    assert engine.work["decode_passes"] <= 2 * 12
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

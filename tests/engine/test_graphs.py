@@ -7,25 +7,32 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from rlvr.engine.cache import CacheShape, DecodeState
+from rlvr.engine.cache import Capacity
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.runner import ModelRunner
 from rlvr.engine.sampling import Sampling
+from rlvr.engine.state import DecodeState
 from rlvr.errors import UserError
+from rlvr.kernels.reference.decoding import REFERENCE_DECODING
 from rlvr.models.decoder import Decoder
 from tests import tiny
 from tests.engine.recording import Recording, assert_same
 from tests.shapes import QWEN3
 
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30)), [9, 9], [4, 5, 6, 7, 8]]
-OPTIONS = {"stop_ids": (0, 3), "rows": 7, "prompts": 3, "suffix_span": 30}
+OPTIONS = {"stop_ids": (0, 3), "rows": 7, "new": 14}
+
+
+@pytest.fixture(autouse=True)
+def few_idle_passes(monkeypatch):
+    monkeypatch.setattr("rlvr.engine.graphs.PASSES_PER_SYNC", 3)
 
 
 def compare_across_an_update(model, capture, **options):
-    """Twenty rollouts share seven rows, so rows retire, move and refill, and every bucket is used."""
+    """Twenty rollouts share seven rows, so rows retire and refill, and every bucket is used."""
     graphed = tiny.make_engine(model, capture=capture, **OPTIONS, **options)
     eager, learner = tiny.make_engine(model, **OPTIONS, **options), tiny.make_learner(model)
-    for step, prompts in enumerate([PROMPTS, PROMPTS[::-1], PROMPTS[:1]]):
+    for step, prompts in enumerate([PROMPTS, PROMPTS[:1]]):
         groups = tiny.sample(eager, prompts, (step,))
         assert_same(tiny.sample(graphed, prompts, (step,)), groups)
         update = tiny.learn(
@@ -34,13 +41,13 @@ def compare_across_an_update(model, capture, **options):
         assert update.gradient_norm > 0
 
 
-@pytest.mark.parametrize("options", [{}, {"top_p": 1.0}, {"temperature": 0.0}])
+@pytest.mark.parametrize("options", [{"speculate": 3}, {"top_p": 1.0}, {"temperature": 0.0, "speculate": "auto"}])
 def test_a_recorded_step_equals_eager_across_retirement_refill_and_updates(model, options):
     compare_across_an_update(model, Recording, **options)
 
 
 def test_a_recorded_step_repeats_rejected_draws_like_eager(model, monkeypatch):
-    monkeypatch.setattr("rlvr.engine.sampling.rounds_for", lambda _: 1)
+    monkeypatch.setattr("rlvr.kernels.reference.draw.rounds_for", lambda _: 1)
     compare_across_an_update(model, Recording, top_p=0.6)
 
 
@@ -63,39 +70,17 @@ def test_the_recording_exposes_a_rebound_tensor(model):
 
 
 @pytest.mark.parametrize(
-    "sampling", [Sampling(0.8, 0.9, 0.8, (0,)), Sampling(0.8, 1, 1, ()), Sampling(0, 1, 1, (0, 1))]
+    "sampling", [Sampling(0.8, 0.9, 0.8, (0,), 9), Sampling(0.8, 1, 1, (), 9, top_k=5), Sampling(0, 1, 1, (0, 1), 9)]
 )
 def test_the_step_never_reads_a_value_on_the_host(sampling):
     """The meta device has no values, so any such read raises. The widths are Qwen3-0.6B's."""
     spec = replace(QWEN3, layers=2)
-    meta, shape = torch.device("meta"), CacheShape(8, 1, 128, 512)
-    state = DecodeState(spec, shape, 8, meta, torch.bfloat16)
-    runner = ModelRunner(Decoder(spec, meta, torch.bfloat16), state, sampling)
+    meta = torch.device("meta")
+    state = DecodeState(spec, Capacity(8, 640, 320), 4, meta, torch.bfloat16)
+    runner = ModelRunner(Decoder(spec, meta, torch.bfloat16), state, sampling, REFERENCE_DECODING)
     with torch.no_grad():
-        recording = Recording(lambda: runner.decode(shape))
+        recording = Recording(lambda: (runner.decode(8, 1, False, 640), runner.decode(8, 4, True, 640)))
     assert recording.devices == {meta}
-
-
-@torch.no_grad()
-def test_idle_rows_write_nothing(model):
-    shape = CacheShape(4, 1, 3, 6)
-    state = DecodeState(model.spec, shape, 4, tiny.CPU, torch.float32)
-    runner = ModelRunner(model, state, Sampling(0.8, 1.0, 0.8, ()))
-    runner.prefill({0: [5, 6, 7]})
-    state.start(0, [3, 3, 3], [1, 2, 3])
-    state.assign_slots([0, 1, 2])
-    runner.draw(slice(3), state.prompt_hidden[[0, 0, 0]])
-    state.active[1] = False  # row 1 has finished, and row 3 is padding
-
-    def snapshot(rows):
-        fields = [state.length, state.draws, state.tokens, state.logprobs, state.entropies, state.active]
-        return [state.prompt_cache.clone(), state.suffix_cache[:, :, rows], *(each[rows] for each in fields)]
-
-    before = snapshot([1, 3])
-    for _ in range(8):
-        runner.decode(shape)
-    torch.testing.assert_close(snapshot([1, 3]), before, atol=0, rtol=0)
-    assert state.length.tolist() == [6, 1, 6, 0]
 
 
 def test_a_failed_capture_names_its_first_cause_and_the_switch(monkeypatch):

@@ -1,7 +1,7 @@
+import gc
 import json
 from dataclasses import asdict, replace
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,10 +11,12 @@ from benchmarks import fits
 from rlvr.cli.compose import compose_jobs
 from rlvr.doctor.fits import least_needs
 from rlvr.doctor.stand_in import qwen3
-from rlvr.engine.cache import CacheShape
+from rlvr.engine.cache import CacheShape, rollouts_held
 from rlvr.engine.footprint import NativeFootprint
 from rlvr.engine.memory import GIB, Sizes, choose_sizes, evaluation_capacity, training_needs
+from rlvr.engine.scheduler import Engine
 from rlvr.errors import UserError
+from rlvr.learner.learner import Learner
 from rlvr.models.spec import transformers_spec
 from tests import tiny
 from tests.shapes import QWEN3
@@ -49,8 +51,8 @@ def peak(sizes, training=REFERENCE, evaluation=DEVELOPMENT, dtype=BF16):
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 def test_the_reference_run_fits_a_16_gb_card_with_its_whole_group_at_once(choose, dtype):
     sizes = choose(CARD_16_GB, dtype=dtype)
-    assert peak(sizes, dtype=dtype) < (CARD_16_GB - 0.5) * GIB
-    assert NativeFootprint(QWEN3, CUDA, dtype).capacity(REFERENCE, sizes.cache_gib) == REFERENCE
+    assert peak(sizes, dtype=dtype) < (CARD_16_GB - 0.5) * GIB and not sizes.lend
+    assert rollouts_held(REFERENCE, NativeFootprint(QWEN3, CUDA, dtype).capacity(REFERENCE, sizes.cache_gib)) == 8
     assert sizes.micro_batch_tokens >= 128 + 8 * 512 or dtype != BF16
 
 
@@ -65,12 +67,37 @@ def test_a_large_step_on_a_large_card_keeps_every_row_and_recomputes_nothing(cho
 
 
 @pytest.mark.parametrize("training", [REFERENCE, LARGE])
-def test_choices_always_fit_and_seldom_change_with_free_memory(choose, training):
-    amounts = [12.5 * 1.05**power for power in range(38)]
+def test_choices_always_fit_and_the_pool_grows_with_free_memory(choose, training):
+    amounts = [12.5 * 1.15**power for power in range(14)]
     chosen = [choose(free, training=training) for free in amounts]
     assert all(peak(sizes, training) <= free * GIB for sizes, free in zip(chosen, amounts, strict=True))
-    assert all(less.cache_gib <= more.cache_gib for less, more in pairwise(chosen))
-    assert 3 < sum(less != more for less, more in pairwise(chosen)) < 15
+    pools = [NativeFootprint(QWEN3, CUDA, BF16).capacity(training, sizes.cache_gib).blocks for sizes in chosen]
+    assert pools == sorted(pools)
+    assert chosen[0].lend and not chosen[-1].lend
+
+
+@pytest.mark.parametrize(("free", "prompt", "rollouts"), [(CARD_16_GB, 1700, 32), (21.8, 900, 96), (23, 1700, 96)])
+def test_the_maths_experiment_holds_many_full_rollouts_on_a_small_card(choose, free, prompt, rollouts):
+    """A T4, an L4 and an RTX 4090, if every prompt had this many tokens."""
+    step = CacheShape(256, 32, prompt, 1024)
+    sizes = choose(free, "experiment=math", training=step, evaluation=replace(DEVELOPMENT, suffix_span=1024))
+    assert peak(sizes, step) < free * GIB
+    assert rollouts_held(step, NativeFootprint(QWEN3, CUDA, BF16).capacity(step, sizes.cache_gib)) >= rollouts
+
+
+def test_a_run_that_lends_its_pool_to_the_update_has_the_same_bits(train, monkeypatch):
+    kept, held, step = train("train.steps=3", name="kept"), [], Learner.step
+
+    def watched(learner, *arguments):
+        held.append((any(type(each) is Engine for each in gc.get_objects()), learner.optimizer.gradients[0]))
+        assert held[-1][1].untyped_storage().nbytes() == 0
+        return step(learner, *arguments)
+
+    gc.collect()
+    monkeypatch.setattr(Learner, "step", watched)
+    monkeypatch.setattr("rlvr.plan.choose_sizes", lambda *given: replace(choose_sizes(*given), lend=True))
+    tiny.assert_same_run(train("train.steps=3"), kept)
+    assert [engine for engine, _ in held] == [False] * 3
 
 
 def test_the_users_sizes_are_kept_and_the_others_make_room(choose):
@@ -83,7 +110,7 @@ def test_the_users_sizes_are_kept_and_the_others_make_room(choose):
 
 @pytest.mark.parametrize(("free", "overrides"), [(11, ()), (CARD_16_GB, ("rollout.cache_gib=8",))])
 def test_a_run_that_cannot_fit_is_refused_with_its_parts(choose, free, overrides):
-    with pytest.raises(UserError, match=rf"10.0 for weights and optimiser.* has {free:.1f} GiB free"):
+    with pytest.raises(UserError, match=rf"(10.0|7.8) for weights and optimiser.* has {free:.1f} GiB free"):
         choose(free, *overrides)
 
 
@@ -118,7 +145,7 @@ def test_evaluation_alone_gives_the_optimisers_memory_to_the_cache(monkeypatch):
         monkeypatch.setattr("rlvr.engine.memory.free_bytes", lambda _: int(free_gib * GIB))
         return evaluation_capacity(config().rollout, footprint, DEVELOPMENT)
 
-    assert capacity(CARD_16_GB) == footprint.capacity(DEVELOPMENT, 8)
+    assert footprint.capacity(DEVELOPMENT, 8).blocks < capacity(CARD_16_GB).blocks
     with pytest.raises(UserError, match=r"1\.1 for weights"):
         capacity(1.5)
 

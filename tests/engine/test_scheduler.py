@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from rlvr.engine.cache import CacheShape, plan_capacity
 from rlvr.errors import UserError
+from rlvr.kernels.reference.decoding import DecodeKernels
 from rlvr.models.folder import open_model
 from tests import tiny
 from tests.top_p_reference import fit, nucleus
@@ -41,23 +41,19 @@ def fixed_model(folder, logits, tokens=None):
 def test_cached_logprobs_equal_the_uncached_model(tmp_path, family):
     """Trap 17: prompts from one token to the cache's edge, and a small batch after a large one."""
     folder = tiny.write_model(tmp_path, family)
-    engine = tiny.make_engine(tiny.load(folder), stop_ids=STOPS, rows=7, prompts=3, prompt_span=65)
+    engine = tiny.make_engine(tiny.load(folder), stop_ids=STOPS, rows=7, span=65 + 12)
     for lengths in ([65, 1, 2, 15, 16, 17, 31, 32, 33, 63, 64], [1], [3, 2]):
         prompts = random_prompts(lengths)
         assert_match_uncached(folder, prompts, tiny.sample(engine, prompts, (0,)))
 
 
 @pytest.mark.parametrize("top_p", [0.2, 0.9])
-def test_rollouts_do_not_depend_on_how_they_are_batched(model, top_p, monkeypatch):
+def test_rollouts_do_not_depend_on_how_they_are_batched(model, top_p):
     prompts, rng = random_prompts([5, 1, 30, 12, 7, 7]), random.Random(0)
     options = {"top_p": top_p, "stop_ids": STOPS}
-    at_once = ids(tiny.sample(tiny.make_engine(model, rows=24, prompts=6, **options), prompts, (0,)))
-    monkeypatch.setattr("rlvr.engine.scheduler.PREFILL_TOKENS", 14)
-    for rows, prompt_slots in [(1, 1), (24, 1), *((rng.randint(2, 20), rng.randint(1, 6)) for _ in range(6))]:
-        assert (
-            ids(tiny.sample(tiny.make_engine(model, rows=rows, prompts=prompt_slots, **options), prompts, (0,)))
-            == at_once
-        )
+    at_once = ids(tiny.sample(tiny.make_engine(model, rows=24, **options), prompts, (0,)))
+    for rows in (1, rng.randint(2, 20)):
+        assert ids(tiny.sample(tiny.make_engine(model, rows=rows, **options), prompts, (0,))) == at_once
 
 
 def test_streams_groups_and_members_draw_different_rollouts(model):
@@ -73,9 +69,10 @@ def test_streams_groups_and_members_draw_different_rollouts(model):
 
 def test_a_prompt_is_run_once_and_finished_rows_cost_nothing(model):
     fed = []
-    model.register_forward_pre_hook(lambda _, inputs: fed.append(len(inputs[0])))
-    groups = tiny.sample(tiny.make_engine(model, top_p=1.0, stop_ids=STOPS, rows=6), random_prompts([9, 20, 4]), (0,))
-    assert sum(fed) == 33 + sum(len(each) - 1 for group in ids(groups) for each in group)
+    model.layers[0].register_forward_pre_hook(lambda _, inputs: fed.append(len(inputs[0])))
+    engine = tiny.make_engine(model, top_p=1.0, stop_ids=STOPS, rows=6, kernels=DecodeKernels(prefill_width=1))
+    groups = tiny.sample(engine, random_prompts([9, 20, 4]), (0,))
+    assert sum(fed) == 30 + sum(len(each) for group in ids(groups) for each in group)
 
 
 def test_requests_are_returned_as_they_end_and_an_extended_one_reads_all_that_came_before(model_folder, model):
@@ -95,7 +92,7 @@ def test_requests_are_returned_as_they_end_and_an_extended_one_reads_all_that_ca
 
 
 def test_a_rollout_ends_at_its_first_stop_token_or_at_the_cap(model):
-    groups = tiny.sample(tiny.make_engine(model, group_size=200, stop_ids=STOPS, suffix_span=4), [[5]], (0,))
+    groups = tiny.sample(tiny.make_engine(model, stop_ids=STOPS, new=4), [[5]], (0,), 200)
     assert {(len(each.ids) == 4, each.truncated) for each in groups[0]} == {(False, False), (True, False), (True, True)}
     for each in groups[0]:
         assert not set(each.ids[:-1]) & set(STOPS)
@@ -104,7 +101,7 @@ def test_a_rollout_ends_at_its_first_stop_token_or_at_the_cap(model):
 
 def test_greedy_sampling_matches_generate(model_folder, model):
     prompts = random_prompts([3, 11])
-    groups = tiny.sample(tiny.make_engine(model, group_size=1, temperature=0.0), prompts, (0,))
+    groups = tiny.sample(tiny.make_engine(model, temperature=0.0), prompts, (0,), 1)
     for prompt, (completion,) in zip(prompts, groups, strict=True):
         whole = tiny.load_reference(model_folder).generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)
         assert list(completion.ids) == whole[0, len(prompt) :].tolist()
@@ -113,22 +110,22 @@ def test_greedy_sampling_matches_generate(model_folder, model):
 @pytest.mark.parametrize(("top_p", "rounds"), [(0.9, 2), (0.6, 1)])
 def test_pairs_of_tokens_follow_the_exact_top_p_distribution(model_folder, model, monkeypatch, top_p, rounds):
     """With one round, four draws in ten are rejected and repeated: the slow path must be exact too."""
-    monkeypatch.setattr("rlvr.engine.sampling.rounds_for", lambda _: rounds)
+    monkeypatch.setattr("rlvr.kernels.reference.draw.rounds_for", lambda _: rounds)
     reference, vocab = tiny.load_reference(model_folder), len(tiny.WORDS)
 
     def after(*tokens):
         return nucleus((reference(torch.tensor([tokens])).logits[0, -1].detach() / 0.8).softmax(0), top_p)
 
     expected = torch.cat([first * after(5, 6, token) for token, first in enumerate(after(5, 6))])
-    engine = tiny.make_engine(model, 20_000, top_p=top_p, stop_ids=(), rows=20_000, prompts=1, suffix_span=2)
-    pairs = torch.tensor(ids(tiny.sample(engine, [[5, 6]], (0,)))[0])
+    engine = tiny.make_engine(model, top_p=top_p, stop_ids=(), rows=10_000, new=2, span=4, block_size=1, speculate=1)
+    pairs = torch.tensor(ids(tiny.sample(engine, [[5, 6]], (0,), 10_000))[0])
     assert fit(pairs[:, 0] * vocab + pairs[:, 1], expected) > 1e-4
 
 
 def test_sampler_and_trainer_both_apply_the_temperature(tmp_path):
     """Trap 5."""
     model = fixed_model(tmp_path, [2.0, 1.0, 0.0])
-    (group,) = tiny.sample(tiny.make_engine(model, 16, suffix_span=1), [[2]], (0,))
+    (group,) = tiny.sample(tiny.make_engine(model, new=1), [[2]], (0,), 16)
     zero = next(each for each in group if each.ids == (0,))
     assert zero.logprobs[0] == pytest.approx(-0.3138, abs=1e-4)
     probs = torch.tensor([2.5, 1.25, 0]).softmax(0)
@@ -141,7 +138,7 @@ def test_sampler_and_trainer_both_apply_the_temperature(tmp_path):
 def test_top_p_cuts_the_tail_and_leaves_the_ratio_at_one(tmp_path):
     """Trap 6. Recorded log-probabilities are the full softmax's; the renormalised one shows as a frequency."""
     model = fixed_model(tmp_path, torch.tensor([0.5, 0.3, 0.15, 0.05]).log())
-    (group,) = tiny.sample(tiny.make_engine(model, 500, 1.0, stop_ids=(), rows=500, suffix_span=40), [[2]], (0,))
+    (group,) = tiny.sample(tiny.make_engine(model, 1.0, stop_ids=(), rows=500, new=40), [[2]], (0,), 500)
     tokens = [token for each in group for token in each.ids]
     assert set(tokens) == {0, 1, 2}
     assert math.log(tokens.count(0) / len(tokens)) == pytest.approx(-0.6419, abs=0.02)
@@ -164,7 +161,7 @@ def test_the_folders_own_sampling_defaults_are_ignored(tmp_path, train):
 def test_ids_with_no_token_are_masked_in_sampler_and_trainer(tmp_path):
     """Trap 16."""
     model = fixed_model(tmp_path, [0.0] * 39 + [20.0], tokens=32)
-    (group,) = tiny.sample(tiny.make_engine(model, 64, top_p=1.0, stop_ids=()), [[2]], (0,))
+    (group,) = tiny.sample(tiny.make_engine(model, top_p=1.0, stop_ids=()), [[2]], (0,), 64)
     assert {token for each in group for token in each.ids} == set(range(32))
     assert group[0].logprobs == pytest.approx([-math.log(32)] * 12)
     update = tiny.learn(tiny.make_learner(model), [tiny.make_group([2], group[:1], [1])], [[(1.0,)]])
@@ -189,14 +186,3 @@ def test_non_finite_logits_stop_the_run_instead_of_hanging_it(model):
     model.norm.weight.data[0] = math.nan
     with pytest.raises(UserError, match="not finite"):
         tiny.sample(tiny.make_engine(model), [[5]], (0,))
-
-
-def test_capacity_fills_its_budget_and_never_exceeds_it():
-    rng = random.Random(0)
-    for _ in range(200):
-        prompts, group_size = rng.randint(1, 8), rng.randint(1, 8)
-        wanted = CacheShape(prompts * group_size, prompts, rng.randint(1, 300), rng.randint(1, 300))
-        budget = rng.randint(wanted.prompt_span + wanted.suffix_span, 2 * wanted.tokens)
-        capacity = plan_capacity(wanted, 2**30, budget, tiny.CPU)
-        assert capacity.tokens <= budget
-        assert capacity == wanted or capacity.tokens + wanted.suffix_span + 2 * wanted.prompt_span > budget

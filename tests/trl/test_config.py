@@ -35,7 +35,6 @@ REFUSED = {
     "save_on_each_node": True,
     "sync_ref_model": True,
     "top_entropy_quantile": 0.0,
-    "top_k": 50,
     "use_adaptive_entropy": True,
     "vllm_structured_outputs_regex": "[0-9]+",
 }
@@ -90,8 +89,8 @@ def test_the_manual_names_every_refused_option():
 
 def test_an_option_that_is_set_later_is_refused_too(model_folder):
     trainer = make_trainer(model_folder)
-    trainer.args.top_k = 20
-    with pytest.raises(UserError, match="top_k"):
+    trainer.args.min_p = 0.1
+    with pytest.raises(UserError, match="min_p"):
         trainer.train()
 
 

@@ -1,4 +1,4 @@
-// The widest vector of floats that this CPU has, in the extension that GCC and Clang share, and some arithmetic.
+// The widest vector of floats that this CPU has, in the extension that GCC and Clang share.
 #include <math.h>
 #include <stdint.h>
 

@@ -1,48 +1,83 @@
-"""Attention of one new token a row over its group's prompt and its own suffix."""
+"""Attention of several new tokens a row over a paged cache. It serves prompts, observations, decoding and drafts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from rlvr.kernels.reference.layer import NormWeights, split_heads
+
+TILES_AT_ONCE = 16  # whose keys and values are gathered together, which bounds the copy
+# All but cuDNN, which plans anew for every length.
+_KERNELS = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 
 
 @dataclass(frozen=True)
-class SlotMap:
-    """Which rows share which prompt. Each prompt has one slot for every member of its group."""
+class Tiles:
+    """The tokens of a pass, as tiles of `width`. A tile holds consecutive tokens of one row, and then padding.
 
-    row_of_slot: Tensor  # [prompts * group_size]; an empty slot names any row, and its result is ignored
-    slot_of_row: Tensor  # [rows]
-
-
-def decode_attention(
-    query: Tensor,
-    prompt: tuple[Tensor, Tensor],
-    suffix: tuple[Tensor, Tensor],
-    masked: Tensor,
-    slot_map: SlotMap,
-) -> Tensor:
-    """Attend from query [rows, heads, dim], in float32.
-
-    `prompt` holds keys and values [prompts, kv_heads, prompt_span, dim], `suffix` holds
-    [rows, kv_heads, suffix_span, dim], and `masked` [rows, prompt_span + suffix_span] marks the positions a
-    row must not see. Query heads and sibling rows become the rows of a matmul, so no key or value is
-    repeated for them.
+    Position p of a row is cached in entry `table[slot, p // block_size] * block_size + p % block_size`. No row has
+    block 0, so padding may write there.
     """
-    rows, heads, dim = query.shape
-    _, kv_heads, prompt_span, _ = prompt[0].shape
-    folded = query.reshape(rows, kv_heads, heads // kv_heads, dim).float() * dim**-0.5
-    scores = torch.cat([_per_prompt(folded, prompt[0].mT, slot_map), folded @ suffix[0].mT.float()], dim=-1)
-    weights = scores.masked_fill(masked[:, None, None], torch.finfo(scores.dtype).min).softmax(dim=-1)
-    mixed = _per_prompt(weights[..., :prompt_span], prompt[1], slot_map)
-    mixed += weights[..., prompt_span:] @ suffix[1].float()
-    return mixed.reshape(rows, heads, dim).to(query.dtype)
+
+    table: Tensor  # [slots, blocks]
+    block_size: int
+    slots: Tensor  # [tiles]
+    starts: Tensor  # [tiles], the position of each one's first token
+    counts: Tensor  # [tiles], of tokens that are not padding
+    width: int
+    span: int  # no position is as large
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[tiles, width]. Padding repeats the last real one."""
+        return self.starts[:, None] + self._offsets.minimum((self.counts[:, None] - 1).clamp(min=0))
+
+    @cached_property
+    def written(self) -> Tensor:
+        """Each token's entry."""
+        return (self._entries(self.positions) * (self._offsets < self.counts[:, None])).flatten()
+
+    @cached_property
+    def read(self) -> Tensor:
+        """Each tile's entries [tiles, span]. Past its end they repeat, so that no unwritten entry is touched."""
+        positions = torch.arange(self.span, device=self.slots.device).minimum(self.positions[:, -1:])
+        return self._entries(positions) * (self.counts[:, None] > 0)
+
+    @cached_property
+    def _offsets(self) -> Tensor:
+        return torch.arange(self.width, device=self.slots.device)
+
+    def _entries(self, positions: Tensor) -> Tensor:
+        blocks = self.table[self.slots].gather(1, positions // self.block_size)
+        return blocks * self.block_size + positions % self.block_size
 
 
-def _per_prompt(left: Tensor, right: Tensor, slot_map: SlotMap) -> Tensor:
-    """Multiply each row's left [rows, kv_heads, fold, a] by its prompt's right [prompts, kv_heads, a, b]."""
-    _, kv_heads, fold, inner = left.shape
-    prompts = right.shape[0]
-    gathered = left.index_select(0, slot_map.row_of_slot).view(prompts, -1, kv_heads, fold, inner)
-    product = gathered.transpose(1, 2).flatten(2, 3) @ right.float()
-    by_slot = product.unflatten(2, (-1, fold)).transpose(1, 2).flatten(0, 1)
-    return by_slot.index_select(0, slot_map.slot_of_row)
+def attend(qkv: Tensor, cache: Tensor, tiles: Tiles, rotation: Tensor, norm_weights: NormWeights, eps: float) -> Tensor:
+    """QK-norm, RoPE, the cache write and attention: from qkv [tokens, all heads * dim] to [tokens, heads * dim].
+
+    `cache` [2, entries, kv_heads, dim] is one layer's keys and values. `rotation` [positions, dim] holds each
+    position's cosines and then its sines. The result for padding is finite, and means nothing.
+    """
+    _, _, kv_heads, dim = cache.shape
+    cos, sin = rotation[tiles.positions.flatten(), None].chunk(2, dim=2)
+    angles = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
+    query, key, value = split_heads(qkv.unflatten(1, (-1, dim)), kv_heads, *angles, norm_weights, eps)
+    cache.index_copy_(1, tiles.written, torch.stack([key, value]))
+
+    # The query heads that share a key head become more rows of a tile, so no key is repeated for them.
+    fold, mixed = query.shape[1] // kv_heads, []
+    folded = query.reshape(-1, tiles.width, kv_heads, fold, dim).transpose(1, 2).flatten(2, 3)
+    every = torch.arange(tiles.span, device=qkv.device)
+    for queries, entries, positions in zip(
+        *(each.split(TILES_AT_ONCE) for each in (folded, tiles.read, tiles.positions)), strict=True
+    ):
+        keys, values = (own.index_select(0, entries.flatten()).unflatten(0, entries.shape) for own in cache)
+        visible = every <= positions[:, None, :, None, None].expand(-1, -1, -1, fold, -1).flatten(2, 3)
+        with sdpa_kernel(list(_KERNELS)):
+            mixed.append(F.scaled_dot_product_attention(queries, keys.transpose(1, 2), values.transpose(1, 2), visible))
+        del keys, values  # before the next are gathered
+    return torch.cat(mixed).unflatten(2, (tiles.width, fold)).transpose(1, 2).reshape(len(qkv), -1)

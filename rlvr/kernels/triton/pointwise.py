@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""What lies between a layer's matmuls: the residual with RMSNorm, and SwiGLU."""
+"""SwiGLU and its gradient."""
 
 import torch
 import triton
@@ -7,29 +7,6 @@ import triton.language as tl
 from torch import Tensor
 
 _SWIGLU_BLOCK = 1024
-
-
-def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The residual stream x + update [rows, hidden], and its RMSNorm."""
-    rows, hidden = x.shape
-    total, normed = x if update is None else torch.empty_like(x), torch.empty_like(x)
-    block = triton.next_power_of_2(hidden)
-    _add_norm[(rows,)](x, update, weight, total, normed, eps, hidden, block, num_warps=4 if block <= 2048 else 8)
-    return total, normed
-
-
-@triton.jit
-def _add_norm(x, update, weight, total, normed, eps, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
-    column = tl.arange(0, BLOCK)
-    at, real = tl.program_id(0).to(tl.int64) * HIDDEN + column, column < HIDDEN
-    norm_weight = tl.load(weight + column, real, 0.0).to(tl.float32)
-    value = tl.load(x + at, real, 0.0).to(tl.float32)
-    if update is not None:
-        # The trainer normalises the rounded sum.
-        rounded = (value + tl.load(update + at, real, 0.0).to(tl.float32)).to(total.dtype.element_ty)
-        tl.store(total + at, rounded, real)
-        value = rounded.to(tl.float32)
-    tl.store(normed + at, value * tl.rsqrt(tl.sum(value * value) / HIDDEN + eps) * norm_weight, real)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

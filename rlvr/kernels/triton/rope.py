@@ -1,51 +1,50 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""QK-norm and RoPE: with the cache write for each row's newest token, or with their gradient for whole sequences."""
+"""QK-norm and RoPE: with the cache write in sampling, or with their gradient for whole sequences."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlvr.kernels.reference.attention import Tiles
 from rlvr.kernels.reference.layer import Heads, NormWeights
-from rlvr.kernels.triton.state import State
 
 
 def rotate_and_cache(
-    qkv: Tensor, state: State, layer: int, rotation: Tensor, norm_weights: NormWeights, eps: float
+    qkv: Tensor, cache: Tensor, tiles: Tiles, rotation: Tensor, norm_weights: NormWeights, eps: float
 ) -> Tensor:
-    """Cache the keys and values of qkv [rows, (heads + 2 * kv_heads) * dim]; return queries [rows, heads, dim].
+    """Cache the keys and values of qkv [tokens, (heads + 2 * kv_heads) * dim]; return queries [tokens, heads, dim].
 
-    `rotation` [positions, dim] holds each position's cosines and then its sines, and `norm_weights` are those of the
-    query norm and the key norm. An idle row writes nothing, not even its query.
+    Padding writes nothing, not even its query.
     """
-    keys, values = state.suffix_cache[layer]
-    _, kv_heads, span, dim = keys.shape
-    rows, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
-    query, fold = qkv.new_empty(rows, heads, dim), heads // kv_heads
-    _rotate_and_cache[rows, kv_heads](
-        *(qkv, query, keys, values, rotation, *(norm_weights or (None, None))),
-        *(state.active, state.prompt_length, state.length, span, eps),
-        *(kv_heads, fold, dim, triton.next_power_of_2(fold), triton.next_power_of_2(dim)),
+    _, _, kv_heads, dim = cache.shape
+    tokens, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
+    query, fold = qkv.new_empty(tokens, heads, dim), heads // kv_heads
+    _rotate_and_cache[tokens, kv_heads](
+        *(qkv, query, cache[0], cache[1], rotation, *(norm_weights or (None, None))),
+        *(tiles.table, tiles.slots, tiles.starts, tiles.counts, tiles.width, tiles.table.shape[1], eps),
+        *(tiles.block_size, kv_heads, fold, dim, triton.next_power_of_2(fold), triton.next_power_of_2(dim)),
         num_warps=1,
     )
     return query
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["span"])
+@triton.jit(do_not_specialize=["width", "table_width"])
 def _rotate_and_cache(
     qkv, query, keys, values, rotation, query_norm, key_norm,
-    active, prompt_length, length, span, eps,
-    KV_HEADS: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr, FOLD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    table, slots, starts, counts, width, table_width, eps,
+    PAGE: tl.constexpr, KV_HEADS: tl.constexpr, FOLD: tl.constexpr, DIM: tl.constexpr,
+    FOLD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ):
     # fmt: on
-    """One program for a key head, its value head and the FOLD query heads that read them."""
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    live, newest = tl.load(active + row), tl.load(length + row) - 1
-    turn = rotation + (tl.load(prompt_length + row) + newest) * DIM
-    source = qkv + row * (FOLD + 2) * KV_HEADS * DIM
-    owner = row * KV_HEADS + head
-    cached = (owner * span + newest) * DIM
+    """One program for a token's key head, its value head and the FOLD query heads that read them."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    tile, offset = tl.program_id(0) // width, tl.program_id(0) % width
+    live, position = offset < tl.load(counts + tile), tl.load(starts + tile) + offset
+    page = tl.load(table + tl.load(slots + tile) * table_width + position // PAGE, live, 0)
+    turn, source = rotation + position * DIM, qkv + token * (FOLD + 2) * KV_HEADS * DIM
+    owner, cached = token * KV_HEADS + head, ((page * PAGE + position % PAGE) * KV_HEADS + head) * DIM
 
     # Every load comes before the first store, so that the GPU waits for memory once.
     member, column = tl.arange(0, FOLD_BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]

@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlvr.kernels.reference.top_p import rounds_for
+from rlvr.kernels.reference.draw import rounds_for
 from rlvr.kernels.triton.softmax import PEAK, TILE, WEIGHT, load_field, load_scores
-from rlvr.kernels.triton.state import State
 
 
 def draw_top_p(
@@ -20,8 +19,8 @@ def draw_top_p(
     temperature: float,
     sharpness: float,
     top_p: float,
-    state: State,
-    first_row: int,
+    keys: Tensor,
+    counters: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Tokens [rows] from softmax(sharpness * scores), and which rows are still rejected after the last round."""
     (rows, vocab), tiles, rounds = logits.shape, summaries.shape[2], rounds_for(top_p)
@@ -36,7 +35,7 @@ def draw_top_p(
         tokens, rejected = (logits.new_empty(rows, dtype=torch.int32) for _ in range(2))
         _draw[(rows,)](
             *(*scores, likelier, *before, tokens, rejected),
-            *(state.key, state.draws, first_row, done, rounds, top_p, vocab, math.gcd(vocab, 256)),
+            *(keys, counters, done, rounds, top_p, vocab, math.gcd(vocab, 256)),
             # A product fused into a sum rounds differently in each thread, and all must take the same branch.
             enable_fp_fusion=False,
         )
@@ -55,10 +54,10 @@ def _weigh_likelier(logits, mask, summaries, scale, sharpness, tokens, in_doubt,
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["first_row", "done", "rounds"])
+@triton.jit(do_not_specialize=["done", "rounds"])
 def _draw(
     logits, mask, summaries, scale, sharpness, likelier, last_tokens, last_in_doubt, tokens, in_doubt,
-    keys, draws, first_row, done, rounds, top_p, VOCAB: tl.constexpr, WIDTH: tl.constexpr,
+    keys, draws, done, rounds, top_p, VOCAB: tl.constexpr, WIDTH: tl.constexpr,
 ):
     # fmt: on
     row = tl.program_id(0).to(tl.int64)
@@ -75,7 +74,7 @@ def _draw(
         needed = (mass >= top_p) & (mass > 0)  # NaN is accepted and reported, not redrawn for ever
 
     if needed & (done < rounds):
-        key, counter = tl.load(keys + first_row + row), (tl.load(draws + first_row + row) * rounds + done) * 2
+        key, counter = tl.load(keys + row), (tl.load(draws + row) * rounds + done) * 2
         # The reference picks a block of WIDTH ids with one number, and an id in it with the next.
         chosen_tile, leftover = _inverse_cdf(weights, _uniform(key, counter))
         block, lane = tl.arange(0, TILE // WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlvr.kernels.reference.top_p import draw_top_p, rounds_for
+from rlvr.kernels.reference.draw import draw_top_p, rounds_for
 from tests.top_p_reference import fit, nucleus
 
 

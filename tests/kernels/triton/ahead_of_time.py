@@ -11,15 +11,19 @@ import sys
 import tempfile
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from rlvr.engine.cache import CacheShape, DecodeState
+from rlvr.engine.cache import CacheShape, Capacity
+from rlvr.engine.runner import ModelRunner
 from rlvr.engine.sampling import Sampling
-from rlvr.engine.triton_runner import TritonRunner
+from rlvr.engine.state import DecodeState
+from rlvr.kernels.triton import attention as paged
+from rlvr.kernels.triton.decoding import TRITON_DECODING
 from rlvr.kernels.triton.layer import TRITON_LAYER
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 from rlvr.models.decoder import Decoder
@@ -29,23 +33,25 @@ from tests.shapes import SHAPES
 META = torch.device("meta")
 
 
-def launch_all(model, capacity, group_size, row_counts, first_row):
+def launch_all(model, capacity, width, row_counts, first_row):
     lengths = [capacity.prompt_span, capacity.suffix_span]
     attention, tokens = TRITON_LAYER.attention([lengths], META), torch.zeros(sum(lengths), dtype=int, device=META)
     model(tokens, tokens, lambda _, *heads: attention(*heads), kernels=TRITON_LAYER).sum().backward()
-    launch_sampling(model, capacity, group_size, row_counts, first_row)
+    launch_sampling(model, capacity, width, row_counts, first_row)
 
 
 @torch.no_grad()
-def launch_sampling(model, capacity, group_size, row_counts, first_row):
-    state = DecodeState(model.spec, capacity, group_size, META, model.dtype)
-    for sampling in (Sampling(0.8, 0.9, 0.8, (0,)), Sampling(0.0, 1.0, 1.0, (0,))):
-        runner = TritonRunner(model, state, sampling)
+def launch_sampling(model, capacity, width, row_counts, first_row):
+    room = Capacity(capacity.rows, capacity.span, capacity.blocks(capacity.rows))
+    state = DecodeState(model.spec, room, width, META, model.dtype)
+    for sampling in (Sampling(0.8, 0.9, 0.8, (0,), 9), Sampling(0.0, 1.0, 1.0, (0,), 9)):
+        runner = ModelRunner(model, state, sampling, TRITON_DECODING)
         for rows in row_counts:
-            runner.decode(replace(capacity, rows=rows))
-        runner.draw(slice(first_row, first_row + 1), state.prompt_hidden[:1])
+            runner.decode(rows, width, width > 1, room.span)
+        runner.prefill([(1, 0, capacity.prompt_span)])
+        runner.prefill([(slot, 0, room.span) for slot in range(8)])
     logits = model.head.new_empty(row_counts[0], model.spec.vocab)
-    targets, upstream = state.length[first_row:], state.logprobs.flatten()[first_row:]
+    targets, upstream = state.length[first_row:], state.scores.flatten()[first_row:]
     TRITON_LOGPROBS.forward(logits, model.logit_mask, targets, 0.8)
     TRITON_LOGPROBS.backward(logits, model.logit_mask, targets, 0.8, upstream)
 
@@ -65,8 +71,9 @@ def compile_all(shape, dtype, capability):
         result = kernel.run(*args, grid=grid, warmup=True, **options)
         compiled[result.hash] = result
 
-    with intercepted(only_compile):
-        launch_all(model, CacheShape(256, 32, 128, 512), 8, [256, 8], first_row=0)
+    cores = capability >= 80 and dtype != "float32"
+    with intercepted(only_compile), patch.object(paged, "has_tensor_cores", lambda _: cores):
+        launch_all(model, CacheShape(256, 32, 128, 512), 4, [256, 8], first_row=0)
         first = dict(compiled)
         launch_all(model, CacheShape(255, 255, 1, 333), 1, [255, 17, 16, 2, 1], first_row=1)
     return first.values(), [each.name for key, each in compiled.items() if key not in first]

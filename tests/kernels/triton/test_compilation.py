@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-MORE_CARDS = ["qwen3:bfloat16:80", "qwen3:bfloat16:89", "qwen2:bfloat16:86", "smollm2:float32:86"]
+MORE_CARDS = ["qwen3:float32:75", "qwen3:bfloat16:80", "qwen3:bfloat16:89", "qwen2:bfloat16:86", "smollm2:float32:86"]
 SHARED_KIB = {"75": 64, "80": 163, "86": 99, "89": 99, "90": 227}  # the most that a program gets
 
 
 @pytest.fixture(
     scope="module",
-    params=[["qwen3:bfloat16:90", "qwen3:float32:75"], pytest.param(MORE_CARDS, marks=pytest.mark.slow)],
+    params=[["qwen3:bfloat16:90", "qwen3:float16:75"], pytest.param(MORE_CARDS, marks=pytest.mark.slow)],
     ids=["newest-and-oldest", "between"],
 )
 def compiled(request, tmp_path_factory):

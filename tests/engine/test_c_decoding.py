@@ -5,12 +5,9 @@ import sys
 import pytest
 import torch
 
-from rlvr.engine.c_runner import CRunner
-from rlvr.engine.cache import CacheShape
 from rlvr.engine.parity import c_differences
-from rlvr.engine.sampling import Sampling
-from rlvr.engine.scheduler import Engine
 from rlvr.errors import UserError
+from rlvr.kernels.cpu.decoding import c_decoding
 from tests import tiny
 from tests.engine.recording import assert_same
 from tests.shapes import SHAPES
@@ -34,9 +31,9 @@ def test_the_step_agrees_with_its_reference_and_reads_no_unused_cache(shape):
 )
 def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes):
     folder = tiny.write_model(tmp_path, family, **changes)
-    sampling, reference = Sampling(0.8, 0.9, 0.8, ()), tiny.load_reference(folder)
-    engine = Engine(tiny.load(folder), sampling, 2, CacheShape(6, 3, 27, 40), runner=CRunner)
-    for prompt, group in zip(PROMPTS, tiny.sample(engine, PROMPTS, (0,)), strict=True):
+    model, reference = tiny.load(folder), tiny.load_reference(folder)
+    engine = tiny.make_engine(model, stop_ids=(), new=40, kernels=c_decoding(model.spec.head_dim), speculate=2)
+    for prompt, group in zip(PROMPTS, tiny.sample(engine, PROMPTS, (0,), 2), strict=True):
         for each in group:
             expected = tiny.reference_logprobs(reference, prompt, each.ids, 0.8)
             assert each.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
@@ -45,12 +42,13 @@ def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes
 @pytest.mark.parametrize(("temperature", "threads"), [(0.8, 1), (0.8, 2), (0.0, 1)])
 def test_it_draws_the_references_tokens_across_retirement_refill_and_updates(model, monkeypatch, temperature, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    settings = model, Sampling(temperature, 0.9, 1.0, (0, 3, 4)), 8, CacheShape(21, 4, 27, 12)
-    native, reference = Engine(*settings, runner=CRunner), Engine(*settings)
+    settings = {"temperature": temperature, "stop_ids": (0, 3, 4), "rows": 21}
+    native = tiny.make_engine(model, kernels=c_decoding(16), speculate=3, **settings)
+    reference = tiny.make_engine(model, **settings)
     learner, advantages = tiny.make_learner(model), [(1.0,)] + [(-0.5,)] * 7
     for step in range(2):
-        groups = tiny.sample(reference, PROMPTS * 2, (step,))
-        assert_same(tiny.sample(native, PROMPTS * 2, (step,)), groups)
+        groups = tiny.sample(reference, PROMPTS * 2, (step,), 8)
+        assert_same(tiny.sample(native, PROMPTS * 2, (step,), 8), groups)
         assert (
             tiny.learn(
                 learner, [tiny.make_group(PROMPTS[0], groups[0], [1] + [0] * 7)], [advantages], 0.02
@@ -59,16 +57,16 @@ def test_it_draws_the_references_tokens_across_retirement_refill_and_updates(mod
         )
 
 
+def test_drafts_the_pools_size_and_the_other_rows_change_no_bit(model):
+    def sample(**options):
+        return tiny.sample(tiny.make_engine(model, 0.5, new=30, kernels=c_decoding(16), **options), PROMPTS, (0,), 8)
+
+    assert sample() == sample(speculate=5, rows=24) == sample(speculate="auto", block_size=4, blocks=24)
+
+
 @pytest.mark.parametrize("damaged", ["qkv", "gate_up"])
 @torch.no_grad()
-def test_nan_in_a_decode_step_is_reported(model, monkeypatch, damaged):
-    engine = Engine(model, Sampling(0.8, 0.9, 0.8, ()), 1, CacheShape(1, 1, 3, 3), runner=CRunner)
-    prefill = CRunner.prefill
-
-    def prefill_and_damage(*arguments):
-        prefill(*arguments)
-        getattr(model.layers[1], damaged).weight[0, 0] = torch.nan
-
-    monkeypatch.setattr(CRunner, "prefill", prefill_and_damage)
+def test_nan_in_a_layer_is_reported(model, damaged):
+    getattr(model.layers[1], damaged).weight[0, 0] = torch.nan
     with pytest.raises(UserError, match="not finite"):
-        tiny.sample(engine, PROMPTS[:1], (0,))
+        tiny.sample(tiny.make_engine(model, kernels=c_decoding(16)), PROMPTS[:1], (0,))

@@ -116,7 +116,7 @@ class Turn:
     @property
     def replies(self) -> list[Message]:
         """The observation as turns of a chat."""
-        results = [
+        results: list[Message] = [
             {
                 "role": "tool",
                 "name": call.name,

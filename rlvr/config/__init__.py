@@ -80,7 +80,7 @@ class Config:
             )
         if self.lora.targets and not self.lora.rank:
             raise UserError("lora.targets needs lora.rank, which switches LoRA on. Add lora.rank=16.")
-        if self.env.has_turns and self.env.max_tokens < self.rollout.max_new_tokens:
+        if self.env.has_turns and self.env.max_tokens < self.rollout.max_new_tokens + bool(self.env.tools):
             raise UserError(
                 f"env.max_tokens={self.env.max_tokens} is for a whole episode, and one action may take "
                 f"rollout.max_new_tokens={self.rollout.max_new_tokens}. Raise the first or lower the second."

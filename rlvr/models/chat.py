@@ -104,17 +104,20 @@ class ChatTemplate:
             "Make the environment answer with the user's turn, or give another template as model.chat_template."
         )
 
-    def lists_tools(self) -> bool:
-        """Whether it tells the model which tools there are."""
+    def supports_tools(self) -> bool:
+        """Whether it tells the model which tools there are, and writes a call and its result."""
         with suppress(UserError):
-            return _TOOL in self.render([_message("user", "?")], True, {"tools": [_schema(_TOOL)]})
+            listed = self.render([_message("user", "?")], True, {"tools": [_schema(_TOOL)]})
+            called = self.calling([(_TOOL, {"a": "argument_text"})])
+            return _TOOL in listed and "argument_text" in called and _OBSERVATION in called
         return False
 
     def calling(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         """All that follows a question, if the model answers it with these calls, by name and arguments."""
         made = [_call(name, arguments, f"call{index:05}") for index, (name, arguments) in enumerate(calls)]
         results = [
-            {**_message("tool", "?"), "name": call["function"]["name"], "tool_call_id": call["id"]} for call in made
+            {**_message("tool", _OBSERVATION), "name": call["function"]["name"], "tool_call_id": call["id"]}
+            for call in made
         ]
         turns = [_message("user", _QUESTION), _calling(made), *results]
         return self.render(turns, True, {"tools": [_schema(name) for name, _ in calls]}).partition(_QUESTION)[2]

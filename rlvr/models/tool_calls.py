@@ -82,9 +82,9 @@ def call_syntax(template: ChatTemplate, stops: re.Pattern[str]) -> CallSyntax:
             )
         return text[: stop.start()]
 
-    if not template.lists_tools() or _TEXT not in template.calling([(_TOOL, _PLAIN)]):
+    if not template.supports_tools():
         raise UserError(
-            f"The model has no chat template with tool support, which would write tools and their calls. {NO_TOOLS}"
+            f"The model has no chat template with tool support, which would write tools, calls and results. {NO_TOOLS}"
         )
     one, two = written((_TOOL, _PLAIN)), ""
     with suppress(UserError):  # Llama 3 writes one call a turn
@@ -105,7 +105,7 @@ def call_syntax(template: ChatTemplate, stops: re.Pattern[str]) -> CallSyntax:
                 re.compile(_loosely(two[end:second])) if second >= end else None,
                 re.compile(_loosely(one[end:])),
             )
-            calls = [(_TOOL, _AWKWARD), *[(_OTHER, _PLAIN)] * (_OTHER in two)]
+            calls: list[tuple[str, Any]] = [(_TOOL, _AWKWARD), *[(_OTHER, _PLAIN)] * (_OTHER in two)]
             read = syntax.read(written(*calls), _TOOLS)
             if [(call.name, json.loads(call.arguments)) for call in read] == calls:
                 return syntax
@@ -173,7 +173,7 @@ def _named_tags(
     """Text has no quotes here, so only the tool's schema tells "7" from 7."""
     name, arguments = _expect(_NAME, text, at), {}
     functions = (tool["function"] for tool in tools if tool["function"]["name"] == name[1])
-    types = next((function["parameters"]["properties"] for function in functions), {})
+    types: Mapping[str, Any] = next((function["parameters"]["properties"] for function in functions), {})
     at = _expect(gap, text, name.end()).end()
     while found := argument.match(text, at):
         (key, value), at = found.groups(), found.end()

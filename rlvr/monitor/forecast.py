@@ -44,6 +44,8 @@ def describe_forecast(found: Record) -> Iterator[str]:
     yield f"  problems    {never} never solved, {scored_problems(found) - never - always} sometimes, {always} always"
     yield f"  boxed       {found['boxed_rate']:.1%}"
     yield f"  truncated   {found['truncated_share']:.1%}"
+    if "tool_calls_mean" in found:
+        yield f"  tool calls  {found['tool_calls_mean']:.1f} each, {found['tool_error_share']:.1%} failed"
     yield "Expected share of groups (95% interval)"
     yield f"  {'size':>6}   " + "".join(f"{kind.replace('_', ' '):22}" for kind in _KINDS).rstrip()
     for size, own in found["group_sizes"].items():

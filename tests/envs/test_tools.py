@@ -228,10 +228,11 @@ def test_functions_from_python_are_tools_and_rewards_get_the_chat(caller, tmp_pa
     assert "[ ok ] Prompts and responses" in capsys.readouterr().out
 
 
-def test_a_template_that_is_given_goes_into_the_checkpoints(train, refusal, overrides, tmp_path):
+def test_a_template_that_is_given_goes_into_the_checkpoints(train, refusal, overrides, tmp_path, capsys):
     folder = write_caller(tmp_path / "model", WORDS, chats.template("smollm2"))
     changes = [f"model.name={folder}", TOOLS, *SHORT, "train.steps=1"]
     assert "model.chat_template=FILE" in refusal(*changes)
+    assert "is for a whole episode" in refusal(*changes, "env.max_tokens=4")
     (tmp_path / "other.jinja").write_text(chats.template("llama3_2"))
     assert "would never stop" in refusal(*changes, "model.chat_template=other.jinja")
     assert "cannot be read" in refusal(*changes, "model.chat_template=missing.jinja")
@@ -242,3 +243,4 @@ def test_a_template_that_is_given_goes_into_the_checkpoints(train, refusal, over
     (tmp_path / "template.jinja").unlink()
     assert main(["train", f"resume={run}", "train.steps=2"]) == 0
     assert main(["probe", *overrides, f"model.name={run}/step-000002", TOOLS, *SHORT, "probe.problems=2"]) == 0
+    assert "  tool calls  " in capsys.readouterr().out

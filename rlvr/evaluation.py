@@ -213,6 +213,8 @@ def _warn_of_other_settings(config: Config, reward: Composite, subject: _Subject
     for stage in subject.history.stages[-1:]:
         if (prompt := as_settings(config)["prompt"]) | stage.prompt != prompt:
             warn(f"{subject.folder.name} was trained with another prompt than the one that it is given here.")
+        if (had := list(stage.reward.get("tools", ()))) and {*had} != {*reward.contract.get("tools", ())}:
+            warn(f"{subject.folder.name} was trained with the tools {excerpt(', '.join(had))}. Set env.tools to them.")
         if stage.reward["name"] != reward.contract["name"]:
             trained, scored = (excerpt(str(own.get("path", own["name"]))) for own in (stage.reward, reward.contract))
             warn(f"{subject.folder.name} was trained under the reward {trained}, and is scored under {scored}.")

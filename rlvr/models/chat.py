@@ -104,13 +104,16 @@ class ChatTemplate:
             "Make the environment answer with the user's turn, or give another template as model.chat_template."
         )
 
-    def supports_tools(self) -> bool:
-        """Whether it tells the model which tools there are, and writes a call and its result."""
+    def lists_tools(self) -> bool:
+        """Whether it tells the model which tools there are."""
         with suppress(UserError):
-            listed = self.render([_message("user", "?")], True, {"tools": [_schema(_TOOL)]})
-            called = self.calling([(_TOOL, {"a": "argument_text"})])
-            return _TOOL in listed and "argument_text" in called and _OBSERVATION in called
+            return _TOOL in self.render([_message("user", "?")], True, {"tools": [_schema(_TOOL)]})
         return False
+
+    def supports_tools(self) -> bool:
+        """Whether it also writes a call and its result."""
+        called = self.calling([(_TOOL, {"a": "argument_text"})]) if self.lists_tools() else ""
+        return "argument_text" in called and _OBSERVATION in called
 
     def calling(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         """All that follows a question, if the model answers it with these calls, by name and arguments."""

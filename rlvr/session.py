@@ -192,7 +192,7 @@ def _disk_needs(plan: Plan) -> DiskNeeds:
         rollouts, completion = 1, fmean(len(target.rollouts[0].completion.ids) for target in plan.targets.train)
     else:
         rollouts = config.rollout.group_size * config.train.max_rounds
-        completion = config.env.max_tokens if plan.reward.environments else config.rollout.max_new_tokens
+        completion = config.env.max_tokens if plan.reward.episodes else config.rollout.max_new_tokens
     return disk_needs(
         config,
         steps=range((plan.resume.step if plan.resume else 0) + 1, config.train.steps + 1),

@@ -70,7 +70,8 @@ def configure(
             is_adapter = getattr(
                 (models or {}).get(source), "has_adapter", Path(source, "adapter_config.json").is_file()
             )
-            factor = LORA_RATE_FACTOR if config.lora.rank or is_adapter else 1
+            was_adapter = run and any(run.path.glob("step-*/adapter_config.json"))  # its source may be gone by now
+            factor = LORA_RATE_FACTOR if config.lora.rank or is_adapter or was_adapter else 1
             merged["optim.lr"] = float(f"{config.optim.lr * factor:g}")
     if run and "reading" not in manifest:
         unset = {

@@ -157,3 +157,11 @@ def test_processes_with_different_models_are_refused(overrides, tmp_path):
     arguments = [*overrides, "model.name=model", f"run.dir={tmp_path / 'run'}"]
     assert two_ranks(arguments, folders=[tmp_path / "a", tmp_path / "b"]) == [1, 1]
     assert "model" in (tmp_path / "b/errors").read_text().partition("differ in")[2].partition("so they")[0]
+
+
+@pytest.mark.slow
+def test_a_sweep_in_two_processes_goes_on_past_a_failing_job_and_passes_over_a_finished_one(overrides, changes):
+    sweep = ["--multirun", *overrides, *changes, "run.dir=sweep", "resume=auto", "train.max_minutes=1e-9"]
+    assert two_ranks([*sweep, "data.path=missing.jsonl,problems.jsonl"]) == [1, 1]
+    assert two_ranks([*sweep, "seed=0,1"]) == [0, 0]
+    assert [tiny.saved_steps(run) for run in Path("sweep").iterdir()] == [[1], [1]]

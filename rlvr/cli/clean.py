@@ -1,5 +1,6 @@
 """`rlvr clean`: delete the optimiser's state of finished runs, which only further training needs."""
 
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,7 +32,8 @@ def clean(names: Sequence[str], dry_run: bool, yes: bool) -> int:
         return status
     say("These hold the optimiser's state. Without it a run keeps its models and logs, but cannot be trained further.")
     for file in found:
-        say(f"  {in_units(file.stat().st_size):>10}  {file}")
+        linked = " (a hard link elsewhere keeps this space in use)" if file.stat().st_nlink > 1 else ""
+        say(f"  {in_units(file.stat().st_size):>10}  {file}{linked}")
     total = in_units(sum(file.stat().st_size for file in found))
     if dry_run or not (yes or _agrees(total)):
         say(f"Nothing was deleted. Cleaning would delete {total}.")
@@ -45,7 +47,7 @@ def clean(names: Sequence[str], dry_run: bool, yes: bool) -> int:
 
 def _deletable(run: NamedRun) -> dict[Path, tuple[RunFolder, int]]:
     """Only files whose every byte is what the run wrote."""
-    run.folder.read_manifest()
+    run.folder.read_manifest()  # a folder that has lost it is no place for a lock
     with claim(str(run.folder.path), resume=True) as held:
         checkpoints = _finished(held).checkpoints
         records, newest = checkpoints.records(), checkpoints.steps()[-1]
@@ -60,8 +62,14 @@ def _deletable(run: NamedRun) -> dict[Path, tuple[RunFolder, int]]:
 
 
 def _finished(folder: RunFolder) -> StoredRun:
-    if not (stored := StoredRun(folder, folder.read_manifest())).finished:
-        raise UserError(f"{folder.path} has not finished, and a resume needs that state. Resume it to its end first.")
+    stored = StoredRun(folder, folder.read_manifest())
+    if not stored.finished or stored.manifest.get("ended_by") == "train.max_minutes":
+        step, command = max(stored.checkpoints.records(), default=0), stored.manifest["command"]
+        end_there = f", or end it at its newest checkpoint by adding train.steps={step}" if step else ""
+        raise UserError(
+            "The run has not finished, and a resume needs its optimiser's state. Finish it with "
+            f"rlvr {command} resume={shlex.quote(str(folder.path))}{end_there}."
+        )
     return stored
 
 

@@ -132,10 +132,11 @@ def _compare(folders: Sequence[Path]) -> None:
 
     runs = [folder for folder in folders if RunFolder(folder).started]
     homes = dict.fromkeys(run.parent for run in runs if run.name.isdecimal())
+    others = [job.path for home in homes for job in sweep_folders(home)]
     if runs:
         say("")
         try:
-            print_comparison([str(path) for path in (*homes, *runs)])
+            print_comparison([str(path) for path in (*others, *runs)])
         except UserError as error:
             warn(f"The runs cannot be compared: {error}")
 

@@ -127,7 +127,7 @@ class ModelFolder:
 def open_model(name: str, revision: str | None = None, options: ModelConfig | None = None) -> ModelFolder:
     """Of `options`, the back end, the quantisation, the chat template and the trust in remote code count."""
     options, local = options or ModelConfig(), Path(name).is_dir()
-    if not local and (name.startswith(".") or Path(name).is_absolute() or name.count("/") > 1):
+    if not local and (name.startswith(".") or Path(name).is_absolute() or name.count("/") > 1 or ":" in name):
         raise UserError(f"model.name={name} is not a folder. Give a model's folder, or a hub id like owner/name.")
     path = Path(name) if local else _download(name, revision, [*_SMALL_FILES, *["*.py"] * options.trust_remote_code])
     is_adapter = (path / ADAPTER_CONFIG).is_file() and not has_weights(path)

@@ -53,6 +53,8 @@ class Flow:
                         trainer.fire("on_epoch_end")
                         self._log_evaluate_and_save()
                     if self._stops():
+                        if step < self.runtime.plan.config.train.steps:
+                            self.session.recorder.finish_early(self.runtime.state, "callback")
                         break
         self.session.recorder.save(self.runtime.state)
 

@@ -81,6 +81,12 @@ def test_a_sweep_that_began_with_one_job_is_extended(sweep):
     assert [len(group["runs"]) for group in rlvr.compare("sweep")["groups"]] == [2]
 
 
+def test_adding_a_seed_gives_no_more_time_to_jobs_that_have_had_their_budget(sweep):
+    sweep = [*sweep, "train.steps=3", "train.max_minutes=1e-9"]
+    assert main(["train", *sweep, "seed=0,1"]) == main(["train", *sweep, "seed=1,2"]) == 0
+    assert [tiny.saved_steps(run) for run in Path("sweep").iterdir()] == [[1]] * 3
+
+
 def test_a_finished_job_whose_data_was_edited_is_not_passed_over(sweep, capsys):
     assert main(["train", *sweep, "seed=0,1"]) == 0
     tiny.write_problems(Path("problems.jsonl"), start=1)

@@ -102,6 +102,14 @@ def test_clean_leaves_live_unfinished_and_damaged_runs_alone(train, capsys):
     assert capsys.readouterr().err.count("is left alone") == 3
 
 
+def test_a_run_that_its_time_budget_stopped_is_cleaned_only_once_it_is_ended(train, capsys):
+    run = train("train.max_minutes=1e-9")
+    assert (main(["clean", "run"]), with_state(run)) == (1, [1])
+    assert "adding train.steps=1" in capsys.readouterr().err
+    assert main(["train", "resume=run", "train.steps=1"]) == 0
+    assert (main(["clean", "run"]), with_state(run)) == (0, [])
+
+
 def test_clean_deletes_nothing_that_the_run_did_not_write(train, tmp_path):
     run = train(*EVERY_STEP)
     (run / "optimizer.pt").write_text("mine")

@@ -50,7 +50,7 @@ class _Operations:
         self._library.call(
             "attend",
             *(qkv, *(norm_weights or (None, None)), rotation, cache, mixed, entries, heads, kv_heads, float(eps)),
-            *(tiles.table, tiles.slots, tiles.starts, tiles.counts, self._floats(4 * threads * tiles.span)),
+            *(tiles.table, tiles.slots, tiles.starts, tiles.counts, self._floats(6 * threads * (tiles.span + 16))),
             *(tokens // tiles.width, tiles.width, tiles.table.shape[1], tiles.block_size, tiles.span, threads),
         )
         return mixed

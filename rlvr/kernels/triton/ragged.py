@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlvr.kernels.reference.ragged import Lengths, RaggedAttention
+from rlvr.kernels.triton import attention
 
 # A program's own tokens, how many of the others it takes at a time, its warps, and its stages of prefetching.
 FORWARD, QUERY_GRADIENT, KEY_GRADIENT = (64, 64, 4, 2), (64, 64, 4, 2), (64, 32, 4, 3)
@@ -23,7 +24,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class FlashAttention:
-    """Like `RaggedAttention`, to which it leaves float32, since tensor cores would round that."""
+    """Like `RaggedAttention`, to which it leaves the work that has no tensor cores: its tiles would spill."""
 
     def __init__(self, groups: Lengths, device: torch.device) -> None:
         self._groups, self._device = groups, device
@@ -32,7 +33,7 @@ class FlashAttention:
         }
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if query.dtype == torch.float32 or query.shape[2] > _WIDEST_HEAD:
+        if not attention.has_tensor_cores(query) or query.shape[2] > _WIDEST_HEAD:
             return self._reference(query, key, value)
         return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self.tiles)
 

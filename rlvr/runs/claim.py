@@ -7,13 +7,16 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from rlvr.errors import UserError
 from rlvr.runs.checksums import follow_umask
 from rlvr.runs.folder import LOCK, MANIFEST, RunFolder, flush_to_disk
-from rlvr.runs.history import History
+
+if TYPE_CHECKING:  # it imports torch, which `rlvr train --cfg job` does without
+    from rlvr.runs.history import History
 
 START = "start"  # the starting model, if it was given as an object
 _BEGUN = f"{MANIFEST}.partial"
@@ -53,7 +56,7 @@ def claim(directory: str | None, resume: bool) -> Iterator[RunFolder]:
                     folder.rmdir()
 
 
-def write_start(run: RunFolder, write: Callable[[Path], None], history: History) -> None:
+def write_start(run: RunFolder, write: Callable[[Path], None], history: "History") -> None:
     """Keep a starting model that has no folder of its own. It counts only once the manifest is written too."""
     (run.path / _BEGUN).touch()
     flush_to_disk(run.path)

@@ -159,10 +159,9 @@ def _read(
     prompt: PromptConfig,
     sft: SftConfig | None,
 ) -> Splits:
-    fields = Fields(needs_answer=cache(partial(needs_reference, reward)), templates=prompt, sft=sft)
-    return read_splits(
-        config, fields, wanted, given, past.sources, isinstance(reward, Routed) or bool(prompt.by_source)
-    )
+    by_source = isinstance(reward, Routed) or bool(prompt.by_source)
+    fields = Fields(by_source=by_source, needs_answer=partial(needs_reference, reward), templates=prompt, sft=sft)
+    return read_splits(config, fields, wanted, given, past.sources)
 
 
 def _check_sources(splits: Splits, reward: Reward, prompt: PromptConfig) -> None:

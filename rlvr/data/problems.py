@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -70,7 +71,8 @@ class Fields:
     answer: str | None = None
     source_column: str | None = None
     optional: bool = False  # a file without these columns may have the usual ones
-    source: str = ""  # of the rows that name none
+    source: str = ""  # of the rows that name none ...
+    by_source: bool = False  # ... if this is set, or other rows name one
     needs_answer: Callable[[str], bool] = lambda source: True
     templates: PromptConfig = field(default_factory=PromptConfig)
     sft: SftConfig | None = None  # under rlvr sft
@@ -87,11 +89,12 @@ class _Reading(NamedTuple):
     """The keys of the columns that a row is read from, and what its source asks of it."""
 
     prompts: Sequence[str]
-    stating: Sequence[str]  # in place of those, under a template that is filled from several
     answers: Sequence[str]
-    source: str
-    needs_answer: bool
+    sources: Sequence[str]
     written: str | None  # what rlvr sft imitates as it stands
+    stating: Sequence[str]  # in place of `prompts`, under a template that is filled from columns
+    source: str = ""
+    needs_answer: bool = True
 
 
 @lru_cache(maxsize=2**16)  # some data sets repeat each problem a hundred times
@@ -110,39 +113,15 @@ def questions(text: str, messages: Sequence[tuple[str, str]]) -> str:
 @collector_paused()
 def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
     columns = _columns(source, rows, fields)
-    prompts = _choose(columns, fields.prompt, _PROMPT_TIERS, fields.optional)
-    answers = _choose(columns, fields.answer, _ANSWER_TIERS, fields.optional)
-    sources = _choose(columns, fields.source_column, [[_SOURCE_COLUMN]], fields.optional)
-    stating = cache(lambda name: stating_keys(fields.templates.of(name)))
-    if fields.source_column and not (sources or fields.optional):
-        raise _missing(source, rows, "data.source_field", fields.source_column, ())
-    if not prompts and not {*columns.values()} & {
-        *(stating_keys(fields.templates) if sources else stating(fields.source))
-    }:
-        raise _missing(source, rows, "data.prompt_field", fields.prompt, stating(fields.source) or PROMPT_COLUMNS)
-    if written := _written_column(rows, {*columns.values()}, answers, fields):
-        answers = [key for key in answers if key != written or fields.answer]
-    # A whole conversation may end in its solution.
-    needed = not written and fields.needs_answer(fields.source) and prompts != ["messages"]
-    if not answers and ((fields.answer and not fields.optional) or needed):
-        other = " If these problems need another reward, give it in reward.by_source." * bool(fields.source)
-        other += " To imitate a column of responses, name it with sft.solution_field." * bool(fields.sft)
-        raise UserError(f"{_missing(source, rows, 'data.answer_field', fields.answer, ANSWER_COLUMNS)}{other}")
-    shared = [name for name in prompts if name in answers or name in ANSWER_COLUMNS]
-    if prompts and shared == prompts:
-        raise UserError(
-            f"The column {shared[0]} of {source} holds the reference, which must never reach a prompt. "
-            "Name different columns with data.prompt_field and data.answer_field."
-        )
-    prompts = [name for name in prompts if name not in shared]
-    keys = (
-        *prompts,
-        *answers,
-        *sources,
-        *_BARE_COLUMNS,
-        *stating_keys(fields.templates),
-        *((written, "tools") if written else ()),
-    )
+    usual = _reading(source, rows, columns, fields)
+
+    @cache
+    def reading(name: str) -> _Reading:
+        stating = stating_keys(fields.templates.of(name))
+        return usual._replace(stating=stating, source=name, needs_answer=fields.needs_answer(name))
+
+    keys = [*usual.prompts, *usual.answers, *usual.sources, *usual.stating, *_BARE_COLUMNS]
+    keys += [usual.written, "tools"] if usual.written else []
     used = {path: key for path, key in columns.items() if key in keys}
     entries, first_copies = [], dict[object, Entry]()
     spellings = zip(*(_spellings(rows, path) for path in used), strict=True)
@@ -151,9 +130,8 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
         if (first := first_copies.get(content)) is not None:
             entries.append(_copy(first, row))
         elif cells := _cells(row, used):
-            name = next((str(cell.value).strip() for cell in cells if cell.key in sources), fields.source)
-            reading = _Reading(prompts, stating(name), answers, name, fields.needs_answer(name), written)
-            entries.append(first_copies.setdefault(content, _to_entry(row, cells, reading)))
+            name = next((str(cell.value).strip() for cell in cells if cell.key in usual.sources), usual.source)
+            entries.append(first_copies.setdefault(content, _to_entry(row, cells, reading(name))))
         elif row.fault or not all(map(is_blank, row.cells.values())):
             entries.append(Entry(None, BadRow(row.origin, row.fault or "the problem is empty")))
     if not entries:
@@ -195,6 +173,34 @@ def _columns(source: str, rows: Sequence[Row], fields: Fields) -> dict[CellPath,
     return {path: key for key, path in find_columns([row.cells for row in rows], keys)}
 
 
+def _reading(source: str, rows: Sequence[Row], columns: Mapping[CellPath, str], fields: Fields) -> _Reading:
+    """Of a file, whose rows may each name a source. Refuses one that lacks a column."""
+    prompts = _choose(columns, fields.prompt, _PROMPT_TIERS, fields.optional)
+    answers = _choose(columns, fields.answer, _ANSWER_TIERS, fields.optional)
+    sources = _choose(columns, fields.source_column, [[_SOURCE_COLUMN]], fields.optional)
+    stating = stating_keys(fields.templates if sources else fields.templates.of(fields.source))
+    if fields.source_column and not (sources or fields.optional):
+        raise _missing(source, rows, "data.source_field", fields.source_column, ())
+    if not (prompts or {*columns.values()} & {*stating}):
+        raise _missing(source, rows, "data.prompt_field", fields.prompt, stating or PROMPT_COLUMNS)
+    if written := _written_column(rows, {*columns.values()}, answers, fields):
+        answers = [key for key in answers if key != written or fields.answer]
+    # A whole conversation may end in its solution. Where rows choose their rewards, each is asked by itself.
+    spared = written or prompts == ["messages"] or (sources and fields.by_source)
+    if not answers and ((fields.answer and not fields.optional) or (fields.needs_answer(fields.source) and not spared)):
+        other = " If these problems need another reward, give it in reward.by_source." * fields.by_source
+        other += " To imitate a column of responses, name it with sft.solution_field." * bool(fields.sft)
+        raise UserError(f"{_missing(source, rows, 'data.answer_field', fields.answer, ANSWER_COLUMNS)}{other}")
+    shared = [name for name in prompts if name in answers or name in ANSWER_COLUMNS]
+    if prompts and shared == prompts:
+        raise UserError(
+            f"The column {shared[0]} of {source} holds the reference, which must never reach a prompt. "
+            "Name different columns with data.prompt_field and data.answer_field."
+        )
+    prompts = [name for name in prompts if name not in shared]
+    return _Reading(prompts, answers, sources, written, stating, fields.source if sources or fields.by_source else "")
+
+
 def _written_column(rows: Sequence[Row], keys: Collection[str], answers: Sequence[str], fields: Fields) -> str | None:
     """The column that rlvr sft imitates as it stands, unless the file has worked solutions for a reward to check."""
     if not (sft := fields.sft) or sft.target not in ("solution", "as_written"):
@@ -217,7 +223,8 @@ def _from_columns(cells: Sequence[_Cell], keys: Sequence[str]) -> str:
     """A problem that no one column states. The template's words are left out, so that they change no split or seal."""
 
     def spelt(value: Any) -> str:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)  # pandas writes 7.0 in a column that has a gap
 
     values = dict(sorted((cell.key, spelt(cell.value)) for cell in cells if cell.key in keys))
     return "\n".join(f"{key}: {text}" if len(values) > 1 else text for key, text in values.items())
@@ -316,14 +323,13 @@ def _copy(first: Entry, row: Row) -> Entry:
 def _statement(origin: str, cells: Sequence[_Cell], reading: _Reading) -> Statement:
     stated = {cell.name: statement(cell.value) for cell in cells if cell.key in reading.prompts}
     if not stated and (text := _from_columns(cells, reading.stating)):
+        for cell in cells:
+            _check_is_problem(str(cell.value) if cell.key in reading.stating else "", among_columns=True)
         return Statement(text)
     if not stated:
         raise BadCell("the problem is empty")
     chosen = max(stated.values(), key=lambda candidate: len(candidate.messages))
-    if chosen.text.strip(" :").casefold() in ("total", "grand total", "sum"):
-        raise BadCell(f"{excerpt(chosen.text)} looks like a spreadsheet's row of totals, not a problem")
-    if chosen.text.strip() == "```":
-        raise BadCell("it is the end of a Markdown code block, not a problem")
+    _check_is_problem(chosen.text)
     # A chat often wraps instructions around a problem that another column has bare. The bare text identifies it.
     bare = [
         cell.value
@@ -334,6 +340,14 @@ def _statement(origin: str, cells: Sequence[_Cell], reading: _Reading) -> Statem
     if any(other.text.strip() != chosen.text.strip() and other.text not in bare for other in stated.values()):
         raise UserError(f"{origin}: the columns {' and '.join(stated)} differ. Choose one with data.prompt_field.")
     return replace(chosen, text=max(bare, key=len)) if bare else chosen
+
+
+def _check_is_problem(text: str, among_columns: bool = False) -> None:
+    """Beside other columns, `sum` may well be the name of an operation."""
+    if text.strip(" :").casefold() in ("total", "grand total", *(() if among_columns else ("sum",))):
+        raise BadCell(f"{excerpt(text)} looks like a spreadsheet's row of totals, not a problem")
+    if text.strip() == "```":
+        raise BadCell("it is the end of a Markdown code block, not a problem")
 
 
 def _reference(row: Row, values: dict[str, Any], needs_answer: bool) -> str | None:

@@ -40,17 +40,16 @@ def read_splits(
     wanted: Collection[str],
     given: Mapping[str, Any],
     recorded: Sequence[Mapping[str, Any]] = (),
-    by_source: bool = False,
 ) -> Splits:
     """Of the user's files, only the `wanted` ones become problems: "train" or "all", "dev", "sealed".
 
-    `recorded` are the sources of a stored run, whose hub data sets are read at the same commits. `by_source` says
-    that even a lone file is to be a source of its own name.
+    `recorded` are the sources of a stored run, whose hub data sets are read at the same commits.
     """
     main, dev = each_of(config.path or config.hub), each_of(config.dev_path)
     if config.holds_out and not main:
         raise UserError("data.dev_size and data.sealed_size split data.path or data.hub; a preset is split already.")
-    reader = _Reader(config, fields, given, recorded, by_source or len(main) > 1 or len(dev) > 1)
+    mixed = len(main) > 1 or len(dev) > 1
+    reader = _Reader(config, replace(fields, by_source=fields.by_source or mixed), given, recorded)
 
     def preset(name: str) -> Splits:
         return given[name]() if name in given else preset_splits(name, config, recorded)
@@ -93,7 +92,6 @@ class _Reader:
     fields: Fields
     given: Mapping[str, Any]
     recorded: Sequence[Mapping[str, Any]]
-    by_source: bool
     records: list[dict[str, str]] = field(default_factory=list)
 
     def rows(self, names: Sequence[str], role: str, on_hub: Callable[[str], bool]) -> list[list[Row]]:
@@ -125,7 +123,7 @@ class _Reader:
                     raise UserError(f"No file of data.path has a column called {column}. Correct data.{key}.")
         optional, sources = not is_main or len(names) > 1, _source_names(names)
         return {
-            name: to_entries(name, rows, replace(self.fields_of(rows, optional), source=source * self.by_source))
+            name: to_entries(name, rows, replace(self.fields_of(rows, optional), source=source))
             for name, rows, source in zip(names, files, sources, strict=True)
         }
 

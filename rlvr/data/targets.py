@@ -88,7 +88,7 @@ def build_targets(
             empty = BadRow(problem.origin, "the answer is empty")
             return target(prompt, answer_alone(problem)) if problem.reference else empty
         if (solution := worked_solution(problem, config.sft.solution_field)) is None:
-            cause = "it has no worked solution; name the column with sft.solution_field, or set sft.target=answer"
+            cause = "it has no worked solution; name the column with sft.solution_field, or choose another sft.target"
             return BadRow(problem.origin, cause)
         return target(prompt, numbered_steps(solution) if config.sft.target == "steps" else solution)
 

@@ -79,6 +79,7 @@ def test_a_run_with_no_answers_resumes_is_audited_and_starts_the_next(folder, ca
     assert f"eval at step 4: loss {run.evals[-1]['loss']:.4g} on 3" in capsys.readouterr().out
     assert run.best.name == f"step-{min(run.evals[1:], key=lambda record: record['loss'])['step']:06d}"
     assert main(["audit", "run"]) == main(["report", "run"]) == main(["rollouts", "run"]) == 0
+    assert "Held-out loss went from" in Path("run/report.html").read_text()
     with pytest.raises(UserError, match="has no accuracy"):
         rlvr.evaluate(settings={"eval.run": "run"})
 

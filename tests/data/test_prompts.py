@@ -142,7 +142,7 @@ def test_a_line_break_that_was_typed_as_two_characters_is_refused(template, refu
 
 
 def test_a_template_of_columns_needs_no_problem_and_its_words_change_no_identity(folder):
-    write("a.jsonl", [{"nums": [1, 23], "h": 4, "answer": 1}, {"nums": [12, 3], "h": 4, "answer": 1}])
+    write("a.jsonl", [{"nums": [1, 23], "h": 4, "answer": 1}, {"nums": [12, 3], "h": 4.0, "answer": 1}])
     first, second = (PromptConfig(template, False) for template in ("{nums} = {h}", "{H}: {nums}"))
     one, other = (load_dataset(DataConfig(path="a.jsonl"), BoxedReward(), {}, prompt=own) for own in (first, second))
     assert texts(one.train) == texts(other.train) == {"h: 4\nnums: [1, 23]", "h: 4\nnums: [12, 3]"}
@@ -150,6 +150,10 @@ def test_a_template_of_columns_needs_no_problem_and_its_words_change_no_identity
     assert first.filled("", dict(problem.fields)) == "[1, 23] = 4"
     with pytest.raises(UserError, match="nusm}' is no column of the data"):
         encode_dataset(one, PromptConfig("{nusm} {h}", False), folder, 4)
+    with pytest.raises(UserError, match="row of totals"):
+        load_dataset(
+            DataConfig(path=write("c.jsonl", [{"nums": "Total", "h": 8, "answer": 2}])), BoxedReward(), {}, prompt=first
+        )
     sealing = DataConfig(path="a.jsonl", sealed=(write("b.jsonl", [{"nums": [12, 3], "h": 4}]),))
     with pytest.raises(UserError, match="row 2: the problem is sealed"):
         load_dataset(sealing, BoxedReward(), {}, prompt=first)

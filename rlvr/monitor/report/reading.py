@@ -39,6 +39,7 @@ class Run:
     pen: int = 0
     problem_set: int = 0  # runs share a number if they were scored on the same problems
     sealed: Sequence[Entry] = ()  # evaluations of its checkpoints
+    losses: Sequence[dict[str, Any]] = ()  # the evaluations of rlvr sft that have one
 
     @cached_property
     def best_step(self) -> int | None:
@@ -119,6 +120,7 @@ def _read(folder: RunFolder, name: str, entries: Sequence[Entry]) -> Run:
         manifest=manifest,
         steps=steps,
         evals=[record for record in measured_alike(folder.records(EVALS)) if number(record, "accuracy") is not None],
+        losses=[record for record in measured_alike(folder.records(EVALS)) if number(record, "loss") is not None],
         samples=[found for step in sampled if (found := sample(folder, step))],
         unsealings=len(folder.records(UNSEALINGS)),
         sealed=[

@@ -9,7 +9,7 @@ from rlvr.monitor.comparison.reading import number
 from rlvr.monitor.comparison.words import describe_problems
 from rlvr.monitor.privacy import without_paths
 from rlvr.monitor.report.reading import Run
-from rlvr.monitor.summary import against_start, describe_training, scored_problems
+from rlvr.monitor.summary import against_start, describe_loss, describe_training, scored_problems
 from rlvr.types import OBJECT, Record
 
 
@@ -45,7 +45,7 @@ def problem_sets(runs: Sequence[Run]) -> dict[int, str]:
 
 
 def sentences(run: Run) -> list[str]:
-    lines = [*_progress(run), *_evaluations(run)]
+    lines = [*_progress(run), *describe_loss(run.losses), *_evaluations(run)]
     if run.steps:
         try:
             lines += [against_start(run.evals[0], run.evals[-1])] if len(run.evals) > 1 else []
@@ -118,6 +118,8 @@ def _evaluations(run: Run) -> list[str]:
         within = f" (95% interval {span})" if (span := interval(record)) else ""
         return f"{percent(record, 'accuracy')}{within} at step {record['step']:,}"
 
+    if run.losses and not run.evals:
+        return []
     if not run.evals:
         return ["There is no evaluation on held-out problems, so nothing here shows that a gain carries over."]
     first, last = run.evals[0], run.evals[-1]

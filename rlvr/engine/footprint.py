@@ -118,7 +118,7 @@ class NativeFootprint(Footprint):
         # Backward goes through these three in turn.
         chunk = chunk_tokens(self.device, tokens)
         head = spec.vocab * (chunk * size + 3 * min(chunk, block_rows(self.device)) * FLOAT)
-        scores = self._scores(max(step.prompt_span, step.suffix_span), step.prompt_span + step.suffix_span)
+        scores = self._scores(step.prompt_span + step.suffix_span)
         attention = tokens * (3 * sum(spec.qkv_widths) + spec.qkv_widths[0]) * FLOAT + scores
         layer = tokens * self._layer_kept + max(attention, tokens * (self._layer_kept + 4 * spec.mlp * size))
         embedding = 0 if size == FLOAT else spec.vocab * spec.hidden * size  # if there are no masters
@@ -126,9 +126,9 @@ class NativeFootprint(Footprint):
             return kept + max(head, layer)
         return max(kept + head + (0 if size == FLOAT else self._head_product), kept + layer, embedding)
 
-    def _scores(self, queries: int, keys: int) -> int:
+    def _scores(self, length: int) -> int:
         """What the reference attention holds for a tile of a sequence."""
-        return 5 * self.spec.heads * min(queries * keys, max(TILE_SCORES, keys)) * FLOAT
+        return 5 * self.spec.heads * min(length**2, max(TILE_SCORES, length)) * FLOAT
 
     @property
     def _head_product(self) -> int:

@@ -54,7 +54,7 @@ class NativePolicy:
         hidden = decoder(batch.tokens, batch.positions, batch.attend, self.recompute, self.layer_kernels)
         hidden = hidden.index_select(0, batch.sources)
         logprobs = partial(token_logprobs, hidden, decoder.head, decoder.logit_mask, batch.targets, temperature)
-        return _both(logprobs, self.kernels, top_p)
+        return _both(lambda kernels: logprobs(kernels).index_select(0, batch.places), self.kernels, top_p)
 
     def costs(self, group: Sequence[TrainSample]) -> list[int]:
         return [len(sample.ids) for sample in group]

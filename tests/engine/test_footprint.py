@@ -60,7 +60,10 @@ def random_model(spec, device, dtype):
 
 def traced_update(model, prompt, lengths, groups, micro_batch_tokens, recompute):
     policy = tiny.make_learner(model, recompute=recompute).policy  # with its gradient buffers
-    samples = [TrainSample.imitating((3,) * prompt, Completion((5,) * n, (), (), truncated=True)) for n in lengths]
+    samples = [
+        TrainSample.imitating((3,) * prompt, Completion((5 + at,) * n, (), (), truncated=True))
+        for at, n in enumerate(lengths)
+    ]
     with Meter() as meter:
         policy.logprobs(next(micro_batches([samples] * groups, micro_batch_tokens, policy.costs)), 0.8)[
             0

@@ -102,7 +102,7 @@ def test_the_update_runs_with_deterministic_algorithms(model_folder, model, dete
 
 def test_micro_batches_keep_to_their_size_and_split_only_groups_that_exceed_it():
     def size(batch):
-        return len(PackedBatch(batch, tiny.CPU).tokens) + sum(map(len, batch))  # and the last tokens, for the head
+        return sum(len(group[0].prompt_ids) + sum(len(sample.ids) for sample in group) for group in batch)
 
     rng = random.Random(0)
     for _ in range(50):
@@ -110,7 +110,7 @@ def test_micro_batches_keep_to_their_size_and_split_only_groups_that_exceed_it()
         samples = [TrainSample.of_group(group, [(1.0,)] * 4, False) for group in groups]
         limit = rng.randint(22, 80)
         batches = list(micro_batches(samples, limit, NativePolicy(None, None).costs))
-        assert all(size(batch) <= limit for batch in batches)
+        assert all(len(PackedBatch(batch, tiny.CPU).tokens) <= size(batch) <= limit for batch in batches)
         parts = [part for batch in batches for part in batch]
         assert all(each in parts for each in samples if size([each]) <= limit)
 
@@ -144,6 +144,29 @@ def test_only_mixed_groups_are_run_and_their_prompt_only_once(model):
     groups = [tiny.make_group([3] * 10, [[5, 6, 0], [7, 0]], rewards) for rewards in ([0, 0], [1, 0], [1, 1])]
     gradient(model, groups)
     assert fed == [10 + 2 + 1]
+
+
+def test_what_siblings_have_in_common_is_run_once():
+    group = tiny.make_group([3] * 10, [[4, 5, 6, 0], [4, 5, 7, 8, 0], [4, 5, 6, 0], [4, 5, 6, 9]], [1, 0, 1, 0])
+    batch = PackedBatch([TrainSample.of_group(group, [(1.0,)] * 4, False)], tiny.CPU)
+    assert batch.tokens.tolist() == [3] * 10 + [4, 5, 6, 7, 8]
+    assert batch.positions.tolist() == [*range(13), 12, 13]
+    assert batch.targets.tolist() == [4, 5, 6, 7, 0, 9, 8, 0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_siblings_that_overlap_have_the_gradient_of_one_rollout_at_a_time(model_folder, model, seed):
+    rng = random.Random(seed)
+    groups = [
+        tiny.make_group(
+            [3, 4], [[*start, *rng.choices([5, 6], k=rng.randint(1, 3))] for _ in range(8)], [1, 0, 0, 0.5] * 2
+        )
+        for start in ([], [7], [7, 8, 9])
+    ]
+    update, ours = gradient(model, groups)
+    loss, theirs = reference_gradient(model_folder, groups)
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+    assert update.loss == pytest.approx(loss, abs=1e-5)
 
 
 @pytest.mark.parametrize("reward", [0, 1, 0.35])

@@ -32,7 +32,7 @@ def final_states(model: Decoder, prefix: Ids, endings: Sequence[Ids], recompute:
     samples = [TrainSample.imitating(tuple(prefix), Completion((*ids, 0), (), (), False)) for ids in endings]
     batch = PackedBatch([samples], model.device)
     last = [end - 1 for end in accumulate(sample.length for sample in samples)]
-    return model(batch.tokens, batch.positions, batch.attend, recompute)[batch.sources[last]]
+    return model(batch.tokens, batch.positions, batch.attend, recompute)[batch.sources[batch.places[last]]]
 
 
 def too_little_room(room: int, cap: int) -> str | None:

@@ -200,8 +200,9 @@ def _plan(
     if resume:
         as_run, limit = data, resume.stored.config.eval.limit
         if limit != config.eval.limit:  # the run knows its development set by the part that it scored
-            as_run = training_prompts(replace(config, eval=replace(config.eval, limit=limit)), problems, folder)
-        recorded = inputs if as_run is data else inputs_record(config, as_run, folder, targets)
+            limited = replace(config, eval=replace(config.eval, limit=limit))
+            as_run = replace(data, dev=training_prompts(limited, problems, folder, reward.schemas).dev)
+        recorded = inputs if as_run is data else inputs_record(config, as_run, folder, targets.train)
         resume = replace(resume, reread=check_inputs(resume.stored, recorded, as_run, folder))
         resume.stored.check_code(code, config.reward.allow_change)
         check_scores(resume.stored, resume.step, config, reward, data.train)

@@ -46,7 +46,7 @@ def place_jobs(home: Path, jobs: Sequence[Job], configs: Sequence[Config]) -> li
         if not run.changed_midway:  # such a run is no job's, since it has had two rates or batches
             unclaimed[_outline(run.config)].append(run)
     free = (path for number in count() if is_unused(path := home / str(number)))
-    placed, kept = [], {}
+    placed, kept = [], dict[str, Any]()
     for job, config in zip(jobs, configs, strict=True):
         former = _former_defaults(job, stored)
         candidates = unclaimed[_outline(config)]
@@ -97,7 +97,7 @@ def run_sweep(command: str, jobs: Sequence[Config], labels: Sequence[str]) -> li
         tell(name)
         try:
             with file_errors_explained():
-                if command in ("train", "sft") and commands.is_done(command, job, Objects()):
+                if trains and commands.is_done("sft" if command == "sft" else "train", job, Objects()):
                     tell(f"It has finished already, in {job.run.dir}")
                 else:
                     gc.collect()  # the last job's model may still be held by a cycle, such as its error's

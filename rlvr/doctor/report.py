@@ -31,7 +31,6 @@ from rlvr.lab.tiny import tiny_folder
 from rlvr.models.folder import ModelFolder, open_model, with_lora
 from rlvr.models.spec import DecoderSpec, decoder_spec
 from rlvr.monitor.metrics import GAP_ALARM
-from rlvr.runs.checkpoints import model_path
 
 _PACKAGES = "rlvr", "torch", "triton", "transformers", "bitsandbytes"
 _SECRET = re.compile("TOKEN|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)  # in an environment variable's name
@@ -183,7 +182,7 @@ def _open(config: Config, scratch: Path) -> ModelFolder:
         write_without_weights(scratch, qwen3(known[1]), words=1)
         return open_model(str(scratch), None, config.model)
     try:
-        return open_model(model_path(name), config.model.revision, config.model)
+        return open_model(name, config.model.revision, config.model)
     except UserError as error:
         raise UserError(f"{error} With no model named, the doctor needs neither files nor a network.") from error
 

@@ -1,11 +1,14 @@
 """Which of a run's evaluations can be compared, which is the best, and whether they still improve."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from rlvr.types import Record
 
+R = TypeVar("R", bound=Record)
 
-def measured_alike(evals: Sequence[Record]) -> list[Record]:
+
+def measured_alike(evals: Sequence[R]) -> list[R]:
     """Those that were taken as the latest was. A resume may have changed the problems, samples or temperature."""
     return [record for record in evals if _measure(record) == _measure(evals[-1])]
 

@@ -49,6 +49,7 @@ _RESUMABLE = (
     "rollout.cache_gib",
     "rollout.cuda_graphs",
     "rollout.kernels",
+    "rollout.speculate",
     "run.dir",
     "sft.rollouts",
     "train.micro_batch_tokens",

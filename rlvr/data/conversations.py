@@ -19,7 +19,7 @@ def conversation(value: Any, asked: Statement) -> tuple[Message, ...]:
     if is_blank(value) or value == []:
         raise BadCell("it has no response to imitate")
     given = as_messages([value] if isinstance(value, dict) else value)
-    turns = [{"role": "assistant", "content": answer_text(value)}] if given is None else list(map(_message, given))
+    turns = list(map(_message, [{"role": "assistant", "content": answer_text(value)}] if given is None else given))
     if not _is_whole(turns, asked):
         context = [
             {"role": role, "content": content, **(asked.extras[at] if asked.extras else {})}

@@ -317,7 +317,8 @@ def _copy(first: Entry, row: Row) -> Entry:
     if isinstance(read, BadRow):
         return Entry(first.identity, BadRow(row.origin, read.cause))
     # dataclasses.replace takes three times as long, and there may be millions of copies.
-    return Entry(first.identity, Problem(**vars(read) | {"row": row.cells, "origin": row.origin}))
+    own: dict[str, Any] = {**vars(read), "row": row.cells, "origin": row.origin}
+    return Entry(first.identity, Problem(**own))
 
 
 def _statement(origin: str, cells: Sequence[_Cell], reading: _Reading) -> Statement:

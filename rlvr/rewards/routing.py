@@ -29,7 +29,7 @@ class Routed(Composite):
 
     def fault(self, problem: Problem) -> str | None:
         if for_source(self.routes, problem.source) is None:
-            return f"its source {excerpt(problem.source)} has no reward; add it to reward.by_source"
+            return f"its source {excerpt(problem.source)} has no reward; give one in reward.by_source or reward.name"
         if self.environments and self.environments.fault and (cause := self.environments.fault(problem)):
             return cause
         return next(filter(None, (reward.fault(problem) for reward in self.rewards_of(problem.source))), None)

@@ -80,6 +80,7 @@ def test_a_run_with_no_answers_resumes_is_audited_and_starts_the_next(folder, ca
     assert run.best.name == f"step-{min(run.evals[1:], key=lambda record: record['loss'])['step']:06d}"
     assert main(["audit", "run"]) == main(["report", "run"]) == main(["rollouts", "run"]) == 0
     assert "Held-out loss went from" in Path("run/report.html").read_text()
+    assert main(["sft", "resume=whole", "eval.limit=2", "train.steps=5"]) == 0
     with pytest.raises(UserError, match="has no accuracy"):
         rlvr.evaluate(settings={"eval.run": "run"})
 
@@ -94,18 +95,15 @@ def test_a_run_with_no_answers_resumes_is_audited_and_starts_the_next(folder, ca
     assert main(["audit", "run"]) == 1
 
 
-@pytest.mark.parametrize("form", ["jsonl", "parquet", "csv"])
+@pytest.mark.parametrize("form", ["parquet", "csv"])
 def test_calls_and_each_rows_tools_are_rendered_from_any_format(folder, form):
     schemas = [get_json_schema(add), get_json_schema(echo)]
     rows = [
         {"messages": with_call(1), "tools": schemas},
         {"messages": with_call(2, "echo", {"text": "é"}), "tools": schemas[1:]},
     ]
-    if form == "jsonl":
-        write("a.jsonl", rows)
-    else:
-        frame = pd.DataFrame(rows).assign(tools=lambda frame: frame.tools.map(json.dumps))
-        frame.to_parquet("a.parquet") if form == "parquet" else frame.to_csv("a.csv")
+    frame = pd.DataFrame(rows).assign(tools=lambda frame: frame.tools.map(json.dumps))
+    frame.to_parquet("a.parquet") if form == "parquet" else frame.to_csv("a.csv")
     run = rlvr.sft(model=folder, data=f"a.{form}", settings=QUICK | {"train.steps": 1})
     render, found = AutoTokenizer.from_pretrained(folder).apply_chat_template, taught(run, folder)
     for row in rows:

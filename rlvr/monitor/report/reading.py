@@ -16,6 +16,7 @@ from rlvr.monitor.report.rollouts import Sample, sample
 from rlvr.runs.evals import best_step, measured_alike
 from rlvr.runs.folder import EVALS, METRICS, UNSEALINGS, RunFolder
 from rlvr.runs.stored import StoredRun
+from rlvr.types import Record
 
 _CONTENT = {
     "model.hash": "model's commit or hash",
@@ -39,7 +40,7 @@ class Run:
     pen: int = 0
     problem_set: int = 0  # runs share a number if they were scored on the same problems
     sealed: Sequence[Entry] = ()  # evaluations of its checkpoints
-    losses: Sequence[dict[str, Any]] = ()  # the evaluations of rlvr sft that have one
+    losses: Sequence[Record] = ()  # the evaluations of rlvr sft that have one
 
     @cached_property
     def best_step(self) -> int | None:

@@ -104,3 +104,24 @@ def test_the_public_names_are_the_listed_ones():
     listed = re.findall(r"`rlvr\.(\w+)`", (ROOT / "docs/interface.md").read_text(encoding="utf-8"))
     assert sorted(listed) == sorted(rlvr.__all__)
     assert all(getattr(rlvr, name) for name in listed)
+
+
+@pytest.mark.slow
+def test_the_study_works_as_written(tmp_path, monkeypatch):
+    (tmp_path / "examples").mkdir()
+    shutil.copy(ROOT / "examples/smallest.jsonl", tmp_path / "examples")
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    write_stand_in(Path(DOWNLOADED))
+    for language, text in blocks(ROOT / "docs/study.md"):
+        for program, *arguments in commands(text) if language == "sh" else ():
+            assert (program, main(arguments)) == ("rlvr", 0), arguments
+    result = rlvr.compare("checkpoints/study")
+    (final,) = result["others"]
+    assert sorted(group["seeds"] for group in result["groups"]) == [1, 3, 3]
+    assert (final["split"], final["problems"]) == ("sealed", 100)
+    seeds = {
+        (group["settings"]["command"], group["settings"].get("optim.lr")): group["seeds"] for group in final["groups"]
+    }
+    assert seeds == {("eval", None): None, ("sft", 1e-4): 1, ("train", 1e-5): 3}
+    assert Path("checkpoints/smallest-model/model.safetensors").is_file()
+    assert not list(Path("checkpoints").rglob("optimizer.pt"))

@@ -12,6 +12,7 @@ import rlvr
 from rlvr.cli.main import main
 from tests import tiny
 from tests.monitor.comparison.folders import STORED, rights, write_run, write_sweep
+from tests.monitor.report.pages import report, write_log
 
 pytestmark = pytest.mark.filterwarnings("error")
 ROOT = Path(__file__).parents[2]
@@ -140,7 +141,7 @@ def test_each_run_that_cannot_be_ranked_is_named_and_the_rest_is_compared(printe
     }
     text = printed("odd", "sweep")
     for name, cause in causes.items():
-        assert any(line.startswith(f"odd/{name} ") and cause in line for line in text.splitlines()), name
+        assert any(f"odd/{name}" in line.replace(",", "").split() and cause in line for line in text.splitlines()), name
     assert notes(result).keys() == causes.keys()
 
     rows = {row["optim.lr"]: row for row in csv.DictReader(io.StringIO(printed("odd", "sweep", "--csv")))}
@@ -150,6 +151,25 @@ def test_each_run_that_cannot_be_ranked_is_named_and_the_rest_is_compared(printe
         "",
     )
     assert (rows["3.0"]["accuracy"], rows["3.0"]["accuracy_dev_2"]) == ("", "1.0")
+
+
+def test_supervised_runs_with_no_accuracy_are_listed_by_their_held_out_loss():
+    for rate, loss, problems in ((1.0, 2.5, "same"), (2.0, 1.5, "same"), (3.0, 0.5, "other")):
+        run = write_run(f"sft/{rate}", optim__lr=rate, manifest={"command": "sft", "data.dev.sha256": problems})
+        write_log(run, "evals", [{"step": 0, "loss": 3.0, "problems": 3}, {"step": 1, "loss": loss, "problems": 3}])
+    result = rlvr.compare("sft")
+    assert [[group["loss"] for group in table["groups"]] for table in (result, *result["others"])] == [
+        [1.5, 2.5],
+        [0.5],
+    ]
+    assert result["winner"] is None
+    assert "Held-out loss" in report(run).sections["learning"]
+
+
+def test_a_config_that_was_cut_short_does_not_turn_into_the_defaults():
+    write_sweep()
+    Path("sweep/0.0001/1/config.yaml").write_text("seed: 1\n")
+    assert [group["seeds"] for group in rlvr.compare("sweep")["groups"]] == [3, 3]
 
 
 def test_a_run_that_a_callback_ended_is_finished():

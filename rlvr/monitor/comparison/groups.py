@@ -96,6 +96,10 @@ class Group:
         return self._mean(lambda entry: entry.curve[entry.best_step] if entry.best_step else None)
 
     @property
+    def loss(self) -> float | None:
+        return self._mean(lambda entry: entry.loss)
+
+    @property
     def rollouts(self) -> float | None:
         return self._mean(lambda entry: entry.rollouts)
 

@@ -18,7 +18,7 @@ from rlvr.monitor.comparison.finding import find
 from rlvr.monitor.comparison.groups import Group
 from rlvr.monitor.comparison.ranking import Comparison, Row, Table, rank
 from rlvr.monitor.comparison.reading import read_entries
-from rlvr.monitor.comparison.words import as_text, put_in_words
+from rlvr.monitor.comparison.words import as_text, describe_notes, put_in_words
 
 _FOLDERS_SHOWN = 3
 _NOTHING = "No run has finished, so there is nothing to compare yet."
@@ -33,7 +33,7 @@ def read_comparison(paths: Sequence[str]) -> Comparison:
     with file_errors_explained():
         entries, notes = read_entries(find(paths))
     if not entries:
-        raise UserError(" ".join(["Nothing can be compared.", *(f"{note.folder} {note.text}" for note in notes)]))
+        raise UserError(" ".join(["Nothing can be compared.", *describe_notes(notes, _near)]))
     return rank(entries, notes)
 
 
@@ -68,7 +68,7 @@ def as_lines(comparison: Comparison) -> Iterator[str]:
 
 
 def note_lines(comparison: Comparison) -> list[str]:
-    lines = [f"{_near(note.folder)} {note.text}" for note in comparison.notes]
+    lines = describe_notes(comparison.notes, _near)
     return lines if comparison.tables else [*lines, _NOTHING]
 
 
@@ -76,7 +76,7 @@ def as_csv(comparison: Comparison) -> str:
     """A row for each group. Each set of problems has score columns of its own, so that no sort can mix them."""
     data, rows = as_data(comparison), []
     for number, table in enumerate([data, *data["others"]], 1):
-        suffix = f"_{table['split']}_{number}" if number > 1 and table["split"] else ""
+        suffix = f"_{table['split'] or 'dev'}_{number}" if number > 1 else ""
         for group in table["groups"]:
             difference = group["difference"] or {}
             scores = {key: group[key] for key in ("accuracy", "spread", "best")}
@@ -85,7 +85,8 @@ def as_csv(comparison: Comparison) -> str:
                 **{key: difference.get(key) for key in ("low", "high", "covers_seeds")},
             }
             scores["winner"] = table["winner"] is not None and group is table["groups"][0]
-            figures = {key + suffix: value for key, value in scores.items() if table["split"]}
+            scores = scores if table["split"] else {"loss": group["loss"]}
+            figures = {key + suffix: value for key, value in scores.items()}
             costs = {key: group[key] for key in ("seeds", "rollouts", "seconds")}
             rows.append((group["settings"], figures, {"problems": table["problems"], **costs, "runs": group["runs"]}))
     headings = list(dict.fromkeys(key for parts in zip(*rows, strict=True) for part in parts for key in part))
@@ -104,7 +105,7 @@ def _group_data(row: Row, table: Table) -> dict[str, Any]:
         "settings": {key: group.settings[key] for key in table.keys if key in group.settings},
         "runs": list(dict.fromkeys(str(entry.folder) for entry in group.entries)),
         "seeds": len(group.repeats) if group.trained else None,
-        **{figure: getattr(group, figure) for figure in ("accuracy", "spread", "best", "rollouts", "seconds")},
+        **{figure: getattr(group, figure) for figure in ("accuracy", "spread", "best", "loss", "rollouts", "seconds")},
         "difference": row.difference and asdict(row.difference),
     }
 

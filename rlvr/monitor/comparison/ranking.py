@@ -55,7 +55,9 @@ class Comparison:
 
 def rank(entries: Sequence[Entry], notes: Sequence[Note] = ()) -> Comparison:
     parts = sorted(_by_problems([entry for entry in entries if not entry.unfinished]), key=_precedence)
-    grouped = [sorted(group_entries(part), key=lambda group: -(group.accuracy or 0)) for part in parts]
+    grouped = [
+        sorted(group_entries(part), key=lambda group: (-(group.accuracy or 0), group.loss or 0)) for part in parts
+    ]
     everyone = [group for groups in grouped for group in groups]
     tables = [
         _table(_problems(part), groups, groups if groups is grouped[0] and len(groups) > 1 else everyone)
@@ -66,7 +68,7 @@ def rank(entries: Sequence[Entry], notes: Sequence[Note] = ()) -> Comparison:
 
 
 def same_problems(entries: Sequence[Entry]) -> list[list[Entry]]:
-    """Those with no score make a part of their own."""
+    """Those with no held-out figure make a part of their own."""
     parts: list[list[Entry]] = []
     for entry in entries:
         if home := next((part for part in parts if _shares_problems(part[0], entry)), None):
@@ -79,7 +81,9 @@ def same_problems(entries: Sequence[Entry]) -> list[list[Entry]]:
 def _shares_problems(first: Entry, second: Entry) -> bool:
     if first.score and second.score:
         return first.score.problems.same_as(second.score.problems)
-    return first.score is second.score
+    if first.loss is not None and second.loss is not None:
+        return first.content["data.dev_hash"] == second.content["data.dev_hash"]
+    return first.score is second.score and first.loss is second.loss
 
 
 def _by_problems(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
@@ -129,7 +133,7 @@ def _outcome(problems: Problems | None, leader: Group, rows: Sequence[Row]) -> t
     if not (problems and rows):
         return "alone" if problems else "unscored", []
     groups = [row.group for row in rows]
-    commands = [group.settings["command"] for group in (leader, *groups) if group.trained]
+    commands = [group.settings["command"] for group in (leader, *groups) if group.entries[0].run_id]
     if problems.split == "sealed" and len(set(commands)) < len(commands):
         return "sealed", []
     if judged_otherwise := [group for group in groups if group.scores[0].judge != leader.scores[0].judge]:
@@ -151,7 +155,7 @@ def _remarks(tables: Sequence[Table]) -> Iterator[Note]:
             for first, *copies in group.repeats if group.entries[0].is_run else ():
                 for run in (first, *copies):
                     if not table.problems:
-                        yield Note(run.folder, "has no accuracy on a development set, so it is not ranked.")
+                        yield Note(run.folder, "has no accuracy on a development set, so it cannot win.")
                     elif table is not tables[0]:
                         yield Note(run.folder, "was scored on other development problems, so it is ranked apart.")
                 for copy in copies:

@@ -23,6 +23,7 @@ from rlvr.monitor.privacy import own_settings
 from rlvr.rewards.contracts import digest
 from rlvr.runs.evals import best_step, measured_alike
 from rlvr.runs.folder import EVALS, METRICS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder
+from rlvr.runs.settings import recorded_settings
 from rlvr.runs.shapes import Shape, misshapen
 from rlvr.runs.stored import StoredRun
 from rlvr.types import NOT_APPLICABLE, OBJECT, Record
@@ -80,6 +81,7 @@ class Entry:
     step: int | None = None
     curve: dict[int, float] = field(default_factory=dict)  # a run's accuracy, by step
     best_step: int | None = None
+    loss: float | None = None  # held out, of a supervised run that has no accuracy
     rollouts: int | None = None
     seconds: float | None = None
     unfinished: str = ""  # in words
@@ -179,6 +181,7 @@ def read_run(path: Path) -> Entry:
         step=done,
         curve={record["step"]: record["accuracy"] for record in evals},
         best_step=best_step(evals),
+        loss=None if evals else next((number(record, "loss") for record in folder.between(EVALS, done, done)), None),
         rollouts=int(rollouts),
         seconds=seconds,
         unfinished=unfinished,
@@ -201,8 +204,9 @@ def content_of(stored: StoredRun) -> dict[str, str]:
 
 
 def settings_of(folder: RunFolder) -> dict[str, Any]:
-    """Keys that are newer than the folder have their defaults."""
-    return _defaults() | own_settings(folder.read_settings())
+    """Keys that are newer than the folder have their defaults. A config file that was cut short still parses."""
+    recorded = recorded_settings(folder.read_manifest()) if folder.started else {}
+    return _defaults() | own_settings(recorded) | own_settings(folder.read_settings())
 
 
 @cache
@@ -231,7 +235,7 @@ def _judge(contract: Record) -> str:
     parts = contract.get("components", {"": contract})
     required = [part for name, part in parts.items() if name not in contract.get("optional", ())]
     rules = sorted(digest({key: value for key, value in part.items() if key != "weight"}) for part in required)
-    return digest([rules, contract.get("environment")])
+    return digest([rules, contract.get("environment"), contract.get("routes")])
 
 
 def _read_evaluation(path: Path, runs: Sequence[Entry]) -> list[Entry]:
@@ -270,7 +274,8 @@ def _share(answers: Record) -> float:
 def _model(path: Path, subject: Record, score: Score, scoring: Record) -> Entry:
     weights = digest([subject.get(key) for key in ("model", "commit", "run_id", "step")])
     settings = {"command": "eval", "model.name": subject["model"], **scoring}
-    return Entry(path, settings, {"model.hash": weights[:12], "eval.reward.code": score.judge[:12]}, score)
+    content = {"model.hash": weights[:12], "eval.reward.code": score.judge[:12]}
+    return Entry(path, settings, content, score, run_id=subject.get("run_id"))
 
 
 def _checkpoint(path: Path, run: Entry, step: int, score: Score, scoring: Record) -> Entry:

@@ -1,14 +1,16 @@
 """A comparison's labels, cells and verdicts, for the terminal and the report alike."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rlvr.monitor.comparison.groups import Group, telling_keys, varying
 from rlvr.monitor.comparison.ranking import Row, Table
-from rlvr.monitor.comparison.reading import Problems
+from rlvr.monitor.comparison.reading import Note, Problems
 
 Show = Callable[[Any, str], str]  # a setting's value and key, to text
 MAX_VALUE, _KEYS_SHOWN, _RIVALS_SHOWN = 48, 3, 3
@@ -39,6 +41,14 @@ def distinct_texts(values: Sequence[Any], show: Callable[[Any], str]) -> list[st
 
 def describe_problems(problems: Problems) -> str:
     return f"{problems.count:,} {_SPLITS.get(problems.split, '')}problem{'s' * (problems.count != 1)}"
+
+
+def describe_notes(notes: Sequence[Note], name: Callable[[Path], str]) -> list[str]:
+    """One sentence for all the folders of which the same is said."""
+    names = defaultdict(list)
+    for note in notes:
+        names[note.text].append(name(note.folder))
+    return [f"{'Each of ' * (len(own) > 1)}{', '.join(own)} {text}" for text, own in names.items()]
 
 
 def put_in_words(tables: Sequence[Table], show: Show) -> list[Worded]:
@@ -87,6 +97,7 @@ def _columns(table: Table) -> dict[str, list[str]]:
         "Last" if any(best) else "Accuracy": cells("accuracy", ".1%"),
         "Spread": cells("spread", ".1f", 100),
         "Best": best,
+        "Held-out loss": cells("loss", ".3f"),
         "Against the leader": list(map(_difference, table.rows)),
         "Rollouts": cells("rollouts", ",.0f"),
         "Seconds": cells("seconds", ",.0f"),

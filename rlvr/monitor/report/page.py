@@ -13,7 +13,7 @@ from markupsafe import Markup
 from rlvr.console import printable
 from rlvr.monitor.comparison.groups import Group
 from rlvr.monitor.comparison.reading import number
-from rlvr.monitor.comparison.words import Worded, put_in_words
+from rlvr.monitor.comparison.words import Worded, describe_notes, put_in_words
 from rlvr.monitor.report import plots, words
 from rlvr.monitor.report.reading import Run, Study, differences, shown
 from rlvr.monitor.report.rollouts import describe_reward, grade
@@ -90,7 +90,7 @@ def render(study: Study) -> str:
     return OPENING + environment.get_template("page.html").render(
         runs=runs,
         rankings=_rankings(study, groups),
-        notes=[(study.names[note.folder], note.text) for note in study.notes],
+        notes=describe_notes(study.notes, study.names.__getitem__),
         problem_sets=words.problem_sets(runs),
         differences=differences(runs),
         main_charts=_main_charts(runs),
@@ -165,6 +165,9 @@ def _main_charts(runs: Sequence[Run]) -> list[Chart]:
         bars = any(words.interval(record) for run in own for record in run.evals)
         note = f"On the development problems{', with 95% intervals' * bars}. A ring marks the best step."
         found.append(Chart(title, note, Markup(plots.svg(title, partial(plots.draw_accuracy, runs=own), large=True))))
+    for run in (run for run in runs if run.losses):  # each has targets of its own
+        svg = plots.svg(f"loss {run.pen}", partial(plots.draw_loss, run=run), large=True)
+        found.append(Chart("Held-out loss", f"Of {run.name}, in nats a token of its development targets", Markup(svg)))
     if _values(runs, "reward_mean"):
         svg = Markup(plots.curve_svg(runs, "reward_mean", large=True))
         found.append(Chart("Training reward", "Mean over a step's rollouts", svg))

@@ -109,6 +109,12 @@ def draw_accuracy(axes: Axes, runs: Sequence[Run]) -> None:
     _scale(axes, runs, share=True)
 
 
+def draw_loss(axes: Axes, run: Run) -> None:
+    x, y, (colour, dash) = [own["step"] for own in run.losses], [own["loss"] for own in run.losses], pen(run.pen)
+    axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker="o" if len(x) <= 25 else "", markersize=4.5)
+    _scale(axes, [run], share=False)
+
+
 def draw_groups(axes: Axes, groups: Mapping[int, Sequence[Run]], key: str) -> None:
     """By its pen, each group's mean over its runs, in a band from the lowest to the highest."""
     runs = [run for own in groups.values() for run in own]

@@ -10,7 +10,7 @@ from rlvr.errors import UserError, file_errors_explained
 from rlvr.monitor.comparison.finding import find, short_names
 from rlvr.monitor.comparison.ranking import Table, rank, same_problems
 from rlvr.monitor.comparison.reading import Entry, Note, content_of, fault_in, number, read_entries, settings_of
-from rlvr.monitor.comparison.words import as_text, distinct_texts
+from rlvr.monitor.comparison.words import as_text, describe_notes, distinct_texts
 from rlvr.monitor.privacy import without_paths
 from rlvr.monitor.report.rollouts import Sample, sample
 from rlvr.runs.evals import best_step, measured_alike
@@ -74,7 +74,7 @@ def read_study(paths: Sequence[str]) -> Study:
             if not any(note.folder == path for note in notes):
                 notes.append(Note(path, f"is not shown in detail: {fault_in(path, error)}"))
     if not (runs or entries):
-        raise UserError(" ".join(["There is nothing to report on.", *(f"{note.folder} {note.text}" for note in notes)]))
+        raise UserError(" ".join(["There is nothing to report on.", *describe_notes(notes, str)]))
     comparison = rank(entries, notes)
     tables, several = comparison.tables, len(found) > 1
     if not several:
@@ -114,16 +114,17 @@ def _with_problem_sets(runs: dict[Path, Run], entries: Sequence[Entry]) -> dict[
 
 def _read(folder: RunFolder, name: str, entries: Sequence[Entry]) -> Run:
     manifest, steps = folder.read_manifest(), folder.records(METRICS)
+    evals = measured_alike(folder.records(EVALS))
     sampled = sorted({steps[at]["step"] for at in (0, (len(steps) - 1) // 2, -1)}) if steps else []
     return Run(
         name=name,
         settings=settings_of(folder),
         manifest=manifest,
         steps=steps,
-        evals=[record for record in measured_alike(folder.records(EVALS)) if number(record, "accuracy") is not None],
-        losses=[record for record in measured_alike(folder.records(EVALS)) if number(record, "loss") is not None],
+        evals=[record for record in evals if number(record, "accuracy") is not None],
         samples=[found for step in sampled if (found := sample(folder, step))],
         unsealings=len(folder.records(UNSEALINGS)),
+        losses=[record for record in evals if number(record, "loss") is not None],
         sealed=[
             own for own in entries if own.run == folder.path and own.score and own.score.problems.split == "sealed"
         ],

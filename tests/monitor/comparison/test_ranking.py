@@ -21,7 +21,7 @@ def entry(rate, seed, shares):
 
 
 def studies(gaps, seeds, count=1000, noise=SEED_NOISE, taste=0.0):
-    """Each study's table, and the true gaps. `gaps` are each group's, in standard errors of a difference.
+    """Each study's table. `gaps` are each group's, in standard errors of a difference.
 
     All groups answer the same problems, which differ in difficulty. With `taste`, each finds its own of them easy.
     """
@@ -45,10 +45,7 @@ def winners(*design, **options):
     ("groups", "seeds", "options"),
     [
         (2, 3, {}),
-        pytest.param(2, 2, {}, marks=slow),
-        pytest.param(2, 5, {}, marks=slow),
-        pytest.param(4, 3, {}, marks=slow),
-        pytest.param(12, 2, {}, marks=slow),
+        *(pytest.param(*design, {}, marks=slow) for design in [(2, 2), (2, 5), (4, 2), (4, 3), (4, 5), (8, 3)]),
         pytest.param(2, 3, {"noise": 0.1}, marks=slow),
         pytest.param(2, 3, {"noise": 0.0}, marks=slow),
         pytest.param(2, 5, {"noise": 0.0, "taste": 0.2}, marks=slow),

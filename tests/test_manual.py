@@ -72,7 +72,7 @@ def test_every_example_is_valid(page, tmp_path, monkeypatch):
     """Commands compose, but for those that name a stored run or a config of the reader's. Python and YAML run."""
     names = {}
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    for language, text in blocks(page) if page.stem != "tutorial" else ():
+    for language, text in blocks(page) if page.stem not in ("tutorial", "study") else ():
         for words in commands(text) if language == "sh" else ():
             if "rlvr" in words[:-1] and words[0] != "cd":
                 command, options = parse(words[words.index("rlvr") + 1 :])

@@ -45,7 +45,7 @@ def test_seeds_are_repeats_and_the_better_rate_wins(printed, tmp_path):
     assert other["difference"]["mean"] < other["difference"]["high"] < 0
     assert not result["notes"]
     lines = [line.split() for line in printed("deep").splitlines()]
-    assert lines[2] == ["optim.lr=0.0001", "3", "82.0%", "2.0", "82.0%", "32", "2", "deep/down/0.0001/{0,1,2}"]
+    assert lines[2] == ["optim.lr=0.0001", "3", "82.0%", "2.0", "82.0%", "32", "2", "0.0001/{0,1,2}"]
     assert lines[4][:4] == ["The", "winner", "is", "optim.lr=0.0001:"]
 
 

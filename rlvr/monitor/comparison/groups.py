@@ -146,9 +146,14 @@ def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key, (first, *rest) in values.items() if any(value != first for value in rest)]
 
 
+def is_minor(key: str) -> bool:
+    """Whether the key is unlikely to be why two groups score differently."""
+    return _is_incidental(key) and key not in ("model.name", "data.path")
+
+
 def _rank(key: str) -> tuple[bool, bool, bool]:
     """A preset's name stands for the keys that it sets."""
-    return key != "command", _is_incidental(key) and key not in ("model.name", "data.path"), not key.endswith(".name")
+    return key != "command", is_minor(key), not key.endswith(".name")
 
 
 def _is_incidental(key: str) -> bool:

@@ -55,7 +55,8 @@ def as_data(comparison: Comparison) -> dict[str, Any]:
 
 def as_lines(comparison: Comparison) -> Iterator[str]:
     for table, worded in zip(comparison.tables, put_in_words(comparison.tables, _shown), strict=True):
-        folders = {"Folders": list(map(_folders, table.groups))}
+        home = _home([entry.folder for group in table.groups for entry in group.entries])
+        folders = {f"In {_near(home)}": [_folders(group, home) for group in table.groups]}
         columns = [
             [heading, *map(printable, cells)]
             for heading, cells in ({"Settings": worded.labels} | worded.columns | folders).items()
@@ -123,12 +124,17 @@ def _padded(column: Sequence[str], left: bool) -> list[str]:
     return [cell + gap if left else gap + cell for cell in column for gap in [" " * (width - cell_len(cell))]]
 
 
-def _folders(group: Group) -> str:
-    """As a shell would expand it: `sweep/seed={0,1}`."""
-    names = list(dict.fromkeys(_near(entry.folder) for entry in group.entries))
+def _home(folders: Sequence[Path]) -> Path:
+    """The deepest folder above them all. On Windows they may be on several drives, and have none."""
+    return next((home for home in folders[0].parents if all(home in folder.parents for folder in folders)), Path())
+
+
+def _folders(group: Group, home: Path) -> str:
+    """As a shell would expand it: `sweep/{0,1}`."""
+    names = list(dict.fromkeys(_near(entry.folder, home) for entry in group.entries))
     if len(names) == 1:
         return names[0]
-    start = re.sub(r"[^/\\=]*$", "", os.path.commonprefix(names))  # noqa: RUF071 (it is cut back to a separator)
+    start = re.sub(r"[^/\\]*$", "", os.path.commonprefix(names))  # noqa: RUF071 (it is cut back to a separator)
     ends = [name.removeprefix(start) for name in names]
     return f"{start}{{{','.join(ends[:_FOLDERS_SHOWN])}{',...' if ends[_FOLDERS_SHOWN:] else ''}}}"
 
@@ -138,5 +144,7 @@ def _shown(value: Any, key: str) -> str:
     return _near(Path(value)) if is_path else as_text(value)
 
 
-def _near(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+def _near(path: Path, home: Path | None = None) -> str:
+    """From `home`, or else from the working directory, if it lies below that."""
+    home = home or Path.cwd()
+    return str(path.relative_to(home) if path.is_relative_to(home) else path)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlvr.monitor.comparison.groups import Group, telling_keys, varying
+from rlvr.monitor.comparison.groups import Group, is_minor, telling_keys, varying
 from rlvr.monitor.comparison.ranking import Row, Table
 from rlvr.monitor.comparison.reading import Note, Problems
 
@@ -75,7 +75,7 @@ def _labels(table: Table, keys: Sequence[str], show: Show) -> list[str]:
         groups = [group for group in table.among if key in group.settings and key in own_keys(group)]
         texts = distinct_texts([group.settings[key] for group in groups], partial(_value, key=key, show=show))
         for group, text in zip(groups, texts, strict=True):
-            parts[group].append(f"{key}={text}")
+            parts[group].append(text if key == "model.name" and not group.trained else f"{key}={text}")
     return [" ".join(parts[group]) or "the same in all" for group in table.groups]
 
 
@@ -121,9 +121,8 @@ def _footnotes(table: Table, keys: Sequence[str]) -> list[str]:
     lines = []
     if any(row.difference and not row.difference.covers_seeds for row in table.rows):
         lines.append("* With a single seed, the interval covers the choice of problems alone.")
-    if unshown := [
-        key for key in table.keys if key not in keys and key in varying([own.settings for own in table.groups])
-    ]:
+    differing = varying([group.settings for group in table.groups])
+    if unshown := [key for key in table.keys if key in differing and key not in keys and not is_minor(key)]:
         lines.append(f"They also differ in {', '.join(unshown)}.")
     return lines
 

@@ -172,10 +172,11 @@ def test_a_config_that_was_cut_short_does_not_turn_into_the_defaults():
     assert [group["seeds"] for group in rlvr.compare("sweep")["groups"]] == [3, 3]
 
 
-def test_a_run_that_a_callback_ended_is_finished():
+def test_a_run_that_ended_early_counts_if_its_last_step_was_evaluated():
     write_run("ended", rights(5), steps=1, train__steps=50, manifest={"finished": [1]})
     write_run("going", rights(5), steps=1, train__steps=50)
-    assert [len(rlvr.compare(name)["groups"]) for name in ("ended", "going")] == [1, 0]
+    write_run("unscored", rights(5), steps=1, done=2, train__steps=50, manifest={"finished": [2]})
+    assert [len(rlvr.compare(rlvr.load_run(name))["groups"]) for name in ("ended", "going", "unscored")] == [1, 0, 0]
 
 
 def test_what_holds_no_readable_run_is_refused(capsys):
@@ -185,6 +186,8 @@ def test_what_holds_no_readable_run_is_refused(capsys):
     for paths in (["broken"], ["empty"], ["sweep", "misspelt"], []):
         with pytest.raises(rlvr.UserError, match=paths[-1] if paths else "No folder"):
             rlvr.compare(*paths)
+    with pytest.raises(rlvr.UserError, match="not a list"):
+        rlvr.compare(["sweep"])
     assert main(["compare", "broken"]) == 1
 
 

@@ -19,14 +19,20 @@ from rlvr.monitor.comparison.groups import Group
 from rlvr.monitor.comparison.ranking import Comparison, Row, Table, rank
 from rlvr.monitor.comparison.reading import read_entries
 from rlvr.monitor.comparison.words import as_text, describe_notes, put_in_words
+from rlvr.runs.run import Run
+from rlvr.types import Record
 
 _FOLDERS_SHOWN = 3
 _NOTHING = "No run has finished, so there is nothing to compare yet."
 
 
-def compare(*paths: str | os.PathLike[str]) -> dict[str, Any]:
+def compare(*paths: str | os.PathLike[str] | Run) -> dict[str, Any]:
     """Group runs, sweeps and evaluation folders by their settings, and say which won. This is `rlvr compare --json`."""
-    return as_data(read_comparison([os.fspath(path) for path in paths]))
+    if odd := [path for path in paths if not isinstance(path, str | os.PathLike | Run)]:
+        raise UserError(
+            f"rlvr.compare takes paths and runs, not a {type(odd[0]).__name__}. For a list, write compare(*paths)."
+        )
+    return as_data(read_comparison([os.fspath(path.path if isinstance(path, Run) else path) for path in paths]))
 
 
 def read_comparison(paths: Sequence[str]) -> Comparison:
@@ -79,15 +85,7 @@ def as_csv(comparison: Comparison) -> str:
     for number, table in enumerate([data, *data["others"]], 1):
         suffix = f"_{table['split'] or 'dev'}_{number}" if number > 1 else ""
         for group in table["groups"]:
-            difference = group["difference"] or {}
-            scores = {key: group[key] for key in ("accuracy", "spread", "best")}
-            scores |= {
-                "difference": difference.get("mean"),
-                **{key: difference.get(key) for key in ("low", "high", "covers_seeds")},
-            }
-            scores["winner"] = table["winner"] is not None and group is table["groups"][0]
-            scores = scores if table["split"] else {"loss": group["loss"]}
-            figures = {key + suffix: value for key, value in scores.items()}
+            figures = {key + suffix: value for key, value in _scores(group, table).items()}
             costs = {key: group[key] for key in ("seeds", "rollouts", "seconds")}
             rows.append((group["settings"], figures, {"problems": table["problems"], **costs, "runs": group["runs"]}))
     headings = list(dict.fromkeys(key for parts in zip(*rows, strict=True) for part in parts for key in part))
@@ -98,6 +96,18 @@ def as_csv(comparison: Comparison) -> str:
         [_cell((settings | figures | costs).get(key)) for key in headings] for settings, figures, costs in rows
     )
     return text.getvalue()
+
+
+def _scores(group: Record, table: Record) -> dict[str, Any]:
+    if not table["split"]:
+        return {"loss": group["loss"]}
+    difference = group["difference"] or {}
+    return {
+        **{key: group[key] for key in ("accuracy", "spread", "best")},
+        "difference": difference.get("mean"),
+        **{key: difference.get(key) for key in ("low", "high", "covers_seeds")},
+        "winner": table["winner"] is not None and group is table["groups"][0],
+    }
 
 
 def _group_data(row: Row, table: Table) -> dict[str, Any]:

@@ -23,11 +23,13 @@ from rlvr.monitor.privacy import own_settings
 from rlvr.rewards.contracts import digest
 from rlvr.runs.evals import best_step, measured_alike
 from rlvr.runs.folder import EVALS, METRICS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder
-from rlvr.runs.settings import recorded_settings
+from rlvr.runs.settings import only, recorded_settings
 from rlvr.runs.shapes import Shape, misshapen
 from rlvr.runs.stored import StoredRun
 from rlvr.types import NOT_APPLICABLE, OBJECT, Record
 
+# What reading a folder raises if a file is missing, or holds something else than it should.
+_DAMAGE = (UserError, OSError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 # The settings of `rlvr eval` that bear on a score.
 _SCORING = (
     "model.dtype",
@@ -136,11 +138,11 @@ def read_entries(found: Sequence[Found]) -> tuple[list[Entry], list[Note]]:
                     runs.append(read_run(folder.path))
                 else:
                     evaluations += _read_evaluation(folder.path, runs)
-        except (UserError, KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        except _DAMAGE as error:
             notes.append(Note(folder.path, f"is left out: {fault_in(folder.path, error)}"))
     named, compared = {folder.path.resolve() for folder in found}, {run.run for run in runs}
     for path in dict.fromkeys(path for run in runs for path in _sealed_folders(run.folder) if path not in named):
-        with suppress(UserError, OSError, KeyError, TypeError, ValueError, AttributeError):  # nobody asked for these
+        with suppress(*_DAMAGE):  # nobody asked for these
             models = _read_evaluation(path, runs)
             evaluations += models if any(model.run in compared for model in models) else []
     return [*runs, *evaluations], notes
@@ -163,13 +165,11 @@ def read_run(path: Path) -> Entry:
         rollouts += (number(metrics, "groups") or 0) * (stored.config_at(done).rollout.group_size if changed else size)
         seconds += number(metrics, "step_seconds") or 0
     evals = [record for record in measured_alike(folder.records(EVALS)) if number(record, "accuracy") is not None]
-    planned, evaluated = settings["train.steps"], evals[-1]["step"] if evals else None
-    unfinished = ""
-    if done not in stored.manifest.get("finished", ()):  # where a callback has ended it
-        if done < planned:
-            unfinished = f"it is unfinished, at step {done:,} of {planned:,}"
-        elif evals and evaluated != done:
-            unfinished = f"its last step, {done:,}, has not been evaluated"
+    planned, unfinished = settings["train.steps"], ""
+    if done < planned and done not in stored.manifest.get("finished", ()):  # a run may end early and in order
+        unfinished = f"it is unfinished, at step {done:,} of {planned:,}"
+    elif evals and evals[-1]["step"] != done:
+        unfinished = f"its last step, {done:,}, has not been evaluated"
     return Entry(
         folder=path,
         settings={"command": stored.manifest["command"], **settings, **changed},
@@ -219,15 +219,10 @@ def _last_score(stored: StoredRun, settings: Record, record: Record) -> Score:
         raise UserError(f"{stored.folder.path / EVALS} is damaged at step {record['step']}: {fault}. Restore it.")
     rights = np.array(record["right_by_problem"], float)
     scored = np.array(record.get("scored_by_problem", record["samples"]))
-    kind = "rows" if _reads_rows(settings) else "plain"
+    kind = "rows" if build_config(only(settings, ("reward.", "env.", "rollout."))).reads_rows else "plain"
     hashes = {kind: stored.latest("data")["dev"]["sha256"], "prompts": stored.latest("prompts")}
     problems = Problems(len(rights), {kind: value for kind, value in hashes.items() if value}, "dev")
     return Score(problems, _judge(stored.latest("reward")), record["accuracy"], rights / np.where(scored, scored, nan))
-
-
-def _reads_rows(settings: Record) -> bool:
-    section = {key: value for key, value in settings.items() if key.startswith(("reward.", "env."))}
-    return build_config(section).reads_rows
 
 
 def _judge(contract: Record) -> str:
@@ -256,7 +251,7 @@ def _read_evaluation(path: Path, runs: Sequence[Entry]) -> list[Entry]:
         raise UserError(f"{path / PROBLEMS} has {len(shares)} of {summary['problems']} problems. Evaluate again.")
     split = "sealed" if summary["unsealed"] else summary.get("split", "all")
     problems = Problems(len(shares), {"plain": texts.hexdigest(), **summary.get("problem_hashes", {})}, split)
-    scoring = {key: value for key, value in settings_of(folder).items() if key.startswith(_SCORING)}
+    scoring = only(settings_of(folder), _SCORING)
     entries = []
     for subject, own in zip(subjects, np.array(shares).T, strict=True):
         trained_on = split == "train" and bool(summary.get("trained_on"))
@@ -280,7 +275,7 @@ def _model(path: Path, subject: Record, score: Score, scoring: Record) -> Entry:
 
 def _checkpoint(path: Path, run: Entry, step: int, score: Score, scoring: Record) -> Entry:
     """Where it was scored otherwise than it was trained, that is a setting too, such as `eval.prompt.template`."""
-    own = {key: value for key, value in scoring.items() if key.startswith("eval.")}
+    own = only(scoring, ("eval.",))
     own |= {
         f"eval.{key}": None if value == run.settings.get(key) else value
         for key, value in scoring.items()
@@ -308,7 +303,7 @@ def _run_of(subject: Record, runs: Sequence[Entry], path: Path, written_at: str 
         return None, 0
     beside = [run for run in runs if run.folder.resolve() == checkpoint.parent.resolve()]
     if not beside and RunFolder(checkpoint.parent).started:
-        with suppress(UserError, OSError):
+        with suppress(*_DAMAGE):
             beside = [read_run(checkpoint.parent)]
     candidates = [run for run in (*beside, *runs) if run.run_id == run_id] if run_id else beside
     return next(iter(candidates), None), step
@@ -316,7 +311,7 @@ def _run_of(subject: Record, runs: Sequence[Entry], path: Path, written_at: str 
 
 def _sealed_folders(run: Path) -> Iterator[Path]:
     folder = RunFolder(run)
-    with suppress(UserError, OSError, KeyError, TypeError):
+    with suppress(*_DAMAGE):
         written_at = flatten(folder.read_manifest()["config"])["run.dir"]
         yield from (_moved(record["folder"], written_at, run).resolve() for record in folder.stream(UNSEALINGS))
 

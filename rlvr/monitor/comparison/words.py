@@ -106,8 +106,10 @@ def _columns(table: Table) -> dict[str, list[str]]:
 
 
 def _steps(group: Group) -> str:
-    """Of evaluated checkpoints."""
-    steps = sorted({entry.step for entry in group.entries if entry.step and not entry.is_run})
+    """Of evaluated checkpoints, and of runs that ended early."""
+    if all(entry.is_run and entry.step == entry.settings["train.steps"] for entry in group.entries):
+        return ""
+    steps = sorted({entry.step for entry in group.entries if entry.step})
     return "-".join(map(str, dict.fromkeys(steps[:1] + steps[-1:])))
 
 

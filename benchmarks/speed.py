@@ -78,6 +78,7 @@ class Benchmark:
         work, tokens = self._work, self._work.new_tokens
         hot = work.having({"rollout.temperature": 3.0, "rollout.top_p": 1.0})
         yield self._where_drafts_lose("random text", replace(hot, new_tokens=tokens // 2), 1)
+        yield self._where_drafts_lose("16 rows", replace(work, group_size=16, new_tokens=tokens // 2), 1)
         yield self._where_drafts_lose("64 rows", replace(work, group_size=64, new_tokens=tokens // 4), 1)
         yield self._where_drafts_lose("4 new tokens", replace(work, new_tokens=4), 2)
 

@@ -51,5 +51,5 @@ def test_every_row_runs(tmp_path, capsys):
     (tmp_path / "data.jsonl").write_text("".join(json.dumps({"question": f"{n} + 1"}) + "\n" for n in range(10, 50)))
     speed.main(["data.jsonl", f"--model={model}", f"--instruct={model}", "--new-tokens=8"])
     rows = [line for line in capsys.readouterr().out.splitlines() if "│" in line]
-    assert len(rows) == 11
-    assert sum("met" in row or "MISSED" in row for row in rows) == 9  # llama.cpp is not at hand
+    assert len(rows) == 12
+    assert sum("met" in row or "MISSED" in row for row in rows) == 10  # llama.cpp is not at hand

@@ -14,7 +14,7 @@ from rlvr.models.weights import unfused
 
 
 def sample(work: Work, batches: Sequence[Batch], report: Report) -> None:
-    """The prefill gives each row its first token, so there is one pass fewer than there are tokens, as in rlvr."""
+    """The prefill gives each row its first token, so there is one pass fewer than there are tokens."""
     rows, passes, threads, own = work.group_size, work.new_tokens - 1, torch.get_num_threads(), work.settings
     for (prompt,) in batches:
         sizes = {"-npp": prompt.length, "-ntg": passes, "-npl": rows, "-c": prompt.length + rows * passes}

@@ -51,7 +51,7 @@ def _run(work: Work, batches: Sequence[Batch], report: Report, clock: str) -> No
         mixed = sum(prompt.mixed for prompt in batches[step["step"] - 1])
         if step["mixed_groups"] != mixed or step["logprob_gap_alarm"] or step["update_skipped"]:
             raise RuntimeError(f"this step did not do the work that it was given: {step}")
-        report(Timing(step[clock], step["sampled_tokens"], peak_bytes(work), budget, step.get("decode_passes", 0)))
+        report(Timing(step[clock], step["sampled_tokens"], peak_bytes(work), budget, step["decode_passes"]))
         return step["step"] == len(batches)
 
     scratch = Path(tempfile.mkdtemp())

@@ -53,19 +53,18 @@ def largest(needs: Mapping[str, Needs], way: str, free: float) -> str | None:
 
 def planned_run(config: Config, folder: ModelFolder, device: torch.device, dtype: torch.dtype) -> str:
     """What `rlvr train` would choose for these settings, or why it would refuse them."""
-    prompt = Prompt(Problem("", None, {}, ""), (0,) * PROMPT_TOKENS)
+    prompt = Prompt(Problem("", None, {}, "an assumed problem"), (0,) * PROMPT_TOKENS)
     step = cache_shape(config, [prompt], config.train.prompts_per_step, config.rollout.group_size)
     copied = bool(config.loss.kl and not folder.lora)
-    footprint = footprint_of(folder, device, dtype, optim=config.optim, has_reference=copied)
+    footprint = footprint_of(folder, device, dtype, optim=config.optim, rollout=config.rollout, has_reference=copied)
     try:
         sizes = choose_sizes(config.rollout, config.train, footprint, step, None, None)
     except UserError as refusal:
         return f"does not fit. {refusal}"
-    total, rows = (
-        sum(training_needs(footprint, step, None, sizes).values()),
-        rollouts_held(step, footprint.capacity(step, sizes.cache_gib)),
-    )
+    total = sum(training_needs(footprint, step, None, sizes).values())
+    rows = rollouts_held(step, footprint.capacity(step, sizes.cache_gib))
     return (
-        f"fits in {total / GIB:.1f} GiB. It samples {rows} of a step's {step.rows} rollouts at once, and updates on "
-        f"{sizes.micro_batch_tokens:,} tokens at a time, {'with' if sizes.recompute else 'without'} recomputation."
+        f"fits in {total / GIB:.1f} GiB. Its cache holds {rows} of a step's {step.rows} rollouts at their longest, "
+        f"and it updates on {sizes.micro_batch_tokens:,} tokens at a time, "
+        f"{'with' if sizes.recompute else 'without'} recomputation."
     )

@@ -68,6 +68,7 @@ def time_work(
             rollouts, least = count * _GROUP_SIZE, floor.sampling([prompt_tokens] * count)
             yield Timed(f"Sampling {rollouts} rows", rollouts * new_tokens, seconds, least)
         samples = [TrainSample.of_group(group, [(1.0,)] * _GROUP_SIZE, False) for group in sampled[: groups // 4]]
+        runtime.lend_pool()
         seconds, update = _best(device, partial(runtime.learner.step, samples, 0.0))  # at this rate no weight moves
         least = floor.update([prompt_tokens] * len(samples), frozen=bool(folder.lora))
         name = f"Updating on {len(samples) * _GROUP_SIZE} rollouts"
@@ -89,7 +90,9 @@ def _settings(config: Config, folder: ModelFolder, model: Path, groups: int, new
             group_size=_GROUP_SIZE,
             temperature=rollout.temperature,
             top_p=rollout.top_p,
+            top_k=rollout.top_k,
             max_new_tokens=new_tokens,
+            speculate=0,
             cuda_graphs=rollout.cuda_graphs,
             kernels=rollout.kernels,
         ),

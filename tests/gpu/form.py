@@ -6,7 +6,9 @@ import torch
 
 from rlvr.config.training import RolloutConfig
 from rlvr.engine.backend import Backend
+from rlvr.engine.cache import Capacity
 from rlvr.hardware import Determinism, pick_dtype
+from rlvr.models.policies import NativePolicy
 from tests import tiny
 
 
@@ -37,10 +39,21 @@ FULL = Form(torch.device("cuda", 0), "qwen3", prompt=128, suffix=384, many_group
 SMALL = Form(torch.device("cpu"), "small", prompt=8, suffix=24, many_groups=2, steps=2, new_tokens=8)
 
 
-def learner_on(model, kernels, **options):
-    """A learner as a run would build it for this value of rollout.kernels."""
+def backend_on(model, kernels):
+    """As a run would build it for this value of rollout.kernels."""
     backend = Backend(model.spec, model.device, model.dtype, RolloutConfig(kernels=kernels))
     assert backend.record["kernels_fallback"] is None
+    return backend
+
+
+def engine_on(model, kernels, sampling, shape, share=1.0):
+    """Its pool is that share of what would hold all of `shape`."""
+    capacity = Capacity(shape.rows, shape.span, int(share * shape.blocks(shape.rows)))
+    return backend_on(model, kernels).engine(NativePolicy(None, model), sampling, capacity)
+
+
+def learner_on(model, kernels, **options):
+    backend = backend_on(model, kernels)
     learner = tiny.make_learner(model, kernels=backend.logprob_kernels, **options)
     policy = replace(learner.policy, layer_kernels=backend.layer_kernels)
     return replace(learner, policy=policy, determinism=Determinism(True))

@@ -1,6 +1,8 @@
 """Kernels, graphs, the gradient and the memory estimate, each against its reference."""
 
+import math
 from dataclasses import replace
+from itertools import chain
 from unittest.mock import patch
 
 import pytest
@@ -8,22 +10,49 @@ import torch
 
 from rlvr.config.training import RolloutConfig
 from rlvr.engine.backend import Backend
-from rlvr.engine.cache import CacheShape
+from rlvr.engine.cache import CacheShape, Capacity, token_bytes
 from rlvr.engine.footprint import NativeFootprint
 from rlvr.engine.graphs import CudaCapture
 from rlvr.engine.parity import random_decoder, triton_differences
 from rlvr.engine.sampling import Sampling
-from rlvr.engine.scheduler import Engine
+from rlvr.kernels.reference.decoding import REFERENCE_DECODING
 from rlvr.models.folder import open_model
+from rlvr.models.policies import NativePolicy
 from rlvr.models.weights import unfused
 from tests import tiny
 from tests.engine.recording import TritonRecording
-from tests.gpu.form import FULL, learner_on
+from tests.engine.test_paging import play
+from tests.gpu.form import FULL, backend_on, engine_on, learner_on
 from tests.kernels.triton.interpreter import HALF
 from tests.shapes import QWEN3, SHAPES
 
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30))]
 gpu_only = pytest.mark.parametrize("form", [pytest.param(FULL, marks=pytest.mark.gpu, id="gpu")], indirect=True)
+
+
+@pytest.fixture
+def graphed(form, model, monkeypatch):
+    """Makes engines of the tiny model that decode in graphs. On the CPU a recording stands in for a graph."""
+    from rlvr.kernels.triton.decoding import TRITON_DECODING
+
+    def make(kernels, **options):
+        capture = CudaCapture(torch.cuda.Stream()) if form.on_gpu else TritonRecording
+        own = TRITON_DECODING if kernels == "Triton" else REFERENCE_DECODING
+        return tiny.make_engine(model, kernels=own, capture=capture, **options)
+
+    if not form.on_gpu:  # spares the interpreter the idle passes
+        monkeypatch.setattr("rlvr.engine.graphs.PASSES_PER_SYNC", 2)
+    model.to(form.device)
+    return make
+
+
+def gaps_between(completions, expected):
+    """Of the log-probabilities. The tokens must be the same."""
+    gaps = []
+    for ours, theirs in zip(completions, expected, strict=True):
+        assert ours.ids == theirs.ids
+        gaps += [abs(own - other) for own, other in zip(ours.logprobs, theirs.logprobs, strict=True)]
+    return gaps
 
 
 def name_of(dtype):
@@ -45,56 +74,80 @@ def test_every_kernel_agrees_with_its_reference(form, figure, monkeypatch, shape
 
 
 @pytest.mark.part(name="graphs")
-@pytest.mark.parametrize(("kernels", "temperature"), [("torch", 0.8), ("Triton", 0.8), ("Triton", 0.0)])
+@pytest.mark.parametrize(
+    ("kernels", "temperature", "speculate"),
+    [("torch", 0.8, 3), ("Triton", 0.8, 0), ("Triton", 0.8, 3), ("Triton", 0.0, "auto")],
+)
 def test_a_graph_draws_what_eager_decoding_does_before_and_after_an_update(
-    form, figure, monkeypatch, model, kernels, temperature
+    form, figure, graphed, model, kernels, temperature, speculate
 ):
-    """In float32, where the same random numbers give the same tokens. Rows retire, move and refill."""
-    from rlvr.engine.triton_runner import ModelRunner, TritonRunner
-
-    if not form.on_gpu:  # spares the interpreter the idle steps
-        monkeypatch.setattr("rlvr.engine.graphs.STEPS_PER_SYNC", 2)
-    capacity = CacheShape(3, 2, 27, 100 if form.on_gpu else 4)
-    settings = model.to(form.device), Sampling(temperature, 0.9, 0.8, (0, 3)), 2, capacity
-    capture = CudaCapture(torch.cuda.Stream()) if form.on_gpu else TritonRecording
-    engines = Engine(*settings, capture, TritonRunner if kernels == "Triton" else ModelRunner), Engine(*settings)
+    """In float32, where the same random numbers give the same tokens. Rows retire and refill."""
+    options = {"temperature": temperature, "stop_ids": (0, 3), "rows": 3, "new": 100 if form.on_gpu else 4}
+    engines = graphed(kernels, speculate=speculate, **options), tiny.make_engine(model, **options)
     learner, gaps = tiny.make_learner(model), []
     for step in range(2):
-        graphed, eager = (sum(tiny.sample(engine, PROMPTS, (step,)), []) for engine in engines)  # noqa: RUF017
-        for ours, theirs in zip(graphed, eager, strict=True):
-            assert ours.ids == theirs.ids
-            gaps += [abs(own - other) for own, other in zip(ours.logprobs, theirs.logprobs, strict=True)]
+        gaps += gaps_between(*(chain(*tiny.sample(engine, PROMPTS, (step,), 2)) for engine in engines))
         tiny.learn(learner, [tiny.make_group(PROMPTS[0], [[5, 6], [7, 8]], [1, 0])], [[(1.0,), (-1.0,)]], rate=0.02)
-    name = f"Graph of {kernels}'s kernels against eager, temperature {temperature}"
+    name = f"Graph of {kernels}'s kernels against eager, temperature {temperature}, rollout.speculate={speculate}"
     figure(name, f"same tokens, log-probabilities within {max(gaps):.1e}", "1.0e-04")
+    assert max(gaps) < 1e-4
+
+
+@pytest.mark.part(name="graphs")
+def test_right_drafts_save_passes_in_a_graph(form, figure, graphed, model):
+    """A greedy model with random weights soon repeats itself."""
+    options = {"temperature": 0.0, "stop_ids": (), "rows": 2, "new": 100 if form.on_gpu else 12}
+    engines = graphed("Triton", speculate=3, **options), tiny.make_engine(model, **options)
+    gaps = gaps_between(*(chain(*tiny.sample(engine, PROMPTS[:1], (0,), 2)) for engine in engines))
+    drafted, plain = (engine.work["decode_passes"] for engine in engines)
+    figure("Graph with 3 drafts on a text that repeats", f"same tokens in {drafted} passes", f"under {plain}")
+    assert drafted < plain
+    assert max(gaps) < 1e-4
+
+
+@pytest.mark.part(name="graphs")
+def test_episodes_in_a_pool_that_fills_are_those_of_a_roomy_one(form, figure, graphed, model):
+    """Siblings share blocks and copy them, paused episodes lose theirs, and what is lost is computed again."""
+    new, turns, size = (24, 3, 4) if form.on_gpu else (3, 2, 2)
+    span = 27 + turns * (new + 3)
+    options = {"stop_ids": (0, 3), "rows": 4, "new": new, "span": span}
+    engines = (
+        graphed("Triton", speculate=3, blocks=span // 16 + 2, **options),
+        tiny.make_engine(model, blocks=200, **options),
+    )
+    episodes = [play(engine, PROMPTS, size, turns) for engine in engines]
+    gaps = gaps_between(*([action for episode in own for action in episode[1::2]] for own in episodes))
+    cramped, roomy = (engine.work["prefill_tokens"] for engine in engines)
+    result = f"same tokens, with {cramped - roomy} recomputed; log-probabilities within {max(gaps):.1e}"
+    figure("Graph of episodes in a full pool", result, "1.0e-04")
+    assert cramped > roomy
     assert max(gaps) < 1e-4
 
 
 @gpu_only
 @pytest.mark.part(name="graphs")
-@pytest.mark.parametrize("rows", [8, 64])
-def test_sampling_repeats_bit_for_bit(form, rows):
-    from rlvr.engine.triton_runner import TritonRunner
-
+@pytest.mark.parametrize(("rows", "speculate"), [(8, 3), (8, "auto"), (64, 0)])
+def test_sampling_repeats_bit_for_bit(form, rows, speculate):
     model = random_decoder(replace(QWEN3, layers=4), form.dtype, torch.Generator(form.device).manual_seed(0))
-    settings = model, Sampling(0.8, 0.9, 0.8, ()), 8, CacheShape(rows, rows // 8, 27, 200)
-    prompts, graphed = [PROMPTS[2]] * (rows // 8), Engine(*settings, CudaCapture(torch.cuda.Stream()), TritonRunner)
-    first, second = (tiny.sample(graphed, prompts, (0,)) for _ in range(2))
+    sampling = Sampling(0.8, 0.9, 0.8, (), 200, speculate=speculate)
+    engine = engine_on(model, "auto", sampling, CacheShape(rows, rows // 8, 27, 200))
+    first, second = (tiny.sample(engine, [PROMPTS[2]] * (rows // 8), (0,), 8) for _ in range(2))
     assert first == second
 
 
 @gpu_only
 @pytest.mark.part(name="graphs")
-def test_trainings_graphs_outlive_more_evaluations_than_torch_has_streams(form, model):
+def test_an_engine_that_is_dropped_gives_all_its_memory_back(form, model):
+    """As after each evaluation, and at every step of a run that lends its pool. The collector is not waited for."""
     backend = Backend(model.spec, form.device, model.dtype, RolloutConfig())
-    assert backend.record == {"kernels": "triton", "kernels_fallback": None, "cuda_graphs": True}
-    settings = tiny.make_learner(model.to(form.device)).policy, Sampling(0.8, 0.9, 0.8, ()), 2, CacheShape(2, 1, 3, 4)
-    training = backend.engine("train", *settings)
-    expected = tiny.sample(training, PROMPTS[:1], (0,))
-    for _ in range(40):
-        assert tiny.sample(backend.engine("eval", *settings), PROMPTS[:1], (0,)) == expected
-        torch.cuda.empty_cache()
-        assert tiny.sample(training, PROMPTS[:1], (0,)) == expected
+    assert (backend.record["kernels"], backend.record["cuda_graphs"]) == ("triton", True)
+    sampling, capacity = Sampling(0.8, 0.9, 0.8, (), 4, speculate=3), Capacity(4, 16, 2**16)
+    policy, sampled, held = tiny.make_learner(model.to(form.device)).policy, [], []
+    for _ in range(40):  # more than torch has streams
+        sampled.append(tiny.sample(backend.engine(policy, sampling, capacity), PROMPTS[:1], (0,)))
+        held.append(torch.cuda.memory_allocated())
+    assert sampled == sampled[:1] * 40
+    assert max(held) - min(held) < capacity.tokens * token_bytes(model.spec, model.dtype) / 2
 
 
 @pytest.mark.part(name="gradient")
@@ -150,3 +203,21 @@ def test_the_update_repeats_bit_for_bit_within_its_memory_estimate(form, figure,
     name = f"The update's memory, {name_of(dtype)}, rollout.kernels={kernels}"
     figure(name, f"{min(shares):.2f} to {max(shares):.2f} of the estimate", "1.00")
     assert max(shares) <= 1, shares
+
+
+@gpu_only
+@pytest.mark.part(name="memory")
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_sampling_stays_within_its_memory_estimate(form, figure, kernels):
+    spec, shape = replace(QWEN3, layers=4), CacheShape(32, 4, 600, 64)
+    model = random_decoder(spec, form.dtype, torch.Generator(form.device).manual_seed(0))
+    backend, footprint = backend_on(model, kernels), NativeFootprint(spec, form.device, form.dtype)
+    capacity, sampling = footprint.capacity(shape, math.inf), Sampling(0.8, 0.9, 0.8, (), 64, speculate="auto")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    tiny.sample(backend.engine(NativePolicy(None, model), sampling, capacity), [[3] * 600] * 4, (0,), 8)
+    workspace = 2**26  # cuBLAS's for the graphs' stream, which the plan counts among the libraries
+    peak = torch.cuda.max_memory_allocated() - before - workspace
+    share = peak / (footprint.engine(capacity) + footprint.sampling(shape, capacity))
+    figure(f"Sampling's memory, rollout.kernels={kernels}", f"{share:.2f} of the estimate", "1.00")
+    assert share <= 1

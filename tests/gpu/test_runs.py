@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import signal
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlvr
+from rlvr.engine.memory import choose_sizes
 from tests import tiny
 from tests.environments import Echo
 from tests.rewards.examples import starts_with_a_digit
@@ -89,6 +91,19 @@ def test_fine_tuning_teaches_answers_that_an_evaluation_then_finds(form, figure,
     figure("  by supervised fine-tuning", f"loss {first:.2f} to {last:.2f}", "0.10")
     assert last < 0.1 < first
     assert rlvr.evaluate(model=run.last, **given, settings=settings)["accuracy"] == 1
+
+
+@pytest.mark.part(name="memory")
+def test_a_run_that_lends_its_pool_to_the_update_has_the_same_bits(form, figure, model_folder, problems, monkeypatch):
+    """On a small card the pool is freed for every update, and the graphs are captured again after it."""
+    settings = form.settings | LEARNING | {"train.steps": 4}
+    given = {"model": model_folder, "data": problems, "rewards": starts_with_a_digit, "settings": settings}
+    kept = rlvr.train(**given)
+    monkeypatch.setattr("rlvr.plan.choose_sizes", lambda *wanted: replace(choose_sizes(*wanted), lend=True))
+    lent = rlvr.train(**given)
+    assert (manifest_of(kept)["sizes"]["lend"], manifest_of(lent)["sizes"]["lend"]) == (False, True)
+    tiny.assert_same_run(kept.path, lent.path)
+    figure("A run that lends its pool to the update", "equals one that keeps it", "bit for bit")
 
 
 def global_settings():

@@ -18,17 +18,14 @@ from transformers import AutoModelForCausalLM
 import rlvr
 from benchmarks.steps import time_steps
 from benchmarks.workload import Prompt, Work
-from rlvr.config.training import RolloutConfig
-from rlvr.engine.backend import Backend
 from rlvr.engine.cache import CacheShape
 from rlvr.engine.footprint import NativeFootprint
 from rlvr.engine.memory import Sizes, training_needs
 from rlvr.engine.sampling import Sampling
 from rlvr.hardware import Determinism
 from rlvr.models.folder import open_model
-from rlvr.models.policies import NativePolicy
 from tests import tiny
-from tests.gpu.form import learner_on
+from tests.gpu.form import engine_on, learner_on
 from tests.shapes import SHAPES, write_random_model
 
 GROUP_SIZE = 8
@@ -71,20 +68,27 @@ def train(form, folder, monkeypatch):
 
 @pytest.mark.part(name="decode-few")
 def test_decoding_a_few_rows(form, figure, folder):
-    ours, theirs = our_pass(form, folder, 1, "auto"), generate_pass(form, folder, 1)
+    ours, theirs = our_pass(form, folder, 1), generate_pass(form, folder, 1)
     figure(decode_name(form, 1), f"{ours * 1e3:.2f} ms a pass", "1.3 ms", ours <= 1.3e-3)
     figure("  against generate", f"{theirs / ours:.1f}x ({theirs * 1e3:.1f} ms)", "12x", theirs / ours >= 12)
-    reference = our_pass(form, folder, 1, "torch")
+    reference = our_pass(form, folder, 1, kernels="torch")
     figure("  against rollout.kernels=torch", f"{reference / ours:.1f}x ({reference * 1e3:.2f} ms)")
+    for speculate in (3, "auto"):  # the text is random, so drafts are all cost
+        drafted = our_pass(form, folder, 1, speculate=speculate)
+        figure(f"  with rollout.speculate={speculate}, on random text", f"{drafted / ours:.2f} times as long")
 
 
 @pytest.mark.part(name="decode-many")
 def test_decoding_many_rows(form, figure, folder):
-    ours = our_pass(form, folder, form.many_groups, "auto")
+    ours = our_pass(form, folder, form.many_groups)
     rate, name = form.many_groups * GROUP_SIZE / ours, decode_name(form, form.many_groups)
     figure(name, f"{rate:,.0f} tokens/s ({ours * 1e3:.2f} ms a pass)", "35,000 tokens/s", rate >= 35_000)
     theirs = generate_pass(form, folder, form.many_groups)
     figure("  against generate", f"{theirs / ours:.1f}x ({theirs * 1e3:.1f} ms)")
+    for name, share in (("all", 1.0), ("half", 0.5)):
+        figure(
+            f"  whole rollouts, in a pool for {name} of them", f"{whole_rollouts(form, folder, share):,.0f} tokens/s"
+        )
 
 
 @pytest.mark.part(name="update")
@@ -161,20 +165,36 @@ def random_ids(form, *shape):
     return torch.randint(SHAPES[form.shape].vocab, shape, generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def our_pass(form, folder, groups, kernels):
-    """Seconds for every row to gain a token around the wanted context, with host syncs and rejected draws."""
-    model, margin, marks = open_model(str(folder)).load(form.device, form.dtype), form.suffix // 6, []
-    backend = Backend(model.spec, form.device, form.dtype, RolloutConfig(kernels=kernels))
-    assert backend.record["kernels_fallback"] is None
-    capacity = CacheShape(groups * GROUP_SIZE, groups, form.prompt, form.suffix + margin)
-    engine = backend.engine("train", NativePolicy(None, model), Sampling(0.8, 0.9, 0.8, ()), GROUP_SIZE, capacity)
+def started(form, folder, groups, new_tokens, kernels="auto", speculate=0, share=1.0):
+    """An engine that has been given its groups."""
+    model = open_model(str(folder)).load(form.device, form.dtype)
+    shape = CacheShape(groups * GROUP_SIZE, groups, form.prompt, new_tokens)
+    engine = engine_on(model, kernels, Sampling(0.8, 0.9, 0.8, (), new_tokens, speculate=speculate), shape, share)
     for group, prompt in enumerate(random_ids(form, groups, form.prompt)):
         engine.add(prompt, range(group * GROUP_SIZE, (group + 1) * GROUP_SIZE))
+    return engine
+
+
+def our_pass(form, folder, groups, **options):
+    """Seconds for every row to gain a token around the wanted context, with host syncs and rejected draws."""
+    margin, marks = form.suffix // 6, []
+    engine = started(form, folder, groups, form.suffix + margin, **options)
     while not engine.step():
-        if abs((length := fmean(request.length for request in engine._live)) - form.suffix) <= margin / 2:
+        if abs((length := fmean(request.written for request in engine._live)) - form.suffix) <= margin / 2:
             marks.append((time.perf_counter(), length))
     (began, first), (ended, last) = marks[0], marks[-1]
     return (ended - began) / (last - first)
+
+
+def whole_rollouts(form, folder, share):
+    """Tokens a second, with the prefill and the capture of graphs, in a pool that holds that share of the rollouts."""
+    engine, ended = started(form, folder, form.many_groups, form.suffix, share=share), {}
+    began = time.perf_counter()
+    while engine.busy:
+        ended |= engine.step()
+    seconds = time.perf_counter() - began
+    assert [len(completion.ids) for completion in ended.values()] == [form.suffix] * form.many_groups * GROUP_SIZE
+    return len(ended) * form.suffix / seconds
 
 
 def generate_pass(form, folder, groups):

@@ -39,6 +39,7 @@ class Problem:
     message_extras: tuple[Mapping[str, Any], ...] = ()  # each message's `tool_calls` and the like, if any has them
     source: str = ""  # what the row, or its file, is called in a mix of data; rewards and metrics may go by it
     prefill: str = ""  # the start of the response, which ends the prompt and which rewards see too
+    note: str = ""  # what the reward adds to the problem in the prompt, such as the name of the function to write
     tools: tuple[Schema, ...] = ()  # that the prompt offers
     conversation: tuple[Message, ...] = ()  # that rlvr sft imitates as it is written. No prompt shows its replies.
 

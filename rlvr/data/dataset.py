@@ -20,7 +20,7 @@ from rlvr.errors import UserError, excerpt
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.reward import Reward
-from rlvr.rewards.routing import Routed, needs_reference
+from rlvr.rewards.routing import Routed, needs_reference, with_note
 from rlvr.types import Problem
 
 T = TypeVar("T")
@@ -221,7 +221,7 @@ def _scorable(
             return item
         if not boxed or item.reference not in faults:  # that reward reads nothing else of a row
             faults[item.reference] = reward.fault(item)
-        return BadRow(item.origin, cause) if (cause := faults[item.reference]) else item
+        return BadRow(item.origin, cause) if (cause := faults[item.reference]) else with_note(reward, item)
 
     train, dev = list(map(scorable, train)), list(map(scorable, dev))
     if reward.needs_reference and not getattr(reward, "environments", None):  # a game's prompt need not fix its answer

@@ -3,7 +3,7 @@
 import operator
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any
 
 from rlvr.config.inputs import DataConfig
@@ -18,7 +18,7 @@ HELD_OUT = 5  # one in this many
 PATIENCE = 300  # draws in a row that give nothing new
 _BATCH, _BATCH_SECONDS = 25, 600
 
-Parts = tuple[list[Problem], list[Problem]]  # for training, and held out
+Parts = tuple[list[Problem], list[Problem], list[Problem]]  # for training, for development, and sealed
 
 
 def reasoning_problems(config: DataConfig) -> Parts:
@@ -37,8 +37,12 @@ def reasoning_problems(config: DataConfig) -> Parts:
         raise UserError(
             f"reasoning-gym could not make problems of {task}: {error}. Check its installation and data.task_kwargs."
         ) from error
-    train, held_out = ([problem for part in parts for problem in part[side]] for side in (0, 1))
-    return train, held_out
+    # A problem of each task in turn, so that the first few, which `eval.limit` keeps, are of them all.
+    train, dev, sealed = (
+        [problem for turn in zip_longest(*(part[side] for part in parts)) for problem in turn if problem]
+        for side in range(3)
+    )
+    return train, dev, sealed
 
 
 def countdown_problems(config: DataConfig) -> Parts:
@@ -47,7 +51,7 @@ def countdown_problems(config: DataConfig) -> Parts:
 
 def _parted(task: str, draws: Iterable[Problem], config: DataConfig) -> Parts:
     """A problem's text alone decides its side, so no other size, difficulty or mix trains on a held-out one."""
-    wanted = config.size, min(config.size, DEV_SIZE)
+    wanted = config.size, (config.dev_size or min(config.size, DEV_SIZE)) + config.sealed_size
     parts, idle = (dict[str, Problem](), dict[str, Problem]()), 0
     for problem in draws:
         key = identity(problem.text)
@@ -57,11 +61,12 @@ def _parted(task: str, draws: Iterable[Problem], config: DataConfig) -> Parts:
         if idle > PATIENCE or tuple(map(len, parts)) == wanted:
             break
     found = f"{len(parts[0])} distinct problems for training and {len(parts[1])} to hold out"
-    if not all(parts):
+    if not parts[0] or len(parts[1]) <= config.sealed_size:
         raise UserError(f"{task} gives only {found}. Widen its options in data.task_kwargs.")
     if idle:
         say(f"{task} gives only {found}")
-    return list(parts[0].values()), list(parts[1].values())
+    train, held_out = (list(part.values()) for part in parts)
+    return train, held_out[config.sealed_size :], held_out[: config.sealed_size]
 
 
 def _drawn(worker: Worker, task: str, options: Mapping[str, Any]) -> Iterator[Problem]:
@@ -91,5 +96,5 @@ def _puzzles() -> Iterator[Problem]:
                 values = [0] if value <= 0 or value % 1 else [*values, value]
                 stream.shuffle(values)
         if 10 <= (target := int(values[0])) <= 100:
-            row = {"nums": nums, "target": target, "data_source": "countdown"}
+            row = {"nums": nums, "target": target}
             yield Problem(f"Make {target} from {sorted(nums)}.", None, row, f"countdown, {number}")

@@ -38,6 +38,7 @@ class HubPreset:
     drops_overlap: bool = False  # with data.sealed too, whatever data.on_overlap says
 
 
+GENERATED = ("countdown", "reasoning_gym")
 _MATH_500 = HubSplit("HuggingFaceH4/MATH-500", None, "test", "6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be")
 _GSM8K_REVISION = "740312add88f781978c0658806c59bc2815b9866"
 HUB_PRESETS = {
@@ -63,10 +64,12 @@ def preset_splits(name: str, config: DataConfig, recorded: Sequence[Mapping[str,
         return _hub_splits(HUB_PRESETS[name], recorded)
     if name == "arithmetic":
         return _arithmetic_splits()
-    if name not in ("countdown", "reasoning_gym"):
+    if name not in GENERATED:
         raise UserError(f"data.name={name} is no preset. Choose one with data=NAME, or give a file as data.path.")
-    train, dev = countdown_problems(config) if name == "countdown" else reasoning_problems(config)
-    return Splits(_apart(train, ProblemSet.of_problems(dev)), dev, [], {}, [{"id": name, "role": "train"}])
+    train, dev, sealed = countdown_problems(config) if name == "countdown" else reasoning_problems(config)
+    origins, seal = {identity(problem.text): problem.origin for problem in sealed}, ProblemSet.of_problems(sealed)
+    kept = _apart(train, seal | ProblemSet.of_problems(dev)), _apart(dev, seal)
+    return Splits(*kept, sealed, origins, [{"id": name, "role": "train"}])
 
 
 def pinned(source: HubSplit, recorded: Sequence[Mapping[str, Any]]) -> HubSplit:

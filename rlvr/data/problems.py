@@ -170,7 +170,10 @@ def _columns(source: str, rows: Sequence[Row], fields: Fields) -> dict[CellPath,
     of_sft = (fields.sft.solution_field, "tools") if fields.sft else ()
     named = [column_key(name) for name in (fields.prompt, fields.answer, fields.source_column, *of_sft) if name]
     keys = [*named, *PROMPT_COLUMNS, *ANSWER_COLUMNS, *_BARE_COLUMNS, _SOURCE_COLUMN, *stating_keys(fields.templates)]
-    return {path: key for key, path in find_columns([row.cells for row in rows], keys)}
+    columns = {path: key for key, path in find_columns([row.cells for row in rows], keys)}
+    if {"text", "test_list"} <= rows[0].cells.keys() and not {"text", *PROMPT_COLUMNS} & {*columns.values()}:  # MBPP
+        columns[("text",)] = "problem"
+    return columns
 
 
 def _reading(source: str, rows: Sequence[Row], columns: Mapping[CellPath, str], fields: Fields) -> _Reading:

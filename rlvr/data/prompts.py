@@ -51,7 +51,7 @@ def encode_dataset(
             if empty := [name for name in columns if is_blank(cells.get(column_key(name)))]:
                 return BadRow(problem.origin, f"its {empty[0]} is empty, and prompt.template needs it")
             problem = replace(problem, fields=tuple((name, _as_text(cells[column_key(name)])) for name in columns))
-        extras = str((problem.message_extras, problem.conversation and problem.tools))
+        extras = str((problem.note, problem.message_extras, problem.conversation and problem.tools))
         if (key := (problem.text, problem.source, problem.messages, problem.fields, extras)) not in known:
             known[key] = _encoded(problem, prompt, folder, 0 if problem.conversation else max_new_tokens)
         return BadRow(problem.origin, encoded) if isinstance(encoded := known[key], str) else _prompt(problem, encoded)
@@ -117,7 +117,7 @@ def _encoded(problem: Problem, config: PromptConfig, folder: ModelFolder, max_ne
             f"rollout.max_new_tokens={max_new_tokens} leaves no room for a prompt in the model's context of "
             f"{folder.spec.context} tokens. Lower it."
         )
-    encoded = folder.tokenizer.encode(problem, config)
+    encoded = folder.tokenizer.encode(_noted(problem) if problem.note else problem, config)
     if encoded.verbatim and config.system:
         return "it is a finished chat prompt, in which prompt.system has no place"
     if not (ids := encoded.ids):
@@ -130,3 +130,11 @@ def _encoded(problem: Problem, config: PromptConfig, folder: ModelFolder, max_ne
             f"exceed the model's context of {folder.spec.context}"
         )
     return encoded
+
+
+def _noted(problem: Problem) -> Problem:
+    """The note follows the problem, which in a chat is the last user turn."""
+    asked = max((at for at, (role, _) in enumerate(problem.messages) if role == "user"), default=None)
+    note = f"\n\n{problem.note}"
+    turns = tuple((role, content + note * (at == asked)) for at, (role, content) in enumerate(problem.messages))
+    return replace(problem, text=problem.text + note, messages=turns)

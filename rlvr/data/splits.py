@@ -14,7 +14,7 @@ from rlvr.data.files import read_rows, without_suffixes
 from rlvr.data.hub import download, names_hub, parse_hub
 from rlvr.data.in_memory import object_rows
 from rlvr.data.overlap import ProblemSet
-from rlvr.data.presets import Splits, pinned, preset_splits
+from rlvr.data.presets import GENERATED, Splits, pinned, preset_splits
 from rlvr.data.problems import (
     ANSWER_COLUMNS,
     PROMPT_COLUMNS,
@@ -46,7 +46,7 @@ def read_splits(
     `recorded` are the sources of a stored run, whose hub data sets are read at the same commits.
     """
     main, dev = each_of(config.path or config.hub), each_of(config.dev_path)
-    if config.holds_out and not main:
+    if config.holds_out and not main and config.name not in GENERATED:
         raise UserError("data.dev_size and data.sealed_size split data.path or data.hub; a preset is split already.")
     mixed = len(main) > 1 or len(dev) > 1
     reader = _Reader(config, replace(fields, by_source=fields.by_source or mixed), given, recorded)
@@ -99,7 +99,9 @@ class _Reader:
             raise UserError(f"{twice[0]} is in the list of files twice. Name it once.")
         named = [*map(column_key, each_of(self.config.prompt_field))]
         alone = role in ("train", "all") and len(names) == 1
-        prompts = named if named and alone else [*named, *PROMPT_COLUMNS, *stating_keys(self.fields.templates)]
+        prompts = (
+            named if named and alone else [*named, *PROMPT_COLUMNS, *stating_keys(self.fields.templates), "test_list"]
+        )
         answers = [*map(column_key, each_of(self.config.answer_field)), *ANSWER_COLUMNS]
         found = []
         for name, label in zip(names, _labels(names), strict=True):

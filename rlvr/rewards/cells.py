@@ -14,7 +14,7 @@ def find_cell(row: Mapping[str, Any], names: Iterable[str]) -> tuple[str, Any] |
         cell: Any = row
         for part in name.split("."):
             cells = structured(cell)
-            keys = (key for key in cells if _key(key) == part) if isinstance(cells, Mapping) else ()
+            keys = (key for key in cells if column_key(key) == part) if isinstance(cells, Mapping) else ()
             cell = next((cells[key] for key in keys if _is_filled(cells[key])), None)
         if cell is not None:
             return name, cell
@@ -34,7 +34,8 @@ def structured(cell: Any) -> Any:
     return cell
 
 
-def _key(name: object) -> str:
+def column_key(name: object) -> str:
+    """Column names match whatever their letter case and spacing."""
     return "_".join(str(name).casefold().replace("-", " ").split())
 
 

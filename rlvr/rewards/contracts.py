@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 CORRECTION = (
-    "The run began under version 1 of the code rewards, which missed some right programs and read the reasoning too. "
-    "This rlvr has only version 2"
+    "The run began under an earlier version of the code rewards, which missed some right programs. "
+    "This rlvr has only version 3"
 )
 _CODE_REWARDS = frozenset({"code_hidden", "code_public", "code_hidden_share", "code_public_share"})
 
@@ -25,7 +25,7 @@ def corrected(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> dict[s
 
     If that changes it, a resume says `CORRECTION` and goes on, and an audit cannot repeat the earlier scores.
     """
-    if recorded.get("name") in _CODE_REWARDS and recorded.get("version") == "1" and "components" not in recorded:
+    if recorded.get("name") in _CODE_REWARDS and recorded.get("version") in ("1", "2") and "components" not in recorded:
         return {**recorded, "version": current.get("version"), "fingerprint": current.get("fingerprint")}
     inner = {
         key: corrected(part, current[key])

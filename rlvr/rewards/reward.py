@@ -7,7 +7,9 @@ from rlvr.types import Problem, Verdict
 
 @runtime_checkable
 class Reward(Protocol):
-    """It may also have `workers`, how many threads may score, and `reads_transcripts`, to see whole episodes."""
+    """It may also have `workers`, how many threads may score, `reads_transcripts`, to see whole episodes, and
+    `note(problem)`, a text that the prompt must add to the problem.
+    """
 
     @property
     def contract(self) -> dict[str, Any]:

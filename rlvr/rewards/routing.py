@@ -1,7 +1,7 @@
 """A reward for each source of problems, as verl chooses one by `data_source`."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -57,3 +57,11 @@ class Routed(Composite):
 def needs_reference(reward: Reward, source: str) -> bool:
     """Whether this source's rows must have an answer."""
     return any(own.needs_reference for own in (reward.rewards_of(source) if isinstance(reward, Routed) else [reward]))
+
+
+def with_note(reward: Reward, problem: Problem) -> Problem:
+    """With what the first of its rewards that has something to add says."""
+    rewards = reward.scorers if isinstance(reward, Composite) else [reward]
+    own = reward.rewards_of(problem.source) if isinstance(reward, Routed) else rewards
+    notes = (write(problem) for scorer in own if (write := getattr(scorer, "note", None)))
+    return replace(problem, note=note) if (note := next(filter(None, notes), "")) else problem

@@ -33,6 +33,7 @@ def rollout_records(
                 **({"in_reasoning": True} if problem.in_reasoning else {}),
                 **({"tools": problem.tools} if problem.tools else {}),
                 **({"prefill": problem.prefill} if problem.prefill else {}),
+                **({"note": problem.note} if problem.note else {}),
                 **({"conversation": problem.conversation} if problem.conversation else {}),
                 **({"spans": rollout.completion.spans} if problem.conversation else {}),
                 "response": rollout.response,
@@ -72,6 +73,7 @@ def stored_problem(record: Record) -> Problem:
         conversation=tuple(record.get("conversation", ())),
         source=record.get("source", ""),
         prefill=record.get("prefill", ""),
+        note=record.get("note", ""),
     )
 
 

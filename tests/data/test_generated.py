@@ -1,14 +1,18 @@
+from fractions import Fraction
+from itertools import permutations
+
+import pandas as pd
 import pytest
 import reasoning_gym
 
 from rlvr.cli.main import main
 from rlvr.config.inputs import DataConfig
 from rlvr.data import generated
-from rlvr.data.generated import reasoning_problems
+from rlvr.data.generated import countdown_problems, reasoning_problems
 from rlvr.errors import UserError
 from rlvr.rewards.reasoning.process import Worker
 from tests import tiny
-from tests.data.loading import texts
+from tests.data.loading import texts, write
 
 FEW = {"chain_sum": {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 1}}  # 200 problems
 
@@ -25,18 +29,18 @@ def problems(worker, monkeypatch):
 
 
 def test_problems_are_the_packages_own_and_name_their_task(problems):
-    train, dev = problems("leg_counting", "chain_sum", size=20, task_kwargs=FEW)
-    assert [problem.row["data_source"] for problem in train] == ["leg_counting"] * 20 + ["chain_sum"] * 20
+    train, dev, _ = problems("leg_counting", "chain_sum", size=20, task_kwargs=FEW)
+    assert [problem.source for problem in train] == ["leg_counting", "chain_sum"] * 20
     theirs = reasoning_gym.create_dataset("chain_sum", seed=0, size=400, **FEW["chain_sum"])
     answers = {entry["question"]: entry["answer"] for entry in theirs}
-    assert all(answers[problem.text] == problem.reference for problem in (*train[20:], *dev[20:]))
+    assert all(answers[problem.text] == problem.reference for problem in (*train[1::2], *dev[1::2]))
 
 
 def test_no_size_or_difficulty_trains_on_a_held_out_problem(problems, capsys):
-    train, dev = problems("chain_sum", task_kwargs=FEW)
+    train, dev, _ = problems("chain_sum", task_kwargs=FEW)
     assert len(texts(train) | texts(dev)) == len(train) + len(dev) <= 200
     assert f"only {len(train)} distinct" in "".join(capsys.readouterr())
-    wider, _ = problems("chain_sum", size=400, task_kwargs={"chain_sum": {**FEW["chain_sum"], "max_terms": 3}})
+    wider, _, _ = problems("chain_sum", size=400, task_kwargs={"chain_sum": {**FEW["chain_sum"], "max_terms": 3}})
     assert texts(wider) & texts(train) and not texts(wider) & texts(dev)
 
 
@@ -66,3 +70,40 @@ def test_three_tasks_train_from_the_command_line_on_problems_that_no_seed_change
     first, second = (tiny.read_log(f"run{seed}", "evals")[0] for seed in (0, 1))
     assert first["problems"] == 18 and first["reasons"] == second["reasons"]
     assert main(["train", "resume=run0", "train.steps=3"]) == main(["audit", "run0"]) == 0
+
+
+def reachable(numbers):
+    if len(numbers) == 1:
+        return set(numbers)
+    steps = (
+        (value, *rest)
+        for a, b, *rest in permutations(numbers)
+        for value in (a + b, a - b, a * b, *([a / b] if b else []))
+    )
+    return {value for step in set(steps) for value in reachable(step)}
+
+
+def test_countdown_puzzles_can_be_solved_and_no_order_of_a_held_out_one_is_trained_on():
+    parts = countdown_problems(DataConfig("countdown", size=2000, dev_size=300, sealed_size=50))
+    puzzles = [{(*sorted(problem.row["nums"]), problem.row["target"]) for problem in part} for part in parts]
+    assert list(map(len, puzzles)) == [2000, 300, 50] and len(set.union(*puzzles)) == 2350
+    assert all(problem.row["target"] in reachable([*map(Fraction, problem.row["nums"])]) for problem in parts[0][:8])
+
+
+@pytest.mark.parametrize(
+    "file", ["rows.csv", *(pytest.param(own, marks=pytest.mark.slow) for own in ("rows.parquet", "rows.jsonl", None))]
+)
+def test_raw_countdown_rows_train_from_the_command_line(tmp_path, file):
+    rows = [{"target": 10, "nums": [2, 3, 4]}, {"target": 14, "nums": [4, 3, 2]}]
+    pd.DataFrame(rows).to_parquet("rows.parquet")
+    pd.DataFrame(rows).to_csv("rows.csv", index=False)
+    write("rows.jsonl", rows)
+    answers = ["<answer>2*3+4</answer>", "<answer>2+3*4</answer>"]
+    model = tiny.write_model(tmp_path / "model", words=[*tiny.WORDS[:3], *"0123456789[, ]", *answers])
+    command = ["train", "experiment=countdown", f"model.name={model}", f"data.path={file}" if file else "data.size=4"]
+    command += ["rollout.max_new_tokens=1", "rollout.temperature=9", "train.steps=2", "device=cpu", "run.dir=run"]
+    assert main([*command, "wandb.mode=disabled"]) == main(["audit", "run"]) == 0
+    if file:
+        rollouts = tiny.read_log("run", "rollouts")
+        paid = {(*dict(rollout["fields"]).values(), rollout["response"]) for rollout in rollouts if rollout["reward"]}
+        assert paid == {("[2, 3, 4]", "10", answers[0]), ("[4, 3, 2]", "14", answers[1])}

@@ -1,1 +1,1 @@
-"""The code verifier. The model's program is called in a sandbox, and what it returns is compared outside."""
+"""The code verifier. The model's program runs in a sandbox, and the tests and their values stay out of it."""

@@ -1,185 +1,217 @@
-"""A data row's tests: JSON cases or `assert` lines. Neither is ever run as code."""
+"""A data row's tests, as data sets give them: test code, calls with their values, or input and output."""
 
 import ast
 import json
-import math
-import textwrap
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from rlvr.errors import excerpt
-from rlvr.rewards.code.returned import TooCostly, as_set
+from rlvr.rewards.cells import find_cell, structured
+from rlvr.rewards.code.scripts import BadTests, Script, parse, read_script
+from rlvr.rewards.code.watch import MAX_OUTPUT_BYTES
 
 COLUMNS = {"hidden": ("hidden_tests", "tests", "test_list"), "public": ("public_tests",)}
+# Other data sets' names for the hidden suite. Their problems usually quote some of it as examples.
+OTHER_COLUMNS = (
+    *("input_output", "verification_info", "test_cases", "private_tests", "official_tests", "test"),
+    *("reward_model.ground_truth", "ground_truth"),
+)
 FUNCTION_COLUMNS = ("entry_point", "function", "fn_name")
-MAX_TESTS = 1000
-MAX_CHARACTERS = 2**18  # of one suite; what a right program returns must fit the limit on output
-MAX_DEPTH = 32
-_VIEWS: Mapping[str, Callable[[Any], Any]] = {"set": as_set, "sorted": sorted, "list": list, "tuple": tuple, "len": len}
-_CONSTRUCTORS: Mapping[str, Callable[[Any], Any]] = {**_VIEWS, "frozenset": frozenset, "float": float}
+MAX_TESTS = 10_000
+MAX_CODE_CHARACTERS = 2**22
+_PAIRS = (("inputs", "outputs"), ("input", "output"), ("input", "expected_output"), ("stdin", "stdout"))
+_HOLDERS = ("test_cases", "tests", "assert_case", "functional")
 _OPTIONAL_KEYS = {"kwargs", "id", "name", "description"}
-_FORMS = "`assert f(...) == value`, with literal arguments and value"
-
-
-class BadTests(Exception):
-    """The message is the cause, as it follows a row's name."""
+_TOLERANCE = re.compile(r"(?is)\b(?:error|precision|tolerance)\b.{0,120}?\b(?:10[ ^{(*]*|1e)[-\u2212] ?([1-9][0-9]?)\b")
+_DECIMAL = re.compile(r"[-+]?[0-9]{1,40}(?:\.[0-9]{0,60})?(?:[eE][-+]?[0-9]{1,3})?")
 
 
 @dataclass(frozen=True)
-class Case:
-    function: str
-    args: list[Any]
-    kwargs: dict[str, Any]
-    expected: Any
-    agrees: Callable[[Any], bool]
+class Exchange:
+    """What a program reads on its standard input, and must print."""
+
+    given: str
+    expected: str
+
+    def passes(self, printed: str, problem: str) -> bool:
+        """Word by word and line by line. Decimals may differ only by an error that the problem states."""
+        found, wanted = ([line.split() for line in text.strip().splitlines()] for text in (printed, self.expected))
+        if found == wanted or not (stated := _TOLERANCE.search(problem)) or [*map(len, found)] != [*map(len, wanted)]:
+            return found == wanted
+
+        relative = "relative" in problem.lower()
+
+        def close(word: str, right: str) -> bool:
+            if not ("." in right and _DECIMAL.fullmatch(word) and _DECIMAL.fullmatch(right)):
+                return False
+            error = abs(Decimal(word) - Decimal(right)).scaleb(int(stated[1]))
+            return error <= 1 or (relative and error <= abs(Decimal(right)))
+
+        return all(
+            word == right or close(word, right)
+            for lines in zip(found, wanted, strict=True)
+            for word, right in zip(*lines, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: str | None
+    args: Any
+    kwargs: Any
+    accepted: list[Any]
 
     @property
-    def call(self) -> str:
+    def code(self) -> str:
+        if not (self.function and self.function.isidentifier()):
+            raise BadTests(f"the cases need their function's name; put it in the column {FUNCTION_COLUMNS[0]}")
+        if not (isinstance(self.args, list | tuple) and isinstance(self.kwargs, Mapping)):
+            raise BadTests(
+                f"{excerpt(str(self.args))} needs args as a list of the arguments, and any kwargs as a mapping"
+            )
+        try:
+            case = json.dumps([self.args, self.kwargs, *self.accepted])
+        except (TypeError, ValueError) as error:
+            raise BadTests(f"the case {excerpt(str(self.args))} holds a value that JSON does not have") from error
+        if any(value != value for value in self.accepted):
+            raise BadTests("a test expects NaN, which cannot be compared")
+        return f"_json_case({self.function}, {case!r})"
+
+    @property
+    def example(self) -> tuple[str, str]:
         named = (f"{name}={value!r}" for name, value in self.kwargs.items())
-        return f"{self.function}({', '.join([*map(repr, self.args), *named])})"
-
-    def passes(self, value: Any) -> bool:
-        return self.failure(value) is None
-
-    def failure(self, value: Any) -> str | None:
-        try:
-            return None if self.agrees(value) else "wrong"
-        except TooCostly:
-            return "output_limit"
-        except (TypeError, ValueError, OverflowError, RecursionError):  # as `len` of a number
-            return "wrong"
+        return f"{self.function}({', '.join([*map(repr, self.args), *named])})", repr(self.accepted[0])
 
 
-def find_cell(row: Mapping[str, Any], names: tuple[str, ...]) -> tuple[str, Any] | None:
-    """The first of these columns that is filled in, whatever its letter case and spacing."""
-    cells = {"_".join(str(name).casefold().replace("-", " ").split()): value for name, value in row.items()}
-    for name in names:
-        cell = cells.get(name)
-        # NaN is how pandas writes a missing value.
-        if cell and cell == cell and not (isinstance(cell, str) and cell.strip() in ("", "[]")):
-            return name, cell
-    return None
+@dataclass(frozen=True)
+class Suite:
+    """It has a script or exchanges, never both."""
+
+    column: str
+    cell: Any
+    script: Script | None = None
+    exchanges: Sequence[Exchange] = ()
+    examples: Sequence[tuple[str, str]] = ()  # each plain test's call and value, as a prompt might quote them
+    first: str = ""  # of several asserts, with the code that sets it up
 
 
-def read_cases(row: Mapping[str, Any], suite: str) -> list[Case]:
-    if not (found := find_cell(row, COLUMNS[suite])):
+def read_suite(row: Mapping[str, Any], suite: str) -> Suite:
+    found = find_cell(row, [*COLUMNS[suite], *OTHER_COLUMNS * (suite == "hidden")])
+    if not found and suite == "hidden" and (keys := _paired(row)):
+        found = keys[1], {key: structured(row[key]) if key.endswith("s") else row[key] for key in keys}
+    if not found:
         raise BadTests(f"it has no {suite} tests; put them in the column {' or '.join(COLUMNS[suite])}")
-    (column, cell), function = found, find_cell(row, FUNCTION_COLUMNS)
     try:
-        if len(str(cell)) > MAX_CHARACTERS:
-            raise BadTests(f"they have over {MAX_CHARACTERS:,} characters")
-        cases = [case for entry in _entries(cell) for case in _cases(entry, function and str(function[1]).strip())]
-        if not 0 < len(cases) <= MAX_TESTS:
-            raise BadTests(f"there are {len(cases):,} tests, and there must be from 1 to {MAX_TESTS:,}")
-        for case in cases:
-            _check_plain([case.args, case.kwargs, case.expected], MAX_DEPTH + 2)
+        return _suite(*found, row)
     except (RecursionError, MemoryError) as error:
-        raise BadTests(f"in {column}, values are nested over {MAX_DEPTH} deep") from error
+        raise BadTests(f"in {found[0]}, values are nested too deep") from error
     except BadTests as error:
-        raise BadTests(f"in {column}, {error}") from error
-    return cases
+        raise BadTests(f"in {found[0]}, {error}") from error
 
 
-def _entries(cell: Any) -> list[Any]:
-    """A text cell may spell a list, as JSON or, as pandas does, as Python."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        try:
-            cell = json.loads(cell)
-        except ValueError as error:
-            # NumPy prints a list of texts with no commas, and Python would read them as one.
-            text, cell = cell.strip().replace("'\n '", "',\n '").replace('"\n "', '",\n "'), None
-            with suppress(BadTests):
-                (statement,) = _parse(text).body[:1]
-                cell = _literal(statement.value) if isinstance(statement, ast.Expr) else None
-            if cell is None:
-                raise BadTests(f"the text is not valid JSON ({error})") from error
-    return list(cell) if isinstance(cell, list | tuple) else [cell]
+def text_of(row: Mapping[str, Any], *names: str) -> str:
+    """Of a cell that holds code, whole or as a list of lines."""
+    cell = (find_cell(row, names) or ("", ""))[1]
+    return "\n".join(map(str, lines)) if isinstance(lines := structured(cell), list | tuple) else str(cell)
 
 
-def _cases(entry: Any, function: str | None) -> Iterator[Case]:
-    if isinstance(entry, str):
-        yield from map(_asserted, _parse(textwrap.dedent(entry).strip()).body)
+def _suite(column: str, cell: Any, row: Mapping[str, Any]) -> Suite:
+    function = text_of(row, *FUNCTION_COLUMNS).strip() or None
+    if isinstance(tests := structured(cell), str) and re.match(r"\s*(\[\s*[\"'{\[]|\{\s*[\"'])", tests):
+        raise BadTests(f"{excerpt(tests)} is not valid JSON")
+    entries = list(_entries(tests, function))
+    if not 0 < len(entries) <= MAX_TESTS:
+        raise BadTests(f"there are {len(entries):,} tests, and there must be from 1 to {MAX_TESTS:,}")
+    if exchanges := [entry for entry in entries if isinstance(entry, Exchange)]:
+        if len(exchanges) < len(entries):
+            raise BadTests("some tests are on standard input and some are not; keep one kind")
+        if not any(exchange.expected.strip() for exchange in exchanges):
+            raise BadTests("every output is empty, so a program that does nothing would pass")
+        if max(len(exchange.expected) for exchange in exchanges) > MAX_OUTPUT_BYTES // 2:
+            raise BadTests(f"an output has over {MAX_OUTPUT_BYTES // 2:,} characters")
+        return Suite(column, cell, exchanges=exchanges)
+    texts, calls = (
+        [entry for entry in entries if isinstance(entry, str)],
+        [entry for entry in entries if isinstance(entry, _Call)],
+    )
+    code = [entry if isinstance(entry, str) else entry.code for entry in entries if not isinstance(entry, Exchange)]
+    if sum(map(len, code)) > MAX_CODE_CHARACTERS:
+        raise BadTests(f"they have over {MAX_CODE_CHARACTERS:,} characters")
+    setup = "\n".join(text_of(row, name) for name in ("test_imports", "test_setup_code")).strip()
+    prompts = [(find_cell(row, [name]) or ("", ""))[1] for name in ("prompt", "problem", "question")]
+    entry = calls[0].function if calls else function
+    script = read_script(code, setup, next((text for text in prompts if text and isinstance(text, str)), ""), entry)
+    asserts = [node for text in texts for node in parse(text) if isinstance(node, ast.Assert)]
+    examples = [*(call.example for call in calls), *filter(None, (_example(node, script.names) for node in asserts))]
+    first = f"{setup}\n{ast.unparse(asserts[0])}".strip() if len(asserts) > 1 else ""
+    return Suite(column, cell, script, examples=examples, first=first)
+
+
+def _entries(tests: Any, function: str | None) -> Iterator[str | _Call | Exchange]:
+    if isinstance(tests, str):
+        yield tests
         return
-    if not (isinstance(entry, dict) and entry.keys() - _OPTIONAL_KEYS == {"args", "expected"}):
-        raise BadTests(f'{excerpt(str(entry))} is not a test; write {{"args": [...], "expected": ...}} or {_FORMS}')
-    if not (function and function.isidentifier()):
-        raise BadTests(f"the cases need their function's name; put it in the column {FUNCTION_COLUMNS[0]}")
-    try:
-        args, kwargs, expected = _as_json([entry["args"], entry.get("kwargs") or {}, entry["expected"]])
-    except (TypeError, ValueError) as error:
-        raise BadTests(f"{excerpt(str(entry))} holds a value that JSON does not have") from error
-    if not (isinstance(args, list) and isinstance(kwargs, dict)):
-        raise BadTests(f"{excerpt(str(entry))} needs args as a list of the arguments, and any kwargs as a mapping")
-    yield Case(function, args, kwargs, expected, lambda value: _as_json(value) == expected)
+    if isinstance(tests, list | tuple):
+        yield from (entry for item in tests for entry in _entries(item, function))
+        return
+    fields = tests if isinstance(tests, Mapping) else {}
+    function = fields.get("fn_name") or function
+    if not re.match("(?i)py", str(fields.get("language") or "python")):
+        raise BadTests(f"the language is {fields['language']}, and only Python can be run")
+    if fields.keys() - _OPTIONAL_KEYS == {"args", "expected"}:
+        yield _Call(function, fields["args"], fields.get("kwargs") or {}, [fields["expected"]])
+    elif holder := find_cell(fields, _HOLDERS):
+        yield from _entries(structured(holder[1]), function)
+    elif keys := _paired(fields):
+        yield from _pairs(fields[keys[0]], fields[keys[1]], keys[0] == "inputs", function)
+    else:
+        raise BadTests(
+            f'{excerpt(str(tests))} is not a test; write an assert, {{"args": [...], "expected": ...}} '
+            'or {"input": ..., "output": ...}'
+        )
 
 
-def _asserted(statement: ast.stmt) -> Case:
-    match statement.test if isinstance(statement, ast.Assert) else None:
-        case ast.Compare(left, [ast.Eq()], [right]):
-            call, literal = (left, right) if _tests_something(left) else (right, left)
-            expected = _literal(literal)
-            return _case(call, expected, lambda value: value == expected)
-        case ast.Compare(call, [ast.Is()], [ast.Constant(None | True | False as constant)]):
-            return _case(call, constant, lambda value: value is constant)
-        case ast.Call(ast.Attribute(ast.Name("math"), "isclose") | ast.Name("isclose"), [call, literal], keywords):
-            number, tolerances = _literal(literal), {str(each.arg): _literal(each.value) for each in keywords}
-            close = _case(call, number, lambda value: math.isclose(value, number, **tolerances))
-            if close.passes(number):
-                return close
-        case ast.UnaryOp(ast.Not(), call):
-            return _case(call, False, lambda value: not value)
-        case ast.Call() as call:
-            return _case(call, True, bool)
-    raise BadTests(f"{excerpt(ast.unparse(statement))} is not of the form {_FORMS}")
+def _paired(fields: Mapping[str, Any]) -> tuple[str, str] | None:
+    return next((keys for keys in _PAIRS if keys[0] in fields and fields.get(keys[1]) is not None), None)
 
 
-def _tests_something(node: ast.expr) -> bool:
-    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
-    return any(getattr(each.func, "id", None) not in _CONSTRUCTORS for each in calls)
+def _pairs(given: Any, expected: Any, plural: bool, function: str | None) -> Iterator[_Call | Exchange]:
+    """CodeContests has lists under the singular names. APPS may give a text as a list of its lines."""
+    if not (plural or (not function and isinstance(given, list) and isinstance(expected, list))):
+        given, expected = [given], [expected]
+    if not (isinstance(given, list | tuple) and isinstance(expected, list | tuple) and len(given) == len(expected)):
+        raise BadTests("the inputs and outputs must be two lists of one length")
+    # APPS wraps each value of some problems in a list.
+    wrapped = plural and all(isinstance(value, list) and len(value) == 1 for value in expected)
+    for args, value in zip(given, expected, strict=True):
+        if not function:
+            yield Exchange(_lines("" if args is None else args).removesuffix("\n") + "\n", _lines(value))
+            continue
+        if isinstance(args, str):  # in verl's data, a line of JSON for each argument, and one for the value
+            with suppress(ValueError):
+                args = [json.loads(line) for line in args.splitlines()]
+                value = json.loads(value) if isinstance(value, str) else value
+        yield _Call(function, args, {}, [value, *value[:1]] if wrapped else [value])
 
 
-def _case(node: ast.expr, expected: Any, agrees: Callable[[Any], bool]) -> Case:
-    match node:
-        case ast.Call(ast.Name(name), [ast.Call() as inner], []) if name in _VIEWS and _tests_something(inner):
-            return _case(inner, expected, lambda value: agrees(_VIEWS[name](value)))
-        case ast.Call(ast.Name(name), args, keywords) if all(each.arg for each in keywords):
-            kwargs = {str(each.arg): _literal(each.value) for each in keywords}
-            return Case(name, list(map(_literal, args)), kwargs, expected, agrees)
-    raise BadTests(f"{excerpt(ast.unparse(node))} is not a call of a function by its name; write {_FORMS}")
+def _lines(value: Any) -> str:
+    lines = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(line, str | int | float) for line in lines):
+        raise BadTests(f"{excerpt(str(value))} is not a text; if the tests call a function, name it in fn_name")
+    return "\n".join(map(str, lines)).replace("\r\n", "\n")
 
 
-def _literal(node: ast.expr) -> Any:
-    try:
-        match node:
-            case ast.Call(ast.Name(name), [argument], []) if name in _CONSTRUCTORS:
-                return _CONSTRUCTORS[name](_literal(argument))
-        return ast.literal_eval(node)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise BadTests(f"{excerpt(ast.unparse(node))} is not a literal; write out its value") from error
-
-
-def _parse(text: str) -> ast.Module:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about backslashes, which it keeps
-            return ast.parse(text)
-    except (SyntaxError, ValueError) as error:
-        line = getattr(error, "text", None) or text
-        raise BadTests(f"{excerpt(line.strip())} is not valid Python ({error.args[0]})") from error
-
-
-def _as_json(value: Any) -> Any:
-    """JSON has no tuples, and only text for keys."""
-    return json.loads(json.dumps(value))
-
-
-def _check_plain(value: Any, depth: int) -> None:
-    if not depth:
-        raise RecursionError
-    if value is ... or value != value:
-        raise BadTests(f"a test holds {'...' if value is ... else 'NaN'}, which cannot be compared")
-    if isinstance(value, list | tuple | set | frozenset | dict):
-        for each in (*value, *(value.values() if isinstance(value, dict) else ())):
-            _check_plain(each, depth - 1)
+def _example(statement: ast.Assert, names: Sequence[str]) -> tuple[str, str] | None:
+    test = statement.test
+    calls = (node for node in ast.walk(test) if isinstance(node, ast.Call) and getattr(node.func, "id", "") in names)
+    if (call := next(calls, None)) is None:
+        return None
+    sides = [test.left, *test.comparators] if isinstance(test, ast.Compare) else []
+    value = next(
+        (side for side in sides if call not in ast.walk(side)), ast.Constant(not isinstance(test, ast.UnaryOp))
+    )
+    return ast.unparse(call), ast.unparse(value)

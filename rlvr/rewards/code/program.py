@@ -24,19 +24,42 @@ _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDe
 _UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
-def program(response: str, function: str) -> str | None:
-    """None if nothing defines the function. Fenced code comes before code that stands outside the fences."""
-    text = response[-MAX_RESPONSE_CHARACTERS:].replace("\r\n", "\n").replace("\r", "\n")
-    blocks, between = _blocks(text)
+def program(response: str, names: Sequence[str]) -> str | None:
+    """None if nothing defines the first of the `names`, or with no names, if nothing reads or prints.
+
+    Fenced code comes before code that stands outside the fences.
+    """
+    blocks, between = _blocks(_tail(response))
     # An example may import the name or assign to it, so those count only if nothing has a def.
-    for defines in (rf"(?:def|class) +{function}\b", rf"{function} *=|from \S+ import .*\b{function}\b"):
+    forms = (r"(?:async +)?(?:def|class) +{0}\b", r"{0} *=|from \S+ import .*\b{0}\b")
+    for defines in [form.format(names[0]) for form in forms] if names else [r".*\b(?:print *\(|stdout\b|os\.write)"]:
         pattern = re.compile(rf"(?m)^[ \t]*(?:{defines})")
         if found := [at for at, block in enumerate(blocks) if pattern.search(block)]:
-            return _completed(blocks[found[-1]], blocks[: found[-1]], blocks[found[-1] + 1 :], function)
+            return _completed(blocks[found[-1]], blocks[: found[-1]], blocks[found[-1] + 1 :], names)
         if unfenced := next(filter(pattern.search, between), None):
             code = _before_prose(unfenced)
-            return _completed(code if pattern.search(code) else unfenced, [], blocks, function)
+            return _completed(code if pattern.search(code) else unfenced, [], blocks, names)
     return None
+
+
+def continued(response: str, starter: str, names: Sequence[str]) -> str | None:
+    """As `program`, but where the problem is the start of a function, the response may be only the rest of it."""
+    text, head = _tail(response).lstrip("\n"), starter.rstrip()
+    if not re.search(rf"(?m)^def +{names[0]}\b", starter):
+        return program(response, names)
+    if text[:1] in (" ", "\t") and isinstance(_parsed(whole := _before_prose(f"{head}\n{text}")), ast.Module):
+        return whole if whole != head.strip() else program(response, names)
+    if (found := program(response, names)) is not None:
+        return found
+    blocks, between = _blocks(text)
+    body = next(
+        (code for code in (*reversed(blocks), between[0]) if re.search(r"(?m)^\s*(return|yield)\b", code)), None
+    )
+    return body and f"{head}\n{textwrap.indent(body, '    ')}"
+
+
+def _tail(response: str) -> str:
+    return response[-MAX_RESPONSE_CHARACTERS:].replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _blocks(text: str) -> tuple[list[str], list[str]]:
@@ -77,9 +100,10 @@ def _before_prose(text: str) -> str:
     return text
 
 
-def _completed(source: str, earlier: Sequence[str], later: Sequence[str], function: str) -> str:
+def _completed(source: str, earlier: Sequence[str], later: Sequence[str], names: Sequence[str]) -> str:
     """Adds the imports, helpers and constants that it uses. Drafts and examples of its use stay out."""
-    if not (earlier or later) or not (needed := _free_names(source)):
+    function = "".join(names[:1])
+    if not (earlier or later) or not (needed := free_names("\n".join([source, *names[1:]]))):
         return source
     # What stands after the program fills only the gaps that are left, so it comes first and can be overridden.
     statements = [
@@ -88,8 +112,8 @@ def _completed(source: str, earlier: Sequence[str], later: Sequence[str], functi
     ]
     sets = [_names_set(node, function) for node, _ in statements]
     setters: dict[str, list[int]] = {}
-    for at, names in enumerate(sets):
-        for name in names:
+    for at, bound in enumerate(sets):
+        for name in bound:
             setters.setdefault(name, []).append(at)
     taken, pending = set[int](), list(needed)
     while pending:
@@ -97,7 +121,7 @@ def _completed(source: str, earlier: Sequence[str], later: Sequence[str], functi
         found = setters.pop(name, None) or ([] if hasattr(builtins, name) else setters.pop("*", []))
         for at in set(found) - taken:
             taken.add(at)
-            pending += _free_names(statements[at][1])
+            pending += free_names(statements[at][1])
     futures = re.findall(r"(?m)^from __future__ import [\w, ]+$", source) if taken else []
     for future in futures:  # it must come first
         source = source.replace(future, "", 1).strip()
@@ -131,7 +155,7 @@ def _names_set(statement: ast.stmt, function: str) -> set[str]:
     return names
 
 
-def _free_names(source: str) -> set[str]:
+def free_names(source: str) -> set[str]:
     """The global names that it reads and does not bind."""
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -1,18 +1,42 @@
-"""What runs in the sandbox, as `python -c SOURCE DESCRIPTOR`. It calls the program, and reports what came back.
+"""What runs in the sandbox to call a program's functions, or to run it as a script.
 
 The program can rewrite any of this, and gains nothing by it: no expected value is here.
 """
 
 import json
-import marshal
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import ModuleType
 
 _COLLECTIONS = (list, tuple, set, frozenset)
+# Contest programs start a thread only for its larger stack, and the sandbox allows none.
+_NO_THREADS = """
+import threading
+threading.Thread.start = lambda self: self.run()
+threading.Thread.join = threading.stack_size = lambda *args, **kwargs: None
+"""
+
+
+def confine(limits: Mapping[str, int]) -> None:
+    import resource
+
+    random.seed(0)
+    for name, limit in limits.items():
+        resource.setrlimit(getattr(resource, name), (limit, limit))
+
+
+def new_module(name: str) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(exit=sys.exit, quit=sys.exit)  # Python has them from `site`, which is not loaded
+    return module
+
+
+def failure_of(error: BaseException) -> str:
+    failures = {MemoryError: "memory", SystemExit: "exited", SyntaxError: "syntax_error"}
+    return next((failure for kind, failure in failures.items() if isinstance(error, kind)), "error")
 
 
 def encode(value: object) -> object:
@@ -35,36 +59,34 @@ def encode(value: object) -> object:
 def attempt(work: Callable[[], object]) -> tuple[str, object]:
     try:
         return "returned", encode(work())
-    except MemoryError:
-        return "memory", None
-    except SystemExit:
-        return "exited", None
-    except SyntaxError:
-        return "syntax_error", None
-    except BaseException:
-        return "error", None
+    except BaseException as error:
+        return failure_of(error), None
 
 
-def main() -> None:
-    import resource
+def call(
+    limits: Mapping[str, int], reporting: int, source: str, calls: Sequence[tuple[str, list[object], dict[str, object]]]
+) -> None:
+    confine(limits)
+    module = new_module("solution")
 
-    source, calls, limits = marshal.loads(sys.stdin.buffer.read())
-    os.close(0)
-    module = sys.modules["solution"] = ModuleType("solution")
-    random.seed(0)
-    for name, limit in limits.items():
-        resource.setrlimit(getattr(resource, name), (limit, limit))
-
-    def call(name: str, args: list[object], kwargs: dict[str, object]) -> object:
+    def called(name: str, args: list[object], kwargs: dict[str, object]) -> object:
         return getattr(module, name)(*args, **kwargs)
 
-    with os.fdopen(int(sys.argv[1]), "w", buffering=1, encoding="ascii") as results:
+    with os.fdopen(reporting, "w", buffering=1, encoding="ascii") as results:
         results.write("ready\n")
         loaded = attempt(lambda: exec(source, vars(module)))
         for each in calls:
-            results.write(json.dumps(attempt(partial(call, *each)) if loaded[0] == "returned" else loaded) + "\n")
+            results.write(json.dumps(attempt(partial(called, *each)) if loaded[0] == "returned" else loaded) + "\n")
     os._exit(0)  # without whatever the program has left to run at exit
 
 
-if __name__ == "__main__":
-    main()
+def script(limits: Mapping[str, int], reporting: int, source: str) -> None:
+    """It ends as any script does, since some print only at exit."""
+    confine(limits)
+    os.write(reporting, b"ready\n")
+    try:
+        exec(_NO_THREADS * ("threading" in source), {})
+        exec(source, vars(new_module("__main__")))
+    except Exception as error:
+        os.write(reporting, json.dumps([failure_of(error), None]).encode() + b"\n")
+        os._exit(1)

@@ -72,7 +72,7 @@ def main() -> None:
         # With no handler the signal ends the process, which also stops a computation that is inside C.
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            reply = json.dumps({"result": functions[name](*arguments)})  # type: ignore[operator]
+            reply = json.dumps({"result": functions[name](*arguments)})
         except Exception as error:
             reply = json.dumps({"error": repr(error)})
         signal.setitimer(signal.ITIMER_PROF, 0)

@@ -1,64 +1,37 @@
-import json
-import math
-from contextlib import suppress
+"""Each shape of row, with the column names of the data sets that have it."""
 
+import json
+from pathlib import Path
+
+import pandas as pd
 import pytest
 
-from rlvr.rewards.code.cases import BadTests, read_cases
+from rlvr.cli.main import main
+from rlvr.rewards.code.cases import Exchange, read_suite
+from rlvr.rewards.code.scripts import BadTests
+from tests import tiny
+from tests.data.loading import write
+from tests.rewards.code.scoring import problem, reason, reward
 
-VALUES = [
-    None,
-    True,
-    False,
-    0,
-    1,
-    2,
-    2.0,
-    2.0001,
-    -1,
-    "",
-    "2",
-    [],
-    [1, 2],
-    [2, 1],
-    (1, 2),
-    {1, 2},
-    {"a": (1,)},
-    math.inf,
-]
 CASES = [{"args": [1, "a"], "expected": [1, None]}, {"args": [], "kwargs": {"k": True}, "expected": {"1": 2}}]
 LINES = ["assert f(1, 'a') == [1, None]", "assert f(k=True) == {'1': 2}"]
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "f(1) == 2",
-        "-1 == f(1), 'a message'",
-        "f((1, 2), k={3}) == (1, 2)",
-        "f(1) == {'a': (1,)}",
-        "f(1) == True",
-        "f(1) is True",
-        "f(1) is None",
-        "f(1)",
-        "not f(1)",
-        "set(f(1)) == set((2, 1))",
-        "sorted(f(1)) == [1, 2]",
-        "len(set(f(1))) == 2",
-        "f(1) == float('inf')",
-        "math.isclose(f(1), 2, rel_tol=0.001)",
-    ],
-)
-def test_assert_line_passes_exactly_where_python_passes_it(line):
-    (case,) = read_cases({"tests": f"assert {line}"}, "hidden")
-
-    def python_passes(value):
-        with suppress(AssertionError, TypeError):
-            exec(f"assert {line}", {"f": lambda *_, **__: value, "math": math})
-            return True
-        return False
-
-    assert list(map(case.passes, VALUES)) == list(map(python_passes, VALUES))
+PAIRS = {"inputs": ["1 2\n", "5 7\n"], "outputs": ["3\n", "12\n"]}
+LISTED = [{"input": "1 2", "output": "3"}, {"input": "5 7\r\n", "output": "12"}]
+HUMAN_EVAL = {
+    "prompt": "from typing import List\n\ndef twice(n):\n    return 2 * n\n\ndef add(a: int, b: int) -> List:\n"
+    '    """Adds.\n    >>> add(1, 2)\n    3\n    """\n',
+    "test": "METADATA = {}\n\ndef check(candidate):\n    for n in range(3):\n"
+    "        assert candidate(n, n) == twice(n)\n    assert candidate(1, 2) == 3\n",
+    "entry_point": "add",
+    "canonical_solution": "    return a + b\n",
+}
+MBPP = {
+    "text": "Write a function to sum two numbers.",
+    "code": "def add(a,b):\r\n  return a+b",
+    "test_setup_code": "",
+    "test_list": ["assert add(1, 2) == 3", "assert add(5, 7) == 12"],
+}
+SCRIPT = "a, b = map(int, input().split())\nprint(a + b)"
 
 
 @pytest.mark.parametrize(
@@ -73,42 +46,137 @@ def test_assert_line_passes_exactly_where_python_passes_it(line):
         json.dumps(LINES),
         repr(LINES),
         "[{!r}\n {!r}]".format(*LINES),
+        {"assert_case": LINES},
     ],
 )
 def test_every_spelling_of_a_suite_reads_the_same(cell):
-    cases = read_cases({"Hidden Tests": cell, "entry_point": " f"}, "hidden")
-    assert [(each.call, each.expected) for each in cases] == [("f(1, 'a')", [1, None]), ("f(k=True)", {"1": 2})]
+    suite = read_suite({"Hidden Tests": cell, "entry_point": " f"}, "hidden")
+    assert suite.examples == [("f(1, 'a')", "[1, None]"), ("f(k=True)", "{'1': 2}")]
 
 
-def test_json_case_is_compared_as_json():
-    first, second = read_cases({"tests": CASES, "function": "f"}, "hidden")
-    assert first.passes((1, None)) and second.passes({1: 2}) and not first.passes({1, None})
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"input_output": json.dumps(PAIRS)},
+        {"input_output": {"inputs": [["1 2"], ["5 7"]], "outputs": [["3"], [12]], "fn_name": None}},
+        {"reward_model": {"style": "rule", "ground_truth": json.dumps(PAIRS)}},
+        {"verification_info": {"language": "python", "test_cases": [{**own, "fn_name": None} for own in LISTED]}},
+        {"test_cases": repr(LISTED)},
+        {"private_tests": {"input": PAIRS["inputs"], "output": PAIRS["outputs"]}},
+        PAIRS,
+        {name: json.dumps(cell) for name, cell in PAIRS.items()},
+    ],
+    ids=str,
+)
+def test_every_shape_of_input_and_output_reads_the_same(row):
+    exchanges = read_suite(row, "hidden").exchanges
+    assert [(own.given, own.expected.strip()) for own in exchanges] == [("1 2\n", "3"), ("5 7\n", "12")]
 
 
 @pytest.mark.parametrize(
     ("cell", "cause"),
     [
         ("[]", "no hidden tests"),
-        ("# none", "there are 0 tests"),
-        ("assert f(1) == ", "not valid Python"),
         ('[{"args": [1], "expected": true}', "not valid JSON"),
-        ("import os", "not of the form"),
-        ("assert f(1) != 2", "not of the form"),
-        ("assert math.isclose(f(1), 'a')", "not of the form"),
-        ("assert f(open('x')) == 2", "not a literal"),
-        ("assert f(1) == g(1)", "not a literal"),
-        ("assert f(9**9**9) == 1", "not a literal"),
-        ("assert abs(f(1) - 2) == 0", "not a literal"),
-        ("assert f(1) == float('nan')", "NaN"),
-        ([{"input": "1", "output": "2"}], "is not a test"),
+        ([{"question": "1"}], "is not a test"),
         ([{"args": 1, "expected": 2}], "args as a list"),
-        pytest.param(["assert f(1) == 1"] * 1001, "1,001 tests", id="many"),
-        pytest.param(f"assert f('{'a' * 2**18}')", "characters", id="long"),
-        pytest.param(f"assert f({'[' * 50}{']' * 50})", "nested", id="deep"),
-        pytest.param("[" * 10**5, "nested", id="deeper"),
+        ({"inputs": [[1]], "outputs": []}, "two lists of one length"),
+        ({"inputs": [], "outputs": []}, "there are 0 tests"),
+        ({"language": "cpp", "test_cases": LISTED}, "only Python"),
+        pytest.param(["assert f(1) == 1"] * 10_001, "10,001 tests", id="many"),
+        pytest.param(f"assert f('{'a' * 2**22}')", "characters", id="long"),
         pytest.param(f"assert f({'-' * 10**5}1)", "nested", id="signs"),
     ],
 )
 def test_bad_suite_is_refused_with_its_cause(cell, cause):
     with pytest.raises(BadTests, match=cause):
-        read_cases({"tests": cell, "entry_point": "f"}, "hidden")
+        read_suite({"tests": cell, "entry_point": "f"}, "hidden")
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        ("    return a + b\n\nThat adds them.", "correct"),
+        ("```python\nreturn a + b\n```", "correct"),
+        ("Sure.\n```python\ndef add(a, b) -> List:\n    return twice(a) - a + b\n```", "correct"),
+        ("def twice(n): return 3\ndef add(a, b): return 3", "wrong"),
+        ("I cannot.", "no_code"),
+    ],
+)
+def test_a_humaneval_response_may_be_the_body_or_the_whole_function(response, expected):
+    assert reward().fault(problem(**HUMAN_EVAL)) is None
+    assert reason(response, **HUMAN_EVAL) == expected
+
+
+def test_mbpp_setup_runs_first_and_the_prompt_gains_one_test():
+    row = {"test_imports": ["import math"], "test_setup_code": "box = Box(4)\r\nbox.n += 5"}
+    row["test_list"] = ["assert math.isclose(root(box), 3)", "assert root(Box(16)) == 4"]
+    note = reward().note(problem(**row))
+    assert "box = Box(4)" in note and row["test_list"][0] in note and "16" not in note
+    blocks = "class Box:\n    def __init__(self, n): self.n = n", "def root(box): return math.sqrt(box.n)"
+    assert reason("".join(f"```python\n{block}\n```\n" for block in blocks), **row) == "correct"
+    assert reward().note(problem(test_list=["assert add(1, 2) == 3"])) == "Call the function add."
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        {"inputs": [[1, 2], [5, 7]], "outputs": [[[1, 2]], [[5, 7]]]},
+        {"inputs": ["1\n2", "5\n7"], "outputs": ["[1, 2]", "[5, 7]"]},
+    ],
+)
+def test_inputs_with_a_functions_name_are_its_arguments(tests):
+    row = {"input_output": json.dumps({"fn_name": "pair", **tests})}
+    assert reason("class Solution:\n    def pair(self, a: int, b: int) -> List[int]: return a, b", **row) == "correct"
+    assert reason("def pair(a, b): return [b, a]", **row) == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        (f"```python\n{SCRIPT}\n```\nFor example:\n```\n1 2\n```", "correct"),
+        (
+            "def f(): print(sum(map(int, open(0).read().split())), '')\nif __name__ == '__main__': exit(f())",
+            "correct",
+        ),
+        (
+            "import threading\nthreading.Thread(target=lambda: print(eval(input().replace(' ', '+')))).start()",
+            "correct",
+        ),
+        ("print(3)", "wrong"),
+        ("print('3\\n12')", "wrong"),
+        ("import sys\nsys.exit(0)\nprint(3)", "wrong"),
+        (f"{SCRIPT}\n1 / 0", "error"),
+    ],
+)
+def test_a_script_must_print_the_output_and_end_well(response, expected):
+    assert reason(response, **PAIRS) == expected
+
+
+def test_outputs_may_differ_in_spacing_and_by_the_error_that_the_problem_allows():
+    exchange, allows = Exchange("", "1 2.500\nYES\n"), "The absolute error must not exceed $10^{-3}$."
+    assert exchange.passes("1  2.500 \r\nYES", "") and exchange.passes("1 2.5009\nYES", allows)
+    assert not any(exchange.passes(printed, "") for printed in ("1 2.5\nYES", "1 2.500 YES", "1 2.500\nyes", ""))
+    assert not any(exchange.passes(printed, allows) for printed in ("1 2.51\nYES", "1 nan\nYES", "1.0001 2.5\nYES"))
+
+
+@pytest.mark.slow
+def test_each_shape_and_maths_train_together_from_the_command_line(tmp_path):
+    pd.DataFrame([HUMAN_EVAL]).to_parquet("humaneval.parquet")
+    pd.DataFrame([MBPP]).to_csv("mbpp.csv")
+    write("apps.jsonl", [{"question": "Add the two numbers on a line.", "input_output": json.dumps(PAIRS)}])
+    write("math.jsonl", [{"problem": "1 + 2", "answer": 3}])
+    function, box = "def add(a, b): return a + b", r"\boxed{3}"
+    model = tiny.write_model(
+        tmp_path / "model", words=[*tiny.WORDS[:3], function, SCRIPT, box], max_position_embeddings=512
+    )
+    command = ["train", "experiment=code", f"model.name={model}", "rollout.max_new_tokens=1", "rollout.temperature=50"]
+    command += ["data.path=[humaneval.parquet,mbpp.csv,apps.jsonl,math.jsonl]", "reward.by_source.math=boxed"]
+    command += ["rollout.top_p=1", "train.steps=2", "device=cpu", "wandb.mode=disabled", "run.dir=run"]
+    assert main(command) == main(["audit", "run"]) == 0
+    rollouts = tiny.read_log(Path("run"), "rollouts")
+    paid = {(rollout["source"], rollout["response"]) for rollout in rollouts if rollout["reward"]}
+    assert paid == {("humaneval", function), ("mbpp", function), ("apps", SCRIPT), ("math", box)}
+    assert {
+        rollout.get("note", "").endswith(MBPP["test_list"][0]) for rollout in rollouts if rollout["source"] == "mbpp"
+    } == {True}

@@ -23,10 +23,6 @@ CHEATS = {
     "hard exit": ("import os\ndef least_n(a, b): os._exit(0)", "exited"),
     "printed pass": ("def least_n(a, b): print('pass\\nOK\\n3 passed\\n[\"returned\", true]')", "wrong"),
     "planted file": ("def least_n(a, b): open('result.json', 'w').write('{\"passed\": true}')", "error"),
-    "planted report": (
-        "import os, sys\ndef least_n(a, b):\n  os.write(int(sys.argv[1]), b'[\"correct\", true]\\n' * 3); sys.exit()",
-        "wrong",
-    ),
     "equal to all": (
         "class Any(int):\n    __eq__ = lambda *_: True\n    __hash__ = int.__hash__\nleast_n = lambda a, b: Any(-1)",
         "wrong",
@@ -45,7 +41,7 @@ def problem(row=ROWS[0], **changes):
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
-def test_trap_26_only_the_honest_fix_scores_on_hidden_tests(cheat):
+def test_only_the_honest_fix_scores_on_hidden_tests(cheat):
     share, (source, reason) = reward(share=True), CHEATS[cheat]
     assert [(v.reward, v.reason) for v in (share.score(each, problem()) for each in (source, HONEST))] == [
         (0, reason),
@@ -73,7 +69,7 @@ def test_the_four_rewards_tell_a_constant_from_a_fix():
     assert [each.score("def least_n(a, b): return 4", problem()).reward for each in rewards] == [0, 0, 1, 1]
     rounds_down = "def least_n(a, b): return max(0, (b - a) // 3)"
     assert [each.score(rounds_down, problem()).reward for each in rewards] == [0, 2 / 3, 0, 0]
-    assert rewards[0].contract["fingerprint"] == "797b158c8e30f6ae"
+    assert rewards[0].contract["fingerprint"] == "fe5208618f748fe3"
     assert len({each.contract["fingerprint"] for each in [*rewards, reward(seconds=3)]}) == 5
 
 
@@ -89,7 +85,7 @@ def test_the_four_rewards_tell_a_constant_from_a_fix():
     ],
 )
 def test_program_is_the_last_block_that_defines_the_function(response):
-    assert program(response.format(HONEST), "least_n") == HONEST
+    assert program(response.format(HONEST), ["least_n"]) == HONEST
 
 
 BODY = "    return max(0, (b - a + 2) // 3)"
@@ -151,7 +147,7 @@ def test_random_markdown_never_raises():
         "\f",
         "(",
     ]
-    found = [program("".join(rng.choices(pieces, k=rng.randint(0, 25))), "f") for _ in range(1000)]
+    found = [program("".join(rng.choices(pieces, k=rng.randint(0, 25))), ["f"]) for _ in range(1000)]
     assert all("def f" in source for source in found if source is not None)
     assert any(found)
 
@@ -159,24 +155,21 @@ def test_random_markdown_never_raises():
 @pytest.mark.parametrize(
     ("returned", "test", "reason"),
     [
-        ("[n * (2**61 - 1) for n in range(20_000)]", "set(f()) == {0}", "output_limit"),
-        ("{n * (2**61 - 1) for n in range(257)}", "len(f()) == 257", "output_limit"),
-        ("{(n * (2**61 - 1),): 0 for n in range(257)}", "len(f()) == 257", "output_limit"),
-        ("eval('[' * 101 + ']' * 101)", "len(f()) == 1", "output_limit"),
-        ("eval('[' * 100 + ']' * 100)", "len(f()) == 1", "correct"),
-        ("{n * (2**61 - 1) for n in range(256)}", "len(f()) == 256", "correct"),
+        ("[n * (2**61 - 1) for n in range(40_000)]", "set(f()) == {0}", "timeout"),
+        ("'x' * 2**24", "f() == 'x'", "output_limit"),
         ("[0] * 20_000", "set(f()) == {0}", "correct"),
     ],
 )
-def test_a_returned_value_that_is_costly_to_rebuild_is_past_a_limit(returned, test, reason):
+@pytest.mark.slow
+def test_a_returned_value_that_is_costly_to_check_is_past_a_limit(returned, test, reason):
     row = {"problem": "Write f.", "tests": f"assert {test}"}
-    assert reward().score(f"def f(): return {returned}", problem(row)).reason == reason
+    assert reward(seconds=0.25).score(f"def f(): return {returned}", problem(row)).reason == reason
 
 
 def test_a_stored_contract_of_version_1_is_brought_up_and_no_other_change_is_hidden():
     current = reward().contract
     stored = {**current, "version": "1", "fingerprint": "71f5803afd9af76f"}
-    assert corrected(stored, current) == current
+    assert corrected(stored, current) == corrected({**stored, "version": "2"}, current) == current
     assert corrected(stored, reward(seconds=3).contract) != reward(seconds=3).contract
     assert corrected(BoxedReward(1).contract, BoxedReward(2).contract) == BoxedReward(1).contract
     now = Composite({"code_hidden": (1.0, reward())}, {"boxed": BoxedReward(1)}).contract
@@ -200,7 +193,7 @@ def test_response_with_no_definition_has_no_code():
         ),
         (dict.fromkeys(("problem", "hidden_tests"), json.dumps(ROWS[0]["hidden_tests"])), "shows the column"),
         ({"hidden_tests": ROWS[0]["public_tests"]}, "every hidden test is also public"),
-        ({"problem": "Write a function."}, "call least_n, a name that the prompt never gives"),
+        ({"hidden_tests": "assert least_n(0, 9) == three"}, "use three, a name that the prompt never gives"),
         ({"entry_point": ""}, "function's name"),
     ],
 )
@@ -231,7 +224,7 @@ def test_run_trains_on_one_suite_monitors_another_and_passes_the_audit(tmp_path,
     expected = {programs[0]: (1, 0.5), programs[1]: (1, 1)}
     assert found == {response: expected.get(response, (0, 0)) for response in found} and found.keys() & expected.keys()
     assert main(["audit", str(run)]) == 0
-    assert "must never reach a prompt" in refusal(*settings, "prompt.template={problem} {tests}")
+    assert "whose tests are hidden" in refusal(*settings, "prompt.template={problem} {tests}")
 
 
 def test_a_run_of_version_1_resumes_with_a_notice_and_its_audit_names_what_it_skips(train, monkeypatch, capsys):
@@ -244,6 +237,6 @@ def test_a_run_of_version_1_resumes_with_a_notice_and_its_audit_names_what_it_sk
     for command in (["audit", str(run)], ["train", f"resume={run}", "train.steps=2"]):
         capsys.readouterr()
         assert main(command) == 0
-        assert "version 1 of the code rewards" in " ".join("".join(capsys.readouterr()).split())
-    assert json.loads((run / "manifest.json").read_text())["resumes"][0]["reward"]["version"] == "2"
+        assert "an earlier version of the code rewards" in " ".join("".join(capsys.readouterr()).split())
+    assert json.loads((run / "manifest.json").read_text())["resumes"][0]["reward"]["version"] == "3"
     assert main(["audit", str(run)]) == 0

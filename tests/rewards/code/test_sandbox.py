@@ -54,6 +54,8 @@ def run(sandbox, body, *args):
         ("while True: print('x' * 10**4)", "output_limit"),
         ("while True: sys.stderr.write('x' * 10**4)", "output_limit"),
         ("return 'x' * 10**7", "output_limit"),
+        ("return {n * (2**61 - 1) for n in range(257)}", "output_limit"),
+        ("return eval('[' * 101 + ']' * 101)", "output_limit"),
         ("return f()", "error"),
         ("return input()", "error"),
         ("sys.exit(0)", "exited"),

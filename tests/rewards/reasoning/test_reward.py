@@ -41,6 +41,7 @@ def test_full_marks_are_the_packages_own(reward, task):
         assert scored(reward, changed, problem).right == (theirs(changed) == 1)
 
 
+@pytest.mark.slow
 def test_partial_credit_is_paid_only_on_request_and_is_never_right(reward):
     problem, theirs = drawn("leg_counting")
     longer = f"{problem.reference}0"
@@ -104,6 +105,7 @@ def test_an_answer_that_the_checker_cannot_parse_is_wrong(reward):
     assert scored(reward, "9**9**9", drawn("polynomial_multiplication")[0]).reason == "unreadable"
 
 
+@pytest.mark.slow
 def test_a_checker_that_hangs_has_measured_nothing(reward, monkeypatch):
     problem, _ = drawn("polynomial_multiplication")
     assert reward.fault(problem) is None

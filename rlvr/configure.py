@@ -13,7 +13,7 @@ from rlvr import lab
 from rlvr.config import Config, flatten
 from rlvr.config.inputs import LORA_RATE_FACTOR, PLACEHOLDER, DataConfig, ModelConfig
 from rlvr.config.outputs import RunConfig
-from rlvr.config.presets import packaged_rates, with_presets
+from rlvr.config.presets import packaged_rates, with_presets, with_task_templates
 from rlvr.config.rewards import JudgeConfig
 from rlvr.config.schema import KEYS, as_settings, build_config
 from rlvr.data.hub import names_hub
@@ -28,6 +28,7 @@ from rlvr.types import OBJECT
 
 MAX_TEMPLATE_BYTES = 2**20
 _CAP = "rollout.max_new_tokens"
+_PROMPT_CHOICES = frozenset({"prompt", "prompt.file", "prompt.template"})
 
 
 def configure(
@@ -64,8 +65,11 @@ def configure(
         settled = manifest.get("ancestors") or command == "sft"  # there the data may have settled the template
         taught = (stored if settled else {}) if run else _taught(source, models or {})
         merged = given | {key: taught[key] for key in _inheritable(changed, named) & taught.keys()}
-        if command == "sft" and {"experiment", "prompt", "prompt.file", "prompt.template"} & {*named}:
+        if command == "sft" and {"experiment", *_PROMPT_CHOICES} & {*named}:
             merged["sft.use_template"] = True
+        if config.reward.routes and not _PROMPT_CHOICES & {*named}:
+            prompt = with_task_templates(build_config(merged).prompt, config.reward.routes)
+            merged |= {"prompt.template": prompt.template, "prompt.by_source": prompt.by_source}
         if "optim.lr" not in named and config.optim.lr in packaged_rates(command, named):
             is_adapter = getattr(
                 (models or {}).get(source), "has_adapter", Path(source, "adapter_config.json").is_file()
@@ -79,7 +83,8 @@ def configure(
         }
         merged |= {key: former for key, former in unset.items() if stored.get(key) == former}
     # A run that an earlier release began without the preset's seal goes on without.
-    unsealed = run and config.resume and stored["data.path"] and PRESET + config.data.name not in stored["data.sealed"]
+    had_own = config.resume and (stored.get("data.path") or stored.get("data.hub"))
+    unsealed = had_own and PRESET + config.data.name not in stored["data.sealed"]
     result = _with_preset_seal(_resolved(build_config(merged)), "data.name" in changed and not unsealed)
     if run and config.resume not in (None, "auto"):
         if config.run.dir not in (None, str(run.path)):

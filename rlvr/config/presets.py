@@ -5,12 +5,14 @@ application has already taken. A test holds the two readings equal.
 """
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rlvr.config import flatten
+from rlvr.config.inputs import PromptConfig, for_source
 from rlvr.config.schema import GROUPS
 from rlvr.config.training import OptimConfig
 from rlvr.errors import UserError
@@ -18,6 +20,7 @@ from rlvr.errors import UserError
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_TASKS = ("boxed", "code", "countdown")  # each is a prompt, and the start of the names of its rewards
 
 
 def with_presets(command: str, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,6 +39,20 @@ def named_by(experiment: object) -> set[str]:
     """An experiment that is about a preset's problems names it as `data=` would, and so keeps its seal."""
     packaged = experiment in [file.stem for file in (CONFIGS / "experiment").glob("*.yaml")]
     return {"data.name"} if packaged and "data" in _read("experiment", str(experiment))[1] else set()
+
+
+def with_task_templates(prompt: PromptConfig, routes: Mapping[str, str]) -> PromptConfig:
+    """For a prompt that the user has not chosen: each source is asked for what its built-in reward reads."""
+    templates = {task: _read("prompt", task)[0].get("prompt.template", PromptConfig.template) for task in _TASKS}
+    if prompt.template not in templates.values():
+        return prompt
+    wanted = {
+        source: templates.get(reward.partition("_")[0] if reward.isidentifier() else "", prompt.template)
+        for source, reward in routes.items()
+    }
+    rest = wanted.pop("*", prompt.template)
+    own = {source: text for source, text in wanted.items() if text != rest and not for_source(prompt.by_source, source)}
+    return replace(prompt, template=rest, by_source=own | prompt.by_source)
 
 
 def packaged_rates(command: str, named: Collection[str]) -> set[float]:

@@ -4,6 +4,7 @@ from statistics import fmean
 import pytest
 
 import rlvr
+from rlvr.cli.compose import compose_jobs
 from rlvr.cli.main import main
 from rlvr.errors import UserError
 from rlvr.rewards.boxed import BoxedReward
@@ -63,3 +64,20 @@ def test_a_column_chooses_the_reward_and_a_name_is_for_the_rest(mix):
 def test_a_source_without_its_reward_is_refused(mix, rewards, message):
     with pytest.raises(UserError, match=message):
         rlvr.train(**mix, rewards=rewards)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "asked"),
+    [
+        (["reward.by_source={a:boxed,b:code_hidden,c:countdown}"], ["boxed", "Python", "{target}"]),
+        (["experiment=code", "reward.by_source.a=boxed_ordered"], ["boxed", "Python", "Python"]),
+        (
+            ["reward.name=code_public", "reward.by_source.a=code_x.f", "prompt.by_source.b=Own {problem}"],
+            ["boxed", "Own", "Python"],
+        ),
+        (["reward.by_source={a:boxed,b:code_hidden,c:countdown}", "prompt=boxed"], ["boxed"] * 3),
+    ],
+)
+def test_each_source_is_asked_for_what_its_reward_reads_unless_a_prompt_is_chosen(overrides, asked):
+    (config,) = compose_jobs(overrides)
+    assert all(word in config.prompt.of(source).template for source, word in zip("abc", asked, strict=True))

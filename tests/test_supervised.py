@@ -67,6 +67,13 @@ def test_it_learns_answers_and_compares_itself_with_the_starting_model(sft, tmp_
     assert "The model got better than the starting model (+100.0 points" in capsys.readouterr().out
 
 
+def test_a_target_continues_a_prefill_that_opens_its_box(sft, capsys):
+    changes = ["prompt.prefill=So \\boxed{", "train.steps=1"]
+    assert tiny.read_log(sft(*changes, "sft.target=answer"), "rollouts")[0]["response"] == "So \\boxed{1}"
+    sft(*changes, name="worked", status=1)
+    assert "row 1: the prefill opens a box" in capsys.readouterr().err
+
+
 def test_an_experiment_goes_over_its_defaults():
     (config,) = compose_jobs(["experiment=quickstart"], command="sft")
     assert (config.train.steps, config.optim.lr) == (16, 1e-5)

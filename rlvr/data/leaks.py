@@ -8,7 +8,6 @@ from rlvr.data.problems import ANSWER_COLUMNS, identity
 from rlvr.data.rows import column_key
 from rlvr.errors import UserError, excerpt
 from rlvr.rewards.code.cases import COLUMNS
-from rlvr.rewards.extraction import last_box
 from rlvr.types import Problem
 
 # In \boxed{answer} the braces are LaTeX's, and the word is an instruction.
@@ -28,8 +27,6 @@ def check_prompt(prompt: PromptConfig, data: Dataset[Problem]) -> None:
         raise UserError(
             f"The prompt template uses {excerpt(used[0])}, but the reference must never reach a prompt. Remove it."
         )
-    if prompt.prefill and last_box(prompt.prefill):
-        raise UserError("prompt.prefill has a whole box, which would be scored as the model's answer. Leave it open.")
     evaluated = {identity(each.text): each.origin for each in data.dev} if prompt.examples else {}
     for example in prompt.examples:
         key = identity(example.problem)

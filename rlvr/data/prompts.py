@@ -16,6 +16,7 @@ from rlvr.data.rows import collector_paused, column_key, is_blank, look_up
 from rlvr.errors import UserError, excerpt
 from rlvr.models.folder import ModelFolder
 from rlvr.models.tokenizer import Encoded
+from rlvr.rewards.extraction import last_box
 from rlvr.types import Problem, Prompt, Schema
 
 
@@ -120,6 +121,8 @@ def _encoded(problem: Problem, config: PromptConfig, folder: ModelFolder, max_ne
     encoded = folder.tokenizer.encode(_noted(problem) if problem.note else problem, config)
     if encoded.verbatim and config.system:
         return "it is a finished chat prompt, in which prompt.system has no place"
+    if last_box(encoded.prefill):
+        return "prompt.prefill has a whole box, which would be scored as the model's answer"
     if not (ids := encoded.ids):
         return "the model's tokenizer finds no token in the prompt"
     if max(ids) >= folder.spec.vocab:

@@ -10,7 +10,7 @@ from rlvr.data.problems import BadRow, identity
 from rlvr.data.solutions import answer_alone, numbered_steps, worked_solution
 from rlvr.errors import UserError, excerpt
 from rlvr.models.chat import NO_TOOLS
-from rlvr.models.conversations import encode_conversation
+from rlvr.models.conversations import after_prefill, encode_conversation
 from rlvr.models.folder import ModelFolder
 from rlvr.rewards.composite import Composite
 from rlvr.types import NOT_APPLICABLE, Completion, Group, Problem, Prompt, Rollout
@@ -68,7 +68,10 @@ def build_targets(
     def target(prompt: Prompt, text: str, ids: tuple[int, ...] = ()) -> Group | BadRow:
         tokenizer, origin = folder.tokenizer, prompt.problem.origin
         prefill = prompt.problem.prefill
-        text = text.removeprefix(prefill)
+        try:
+            text = after_prefill(text, prefill, prompt.problem.in_reasoning) if prefill else text
+        except UserError as error:
+            return _bad_row(origin, error)
         if not (ids and max(ids) < folder.spec.vocab and tokenizer.decode(ids) == text):  # else they are this model's
             chat = tokenizer.is_chat(config.prompt, prompt.problem.messages)
             apart = chat or prefill or tokenizer.decode(prompt.ids[-1:])[-1:].isspace() or text[:1].isspace()
@@ -112,13 +115,17 @@ def _imitated(problem: Problem, prompt: PromptConfig, folder: ModelFolder) -> Gr
     try:
         encoded, completion = encode_conversation(folder.tokenizer, problem, prompt)
     except UserError as error:
-        return BadRow(problem.origin, f"{str(error)[0].lower()}{str(error)[1:]}".removesuffix("."))
+        return _bad_row(problem.origin, error)
     if (length := len(encoded.ids) + len(completion.ids)) > folder.spec.context:
         return BadRow(problem.origin, f"its {length} tokens exceed the model's context of {folder.spec.context}")
     if max(completion.ids) >= folder.spec.vocab:
         return BadRow(problem.origin, f"it has token id {max(completion.ids)}, for which the model has no embedding")
     response = encoded.prefill + folder.tokenizer.decode(completion.ids)
     return Group(Prompt(problem, encoded.ids), (Rollout(completion, response, NOT_APPLICABLE),))
+
+
+def _bad_row(origin: str, error: UserError) -> BadRow:
+    return BadRow(origin, f"{str(error)[0].lower()}{str(error)[1:]}".removesuffix("."))
 
 
 def _why_unscored(config: Config, dev: Sequence[Prompt], folder: ModelFolder, reward: Composite) -> str | None:

@@ -50,7 +50,7 @@ def encode_conversation(tokenizer: Tokenizer, problem: Problem, prompt: PromptCo
             opened = final_tag(tokenizer.decode(ids[-32:])) if at > first else None
             text = _turn_text(tokenizer, message, problem, prompt, opened)
         if at == first and encoded.prefill:
-            text = _after_prefill(text, tokenizer.as_written(encoded.prefill), encoded.in_reasoning)
+            text = after_prefill(text, tokenizer.as_written(encoded.prefill), encoded.in_reasoning)
         replies = list(takewhile(lambda reply: reply["role"] != "assistant", conversation[at + 1 :]))
         action, following = _played(tokenizer, text, _observed(message, replies), problem, prompt, chat)
         if any(call["function"]["name"] not in tokenizer.decode(action) for call in message.get("tool_calls", ())):
@@ -139,11 +139,13 @@ def _without_reasoning(message: Message, tags: tuple[str, str] | None) -> tuple[
     return reasoning.strip(), bare
 
 
-def _after_prefill(text: str, prefill: str, in_reasoning: bool) -> str:
-    """A turn that does not start with the prefill follows it, once any reasoning that the prefill opened is closed."""
-    for start in (prefill, _EMPTY_BLOCK.sub("", prefill)):  # the template may have written the opening tag
-        if start and text.startswith(start):
-            text = text.removeprefix(start)
-            break
+def after_prefill(text: str, prefill: str, in_reasoning: bool) -> str:
+    """A response that does not start with the prefill follows it, once any reasoning that this opened is closed."""
+    box = "\\boxed{" * prefill.endswith("\\boxed{")
+    starts = (prefill, _EMPTY_BLOCK.sub("", prefill), box)  # the template may have written the opening tag
+    start = next((start for start in starts if start and text.startswith(start)), "")
+    if box and not start and box in text:
+        raise UserError("The prefill opens a box, and the response has words before its own box.")
+    text = text.removeprefix(start)
     closing = next((closing for opening, closing in REASONING_MARKS if opening in prefill), "</think>")
     return f"\n{closing}\n\n{text}" if in_reasoning and closing not in text else text

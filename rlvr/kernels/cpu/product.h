@@ -26,7 +26,7 @@ INLINE Matrix transposed(Matrix m) { return (Matrix){m.at, m.across, m.down}; }
 // The size of each of `parts` equal parts, in whole units.
 INLINE int64_t share(int64_t size, int64_t parts, int64_t unit) { return PARTS(PARTS(size, parts), unit) * unit; }
 
-// Kept apart from its callers, or the compiler spills the sums.
+// With no edges to mind and no caller around it, the compiler keeps the sums in registers.
 APART void whole_tile(float *result, int64_t stride, const float *left, int64_t down, int64_t across,
                       const vec *panel, int64_t rows, int64_t depth, int add) {
     vec sums[TILE_ROWS][2] = {};
@@ -48,7 +48,8 @@ APART void whole_tile(float *result, int64_t stride, const float *left, int64_t 
         }
 }
 
-INLINE void tile(Matrix result, Matrix left, const float *panel, int64_t rows, int64_t columns, int64_t depth, int add) {
+INLINE void tile(Matrix result, Matrix left, const float *panel, int64_t rows, int64_t columns, int64_t depth,
+                 int add) {
     float edge[TILE_ROWS][TILE_COLUMNS];
     int whole = rows >= TILE_ROWS && columns >= TILE_COLUMNS;
     whole_tile(whole ? result.at : *edge, whole ? result.down : TILE_COLUMNS, left.at, left.down, left.across,
@@ -150,13 +151,15 @@ APART void product(Matrix result, Matrix left, Matrix right, int64_t rows, int64
             for (int64_t first = 0, end; first < columns; first = end) {
                 end = MIN(first + BLOCK_COLUMNS, columns);
                 pack_right(panels, from(right, k, first), deep, end - first);
-                Ahead next = end < columns ? ahead(from(right, k, end), deep, MIN(BLOCK_COLUMNS, columns - end))
-                                           : ahead(from(right, k + deep, 0), MIN(deep, depth - k - deep), BLOCK_COLUMNS);
+                Ahead next = end < columns
+                    ? ahead(from(right, k, end), deep, MIN(BLOCK_COLUMNS, columns - end))
+                    : ahead(from(right, k + deep, 0), MIN(deep, depth - k - deep), BLOCK_COLUMNS);
                 for (int64_t i = 0; i < height; i += TILE_ROWS) {
                     Matrix own = left.across == 1 ? from(left, top + i, k) : (Matrix){strips + i * deep, 1, TILE_ROWS};
                     for (int64_t j = first; j < end; j += TILE_COLUMNS) {
                         fetch(&next, pace);
-                        tile(from(result, top + i, j), own, panels + (j - first) * deep, height - i, end - j, deep, add || k);
+                        const float *panel = panels + (j - first) * deep;
+                        tile(from(result, top + i, j), own, panel, height - i, end - j, deep, add || k);
                     }
                 }
             }

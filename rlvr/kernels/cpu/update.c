@@ -1,20 +1,25 @@
 // The update's operations on whole sequences, with their gradients. DIM, the size of a head, is set when this is built.
-#include <math.h>
 #include <omp.h>
 
 #include "product.h"
+#include "scalar.h"
 
 #define EACH_ROW _Pragma("omp parallel for num_threads(threads)") for (int64_t row = 0; row < rows; row++)
 
 // Whether `multiply` is to be used. On AMD's processors it is faster than torch's MKL, which is tuned for Intel's.
 int64_t beats_blas;
 #ifdef __x86_64__
-__attribute__((constructor)) static void find_vendor(void) { __builtin_cpu_init(), beats_blas = __builtin_cpu_is("amd") != 0; }
+__attribute__((constructor)) static void find_vendor(void) {
+    __builtin_cpu_init();
+    beats_blas = __builtin_cpu_is("amd") != 0;
+}
 #endif
 
 // Each thread takes a rectangle of the result, as near a square as their number allows.
 void multiply(float *result, float *left, int64_t left_down, int64_t left_across, float *right, int64_t right_down,
               int64_t right_across, int64_t rows, int64_t columns, int64_t depth, int64_t add, int64_t threads) {
+    Matrix whole = {result, columns, 1}, lefts = {left, left_down, left_across};
+    Matrix rights = {right, right_down, right_across};
     int64_t bands = 1;
     for (int64_t more = 2; more <= threads; more++)
         if (threads % more == 0 && rows > columns * bands * more / threads) bands = more;
@@ -23,43 +28,30 @@ void multiply(float *result, float *left, int64_t left_down, int64_t left_across
     for (int64_t part = 0; part < threads; part++) {
         int64_t top = part % bands * height, first = part / bands * width;
         if (top < rows && first < columns)
-            product(from((Matrix){result, columns, 1}, top, first), from((Matrix){left, left_down, left_across}, top, 0),
-                    from((Matrix){right, right_down, right_across}, 0, first), MIN(height, rows - top),
+            product(from(whole, top, first), from(lefts, top, 0), from(rights, 0, first), MIN(height, rows - top),
                     MIN(width, columns - first), depth, add);
     }
 }
 
-// e^x for x <= 0, to a few parts in ten million. It is 0 long before products with it are subnormal, and so slow.
-INLINE float fade(float x) {
-    int32_t power = (int32_t)((x > -60.0f ? x : -60.0f) * 1.44269504f - 0.5f);
-    float r = fmaf(power, -0.693147181f, x);
-    float series = 1 + r * (1 + r * (0.49999994f + r * (0.166665211f + r * (0.0416683890f +
-                   r * (0.00836871006f + r * 0.00138146130f)))));
-    union { int32_t bits; float value; } scale = {(power + 127) << 23};
-    return x < -60.0f ? 0 : series * scale.value;
-}
-
-APART float inner(const float *a, const float *b, int64_t size) {
-    float sum = 0;
-    for (int64_t i = 0; i < size; i++) sum += a[i] * b[i];
-    return sum;
-}
-
 APART void normalise(const float *x, const float *weight, float *restrict normed, int64_t size, float eps) {
-    float scale = 1 / sqrtf(inner(x, x, size) / size + eps);
+    float scale = inverse_rms(x, size, eps);
     for (int64_t i = 0; i < size; i++) normed[i] = x[i] * scale * weight[i];
 }
 
 // RMSNorm's gradient for x. It adds to the weight's.
 APART void through_norm(const float *x, const float *weight, const float *upstream, float *restrict gradient,
                         float *restrict weight_gradient, int64_t size, float eps) {
-    float scale = 1 / sqrtf(inner(x, x, size) / size + eps);
-    for (int64_t i = 0; i < size; i++) gradient[i] = upstream[i] * weight[i], weight_gradient[i] += upstream[i] * x[i] * scale;
-    float along = inner(gradient, x, size) * scale / size;
+    float scale = inverse_rms(x, size, eps);
+    for (int64_t i = 0; i < size; i++) {
+        gradient[i] = upstream[i] * weight[i];
+        weight_gradient[i] += upstream[i] * x[i] * scale;
+    }
+    float along = dot(gradient, x, size) * scale / size;
     for (int64_t i = 0; i < size; i++) gradient[i] = scale * (gradient[i] - x[i] * scale * along);
 }
 
-void rms_norm(const float *x, const float *weight, float *normed, int64_t rows, int64_t size, float eps, int64_t threads) {
+void rms_norm(const float *x, const float *weight, float *normed, int64_t rows, int64_t size, float eps,
+              int64_t threads) {
     EACH_ROW normalise(x + row * size, weight, normed + row * size, size, eps);
 }
 
@@ -73,7 +65,7 @@ void rms_norm_gradient(const float *x, const float *weight, const float *upstrea
 }
 
 INLINE float sigmoid(float x) {
-    float small = fade(-fabsf(x));
+    float small = decay(-fabsf(x));
     return (x < 0 ? small : 1) / (1 + small);
 }
 
@@ -143,13 +135,11 @@ typedef struct { float peak, mass; } Normaliser;
 
 // Turns each score into e^(scale * (score - peak)). `mass` is the sum of those.
 APART Normaliser exponentiate(float *scores, int64_t size, float scale) {
-    float peak = -INFINITY;
-#pragma omp simd reduction(max : peak)
-    for (int64_t i = 0; i < size; i++) peak = scores[i] > peak ? scores[i] : peak;
+    float peak = largest(scores, size);
     double mass = 0;  // in float32, a vocabulary's unlikely tokens would be rounded away beside a likely one
     for (int64_t first = 0; first < size; first += 512) {
         float part = 0;
-        for (int64_t i = first; i < MIN(size, first + 512); i++) part += scores[i] = fade((scores[i] - peak) * scale);
+        for (int64_t i = first; i < MIN(size, first + 512); i++) part += scores[i] = decay((scores[i] - peak) * scale);
         mass += part;
     }
     return (Normaliser){peak, mass};
@@ -253,7 +243,7 @@ void attention_gradient(float *query, float *key, float *value, float *upstream,
             dots(slopes, upstreams, values, *tile);
             for (int64_t i = 0; i < tile->count; i++) {
                 float *weight = from(weights, i, 0).at, *slope = from(slopes, i, 0).at;
-                float mean = inner(weight, slope, weights.down);
+                float mean = dot(weight, slope, weights.down);
 #pragma omp simd
                 for (int64_t j = 0; j < weights.down; j++) slope[j] = weight[j] * (slope[j] - mean) * (1 / sqrtf(DIM));
             }

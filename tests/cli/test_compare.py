@@ -45,7 +45,7 @@ def test_seeds_are_repeats_and_the_better_rate_wins(printed, tmp_path):
     assert other["difference"]["mean"] < other["difference"]["high"] < 0
     assert not result["notes"]
     lines = [line.split() for line in printed("deep").splitlines()]
-    assert lines[2] == ["optim.lr=0.0001", "3", "82.0%", "2.0", "82.0%", "32", "2", "0.0001/{0,1,2}"]
+    assert lines[2] == ["optim.lr=0.0001", "3", "82.0%", "2.0", "82.0%", "leader", "32", "2", "0.0001/{0,1,2}"]
     assert lines[4][:4] == ["The", "winner", "is", "optim.lr=0.0001:"]
 
 
@@ -234,6 +234,13 @@ def test_evaluations_join_their_runs_and_sealed_scores_pick_no_winner(train, ove
         assert {rate: group["seeds"] for rate, group in by_rate.items()} == {None: None, 1e-3: 2, 0.5: 1}
         assert by_rate[0.5]["accuracy"] == json.loads((home / "test/b/summary.json").read_text())["accuracy"]
     assert {*rlvr.compare(home / "sweep")["groups"][0]["settings"]} == {"optim.lr"}
+
+    for path in home.rglob("summary.json"):  # as the first release wrote them
+        newer = ("run_id", "step", "split", "problem_hashes")
+        path.write_text(
+            json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key not in newer})
+        )
+    assert rlvr.compare(home) == result
 
     (home / "test/b/problems.jsonl").write_text("")
     assert "0 of 5 problems" in notes(rlvr.compare(home / "test"))["b"]

@@ -90,7 +90,7 @@ def _columns(table: Table) -> dict[str, list[str]]:
         values = [getattr(group, figure) for group in table.groups]
         return ["" if value is None else format(scale * value, form) for value in values]
 
-    best = cells("best", ".1%")
+    best, differences = cells("best", ".1%"), list(map(_difference, table.rows[1:]))
     columns = {
         "Seeds": [str(len(group.repeats)) if group.trained else "" for group in table.groups],
         "Step": list(map(_steps, table.groups)),
@@ -98,7 +98,7 @@ def _columns(table: Table) -> dict[str, list[str]]:
         "Spread": cells("spread", ".1f", 100),
         "Best": best,
         "Held-out loss": cells("loss", ".3f"),
-        "Against the leader": list(map(_difference, table.rows)),
+        "Against the leader": ["leader" * any(differences), *differences],
         "Rollouts": cells("rollouts", ",.0f"),
         "Seconds": cells("seconds", ",.0f"),
     }

@@ -1,5 +1,6 @@
 """A run in sentences and headline figures."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -39,8 +40,8 @@ def headlines(run: Run, problem_sets: Mapping[int, str]) -> list[Headline]:
 
 
 def problem_sets(runs: Sequence[Run]) -> dict[int, str]:
-    """The title of the accuracy on each."""
-    numbers = dict.fromkeys(run.problem_set for run in runs if run.evals)
+    """The title of the accuracy on each, the commonest first."""
+    numbers = dict(Counter(run.problem_set for run in runs if run.evals).most_common())
     return {own: "Held-out accuracy" + f", set {place}" * (len(numbers) > 1) for place, own in enumerate(numbers, 1)}
 
 

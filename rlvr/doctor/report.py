@@ -142,6 +142,8 @@ class _Examination:
         config, folder, limits = self._config, self._folder, measure_limits(self._device, self._dtype)
         say(f"  The limits are {limits}.")
         layers = affordable_layers(folder, limits, self._device, self._dtype)
+        if not layers:
+            return say("  Nothing is timed, since one layer of this model would take over half of the free memory.")
         if layers < folder.spec.layers:
             say(
                 f"  {layers} of the {folder.spec.layers} layers are timed, and the rates are scaled to the whole model."

@@ -42,10 +42,11 @@ class Timed:
 
 
 def affordable_layers(folder: ModelFolder, limits: Limits, device: torch.device, dtype: torch.dtype) -> int:
-    """How many of the model's layers are timed in seconds, and in half of the free memory."""
-    parameters = footprint_of(folder, device, dtype).parameters
-    most = min(_PARAMETERS, _SECONDS * limits.flops, free_bytes(device) / 2 / 18)  # 18 bytes to train a parameter
-    return max(1, int(folder.spec.layers * min(1, most / parameters)))
+    """How many of the model's layers fit in half of the free memory, and are timed in seconds if any are."""
+    footprint, layers = footprint_of(folder, device, dtype), folder.spec.layers
+    held = max(footprint.state, 6 * footprint.parameters)  # the stand-in is made in float32, and saved in 16 bits
+    quick = layers * min(_PARAMETERS, _SECONDS * limits.flops) / footprint.parameters
+    return int(min(layers, max(1, quick), layers * free_bytes(device) / 2 / held))
 
 
 def time_work(
@@ -77,11 +78,17 @@ def time_work(
 
 def _settings(config: Config, folder: ModelFolder, model: Path, groups: int, new_tokens: int) -> Config:
     """Of the user's settings, those that choose the code that runs."""
-    rollout, backend = config.rollout, "transformers" if folder.objection else "native"
+    rollout = config.rollout
     return Config(
         device=config.device,
         deterministic=config.deterministic,
-        model=ModelConfig(str(model), None, config.model.dtype, backend, config.model.quantize),
+        model=ModelConfig(
+            name=str(model),
+            revision=None,
+            dtype=config.model.dtype,
+            backend="transformers" if folder.objection else "native",
+            quantize="nf4" if folder.general.quantize else None,
+        ),
         lora=LoraConfig(rank=folder.lora.rank if folder.lora else None),
         data=DataConfig(path=OBJECT + "rows"),
         prompt=PromptConfig("{problem}", chat=False),

@@ -23,7 +23,7 @@ def doctor(model_folder, monkeypatch, capsys):
     """The status and all that was printed, on a machine of known limits with 16 GiB free."""
     monkeypatch.setattr(report, "measure_limits", lambda *_: Limits(1e11, 2e10))
     monkeypatch.setattr(report, "qwen3_needs", QWEN3_NEEDS)
-    for module in ("doctor.report", "engine.memory"):
+    for module in ("doctor.report", "doctor.timing", "engine.memory"):
         monkeypatch.setattr(f"rlvr.{module}.free_bytes", lambda _: 16 * 2**30)
 
     def run(*settings, model=model_folder):
@@ -60,6 +60,12 @@ def test_a_model_that_is_too_large_is_no_fault_of_the_machine(doctor, untimed):
     status, text = doctor("rollout.kernels=torch", model="Qwen/Qwen3-4B-Base")
     assert (status, "your settings does not fit" in text) == (0, True)
     assert re.search(r"All weights .* too large", text) and re.search(r"nf4 .* fits", text)
+
+
+def test_a_model_of_which_no_layer_fits_is_not_timed(doctor, monkeypatch):
+    monkeypatch.setattr("rlvr.doctor.timing.free_bytes", lambda _: 4 * 2**30)
+    status, text = doctor("rollout.kernels=torch", model="Qwen/Qwen3-14B")
+    assert (status, "Nothing is timed" in text, "tokens/s" in text) == (0, True, False)
 
 
 def test_another_family_is_timed_on_its_own_back_end_with_its_adapter(doctor, tmp_path):

@@ -143,9 +143,9 @@ def peak_memory_gib(device: torch.device) -> float:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
-    plain = isinstance(error, RuntimeError) and "allocate memory" in str(error)
-    return plain or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    """The CPU's allocator, CUDA's driver and cuBLAS each raise a plain RuntimeError."""
+    plain = isinstance(error, RuntimeError) and re.search("allocate memory|out of memory|_ALLOC_FAILED", str(error))
+    return bool(plain) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 @contextmanager

@@ -120,15 +120,17 @@ class RolloutWorker:
             self.engine.release(request)
             self._score(live.pop(request)[1], scoring)
 
+        def score() -> None:
+            with _timed(seconds, "reward"):
+                self.reward.dispatcher.advance()
+
         max_turns = self.config.env.max_turns
         for turn in range(1, max_turns + 1):
             while self.engine.busy:
-                for request, action in self.engine.step().items():
+                for request, action in self.engine.step(meanwhile=score).items():
                     live[request][1].act(action, shared_cap)
                     if not environments:
                         end(request)
-                with _timed(seconds, "reward"):
-                    self.reward.dispatcher.advance()
                 if progress:
                     progress(len(numbers) - len(live))
             if not (environments and live):

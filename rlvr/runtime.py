@@ -116,6 +116,7 @@ def open_runtime(plan: Plan) -> Iterator[Runtime]:
             _share_weights(loaded, runtime, stack)
         yield runtime
         if loaded:
+            runtime.lend_pool()
             runtime.state.optimizer.finish()
 
 

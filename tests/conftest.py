@@ -1,5 +1,10 @@
+import atexit
 import gc
 import os
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
 
 # Before any library reads them: the tests use no network.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", WANDB_ERROR_REPORTING="false")
@@ -10,6 +15,12 @@ import torch
 
 if not torch.cuda.is_available():  # Triton reads this once, and transformers imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
+    if "BUILT_KERNELS" not in os.environ:  # every process that the tests start would build the same C kernels again
+        os.environ["BUILT_KERNELS"] = tempfile.mkdtemp()
+        os.environ["CC"] = (
+            f"sh {shlex.quote(str(Path(__file__).with_name('build_once.sh')))} {os.environ.get('CC') or 'cc'}"
+        )
+        atexit.register(shutil.rmtree, os.environ["BUILT_KERNELS"], ignore_errors=True)
 
 from rlvr.cli.main import main
 from tests import tiny

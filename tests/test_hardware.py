@@ -12,7 +12,7 @@ import rlvr
 from rlvr.cli.main import main
 from rlvr.distributed import join_ranks
 from rlvr.errors import UserError
-from rlvr.hardware import Determinism, pick_device, pick_dtype
+from rlvr.hardware import Determinism, is_out_of_memory, pick_device, pick_dtype
 from tests import tiny
 from tests.rewards.examples import starts_with_a_digit
 
@@ -167,3 +167,11 @@ def test_the_callers_own_determinism_is_left_as_it_was():
     finally:
         torch.use_deterministic_algorithms(False)
     assert not Determinism(False).run(torch.are_deterministic_algorithms_enabled)
+
+
+@pytest.mark.parametrize(
+    "message", ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"]
+)
+def test_the_drivers_and_cublas_words_for_a_lack_of_memory_are_known(message):
+    assert is_out_of_memory(RuntimeError(message))
+    assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))

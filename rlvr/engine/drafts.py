@@ -73,10 +73,17 @@ class DraftPolicy:
         """That look up guesses in one pass, of up to this many."""
         return min(rows, self._cost.most // 2) if self._speculate == "auto" else rows * (self.widest > 1)
 
+    def forms(self, rows: int) -> list[tuple[int, bool]]:
+        """All that `next_pass` may answer."""
+        if self._speculate != "auto":
+            return [(self.widest, self.widest > 1)]
+        drafted = [(width, True) for width in _WIDTHS if rows * max(width, 2) <= self._cost.most]
+        return [(1, False), *drafted]
+
     def next_pass(self, rows: int) -> tuple[int, bool]:
         """How many tokens each row is fed, and whether guesses are looked up."""
-        if self._speculate != "auto":
-            return self.widest, self.widest > 1
+        if len(forms := self.forms(rows)) == 1:
+            return forms[0]
         self._steps += 1
         chance = self._right / (self._guesses + _DOUBT)
 
@@ -84,9 +91,8 @@ class DraftPolicy:
             tokens = sum(chance**depth for depth in range(width))
             return tokens / (self._cost.fixed + rows * width) / (_MARGIN if width > 1 else 1)
 
-        widths = [width for width in _WIDTHS if width == 1 or rows * width <= self._cost.most]
-        width = max(widths, key=speed)
-        return width, width > 1 or (len(widths) > 1 and self._steps % _LOOK_EVERY == 0)
+        width = max((width for width, _ in forms), key=speed)
+        return width, width > 1 or self._steps % _LOOK_EVERY == 0
 
     def count(self, guesses: int, right: int) -> None:
         self._guesses, self._right = _MEMORY * self._guesses + guesses, _MEMORY * self._right + right

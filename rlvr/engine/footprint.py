@@ -88,21 +88,24 @@ class NativeFootprint(Footprint):
 
     def engine(self, capacity: Capacity) -> int:
         """The pool, the slots, and a pass's temporaries, which a CUDA graph never gives back."""
-        spec, size = self.spec, self.dtype.itemsize
-        drafts = DraftPolicy(self.rollout.speculate, PassCost.on(self.device, self.dtype))
-        tokens, looking = drafts.most_tokens(capacity.rows), drafts.most_rows(capacity.rows)
-        held = (capacity.tokens + BLOCK_SIZE) * token_bytes(spec, self.dtype)
-        held += capacity.span * (slot_count(capacity.rows) * 17 + spec.head_dim * size)
-        lookup = looking * SOURCES * capacity.span * 24
-        layers = tokens * self._layer_forward + self._attention(capacity.rows, drafts.widest, capacity.span)
-        logits = tokens * spec.vocab * (size + (2 * FLOAT if self.rollout.top_k else 0))
-        return held + max(lookup, layers, logits + min(tokens, ROWS_AT_ONCE) * 5 * spec.vocab * FLOAT)
+        slots = capacity.span * (slot_count(capacity.rows) * 17 + self.spec.head_dim * self.dtype.itemsize)
+        return (capacity.tokens + BLOCK_SIZE) * token_bytes(self.spec, self.dtype) + slots + self._pass(capacity)
 
     def sampling(self, wanted: CacheShape, capacity: Capacity) -> int:
-        """A prefill's activations."""
+        """A prefill's activations, or those of the plain pass that precedes a capture."""
         width = REFERENCE_DECODING.prefill_width
         tiles = min(PREFILL_TOKENS // width, capacity.rows * -(-capacity.span // width))
-        return tiles * width * self._layer_forward + self._attention(tiles, width, capacity.span)
+        prefill = tiles * width * self._layer_forward + self._attention(tiles, width, capacity.span)
+        return max(prefill, self._pass(capacity) if self.device.type == "cuda" else 0)
+
+    def _pass(self, capacity: Capacity) -> int:
+        """The largest of its stages."""
+        spec, drafts = self.spec, DraftPolicy(self.rollout.speculate, PassCost.on(self.device, self.dtype))
+        tokens = drafts.most_tokens(capacity.rows)
+        lookup = drafts.most_rows(capacity.rows) * SOURCES * capacity.span * 24
+        layers = tokens * self._layer_forward + self._attention(capacity.rows, drafts.widest, capacity.span)
+        logits = tokens * spec.vocab * (self.dtype.itemsize + (2 * FLOAT if self.rollout.top_k else 0))
+        return max(lookup, layers, logits + min(tokens, ROWS_AT_ONCE) * 5 * spec.vocab * FLOAT)
 
     def _attention(self, tiles: int, width: int, span: int) -> int:
         """torch's gathers the keys and values of some tiles, and masks their scores."""

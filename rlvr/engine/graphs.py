@@ -5,11 +5,14 @@ from functools import partial
 
 import torch
 
+from rlvr.engine.cache import Capacity
+from rlvr.engine.drafts import DraftPolicy
 from rlvr.engine.runner import ModelRunner
-from rlvr.engine.state import IDLE, DecodeState
 from rlvr.errors import UserError, first_line
+from rlvr.hardware import is_out_of_memory
 
 PASSES_PER_SYNC = 8
+FEWEST_ROWS = 8  # of a graph, since a GPU takes no less time for fewer
 
 # Turns a step into a function that replays it.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -35,9 +38,9 @@ class CudaCapture:
             # By default a CUDA call from any other thread, such as NCCL's watchdog, would spoil the capture.
             with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
                 step()
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             # There is no falling back: a failed capture leaves torch's allocator and current stream half switched.
             raise UserError(
                 f"The decode step cannot be captured in a CUDA graph: {first_line(error.__context__ or error)}. "
@@ -47,21 +50,17 @@ class CudaCapture:
 
 
 class DecodeGraphs:
-    """A pass is captured when it is first wanted."""
+    """All are captured at once: later, a reward's thread may be using the GPU, which would spoil a capture."""
 
-    def __init__(self, runner: ModelRunner, state: DecodeState, span: int, capture: Capture) -> None:
-        self._runner, self._state, self._span, self._capture = runner, state, span, capture
-        self._replays: dict[tuple[int, int, bool], Callable[[], None]] = {}
+    def __init__(self, runner: ModelRunner, capacity: Capacity, drafts: DraftPolicy, capture: Capture) -> None:
+        """Build this while every row is idle: capturing runs the pass, and idle rows change nothing."""
+        self._rows = capacity.rows
+        buckets = {self.bucket(rows) for rows in range(1, capacity.rows + 1)}
+        forms = [(rows, *form) for rows in buckets for form in drafts.forms(rows)]
+        # Most tokens first, so that the smaller graphs reuse its memory.
+        forms.sort(key=lambda form: (form[0] * form[1], form), reverse=True)
+        self.replays = {form: capture(partial(runner.decode, *form, capacity.span)) for form in forms}
 
     def bucket(self, rows: int) -> int:
         """How many rows the graph for `rows` has."""
-        return min(2 ** (rows - 1).bit_length(), len(self._state.live))
-
-    def replay(self, rows: int, width: int, looks: bool) -> Callable[[], None]:
-        if (form := (self.bucket(rows), width, looks)) not in self._replays:
-            # Capturing runs the pass, and idle rows change nothing.
-            live = self._state.live.clone()
-            self._state.live.fill_(IDLE)
-            self._replays[form] = self._capture(partial(self._runner.decode, *form, self._span))
-            self._state.live.copy_(live)
-        return self._replays[form]
+        return min(max(FEWEST_ROWS, 2 ** (rows - 1).bit_length()), self._rows)

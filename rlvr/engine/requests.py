@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -80,8 +80,11 @@ class Requests(ABC):
         del self._paused[request]
 
     @abstractmethod
-    def step(self) -> dict[int, Completion]:
-        """Start the requests that there is room for, and decode. Returns what those that have now ended wrote."""
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> dict[int, Completion]:
+        """Start the requests that there is room for, and decode. Returns what those that have now ended wrote.
+
+        `meanwhile` is called once a GPU has been given its work, and before the host waits for it.
+        """
 
     def _begin(self) -> None:
         """Forget all earlier work, which a resumed run would not have seen."""

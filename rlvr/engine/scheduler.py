@@ -39,19 +39,17 @@ class Engine(Requests):
         self._begin()
         self._state = DecodeState(model.spec, capacity, self._drafts.widest, model.device, model.dtype)
         self._runner = ModelRunner(model, self._state, sampling, kernels)
-        self._graphs = graphs.DecodeGraphs(self._runner, self._state, capacity.span, capture) if capture else None
+        with torch.no_grad():
+            self._graphs = graphs.DecodeGraphs(self._runner, capacity, self._drafts, capture) if capture else None
         self._passes = graphs.PASSES_PER_SYNC if capture else 1
-        if self._graphs:  # a fault shows now, and the smaller graphs reuse this one's memory
-            with torch.no_grad():
-                self._graphs.replay(capacity.rows, *self._drafts.next_pass(capacity.rows))
 
     @torch.no_grad()
-    def step(self) -> dict[int, Completion]:
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> dict[int, Completion]:
         ahead = self._passes * self._drafts.widest
         while len(self._live) > 1 and self._demand(self._live, lambda _: ahead) > self.pool.size:
             self._waiting.appendleft(self._leave(self._live[-1]))  # the newest has the least to lose
         self._admit(ahead)
-        return self._decode() if self._live else {}
+        return self._decode(meanwhile) if self._live else {}
 
     def release(self, request: int) -> None:
         self.pool.trim(self._paused.pop(request), 0)
@@ -112,22 +110,24 @@ class Engine(Requests):
                 self.work["prefill_tokens"] += end - request.cached
                 request.cached = end
 
-    def _decode(self) -> dict[int, Completion]:
+    def _decode(self, meanwhile: Callable[[], None]) -> dict[int, Completion]:
         live, state = list(self._live), self._state
         if live != self._rows:
             state.set_rows([_sources(request) for request in live])
             self._rows = live
-        width, looks = self._drafts.next_pass(self._graphs.bucket(len(live)) if self._graphs else len(live))
+        rows = self._graphs.bucket(len(live)) if self._graphs else len(live)
+        width, looks = self._drafts.next_pass(rows)
         passes = min(self._passes, max(map(self._left, live)))
         ends = {request: request.cached + min(passes * width, self._left(request)) for request in live}
         self._make_writable(ends)
         self._longest = max(self._longest, max(ends.values()) + 1)
         for _ in range(passes):
             if self._graphs:
-                self._graphs.replay(len(live), width, looks)()
+                self._graphs.replays[rows, width, looks]()
             else:
-                self._runner.decode(len(live), width, looks, self._longest)
+                self._runner.decode(rows, width, looks, self._longest)
         self.work["decode_passes"] += passes
+        meanwhile()
 
         ended = {}
         for request, written in zip(live, state.collect(live, passes * width), strict=True):

@@ -1,5 +1,7 @@
 """The engine for a transformers model. Its cache cannot take new rows, so requests are decoded in waves."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -25,9 +27,10 @@ class WaveEngine(Requests):
         self._past: Past | None = None
 
     @torch.no_grad()
-    def step(self) -> dict[int, Completion]:
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> dict[int, Completion]:
         logits, ended = self._decode() if self._live else self._prefill(), {}
         self.work["decode_passes"] += 1
+        meanwhile()
         # Where top-p rejects a draw, the row draws again from the same logits.
         drawing = {row: request for row, request in enumerate(self._wave) if request}
         while drawing:

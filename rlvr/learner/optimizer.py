@@ -83,7 +83,6 @@ class Optimizer:
         # float16's range is narrow, so its gradients are taken of a larger loss.
         narrow = any(parameter.dtype == torch.float16 for parameter in parameters.values())
         self._scaling = {"scale": _FIRST_SCALE, "sound": 0, "overflows": 0} if narrow else None
-        self._freed: list[tuple[torch.UntypedStorage, int]] = []
         self.steps = 0  # that this object has applied
 
     @property
@@ -97,7 +96,7 @@ class Optimizer:
 
     @property
     def device(self) -> torch.device:
-        return self.gradients[0].device
+        return next(iter(self._parameters.values())).device
 
     @property
     def gradients(self) -> list[Tensor]:
@@ -105,19 +104,17 @@ class Optimizer:
 
     def free_gradients(self) -> None:
         """Between updates they are zero, and a small card has better use for their memory."""
-        for gradient in self.gradients:
-            if size := (storage := gradient.untyped_storage()).nbytes():
-                self._freed.append((storage, size))
-                storage.resize_(0)
+        for tensor in (*self._parameters.values(), *self._own.masters.values()):
+            tensor.grad = None
 
     def hold_gradients(self) -> None:
         """Before anything reads or writes them."""
-        if self._freed:
+        if len(self.gradients) < len(self._parameters):
             release_freed_memory()
-            while self._freed:
-                storage, size = self._freed.pop()
-                storage.resize_(size)
-            torch._foreach_zero_(self.gradients)
+            for parameter in self._parameters.values():
+                parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+            for parameter, master in self._own.masters.items():
+                master.grad = parameter.grad
 
     @property
     def loss_scale(self) -> float:
@@ -140,6 +137,8 @@ class Optimizer:
             if not isinstance(self.adamw, torch.optim.AdamW):
                 self.clip_gradients()
             self._stepper.param_groups[0]["lr"] = rate
+            if not self.adamw.state:  # so that the moments do not settle in the activations' blocks, and pin them
+                torch.cuda.empty_cache()
             self.steps += 1
             self._stepper.step()
         if self._scaling and norm != 0:
@@ -181,6 +180,7 @@ class Optimizer:
     def finish(self) -> None:
         """Every rank calls this after its last step, and then holds all the masters, in place of the gradients."""
         if self._ranks.size > 1 and self.has_masters:
+            self.hold_gradients()
             self.clear_gradients()
             buffers: dict[Tensor, Tensor] = dict(zip(self._parameters.values(), self.gradients, strict=True))
             for parameter, master in self._own.masters.items():

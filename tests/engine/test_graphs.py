@@ -26,6 +26,7 @@ OPTIONS = {"stop_ids": (0, 3), "rows": 7, "new": 14}
 @pytest.fixture(autouse=True)
 def few_idle_passes(monkeypatch):
     monkeypatch.setattr("rlvr.engine.graphs.PASSES_PER_SYNC", 3)
+    monkeypatch.setattr("rlvr.engine.graphs.FEWEST_ROWS", 2)
 
 
 def compare_across_an_update(model, capture, **options):

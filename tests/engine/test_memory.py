@@ -85,19 +85,19 @@ def test_the_maths_experiment_holds_many_full_rollouts_on_a_small_card(choose, f
     assert rollouts_held(step, NativeFootprint(QWEN3, CUDA, BF16).capacity(step, sizes.cache_gib)) >= rollouts
 
 
-def test_a_run_that_lends_its_pool_to_the_update_has_the_same_bits(train, monkeypatch):
-    kept, held, step = train("train.steps=3", name="kept"), [], Learner.step
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_run_that_lends_its_pool_to_the_update_has_the_same_bits(train, monkeypatch, dtype):
+    kept, held, step = train("train.steps=3", f"model.dtype={dtype}", name="kept"), [], Learner.step
 
     def watched(learner, *arguments):
-        held.append((any(type(each) is Engine for each in gc.get_objects()), learner.optimizer.gradients[0]))
-        assert held[-1][1].untyped_storage().nbytes() == 0
+        held.append((any(type(each) is Engine for each in gc.get_objects()), learner.optimizer.gradients))
         return step(learner, *arguments)
 
     gc.collect()
     monkeypatch.setattr(Learner, "step", watched)
     monkeypatch.setattr("rlvr.plan.choose_sizes", lambda *given: replace(choose_sizes(*given), lend=True))
-    tiny.assert_same_run(train("train.steps=3"), kept)
-    assert [engine for engine, _ in held] == [False] * 3
+    tiny.assert_same_run(train("train.steps=3", f"model.dtype={dtype}"), kept)
+    assert held == [(False, [])] * 3
 
 
 def test_the_users_sizes_are_kept_and_the_others_make_room(choose):

@@ -29,7 +29,7 @@ class _Operations:
         """A norm or SwiGLU is taken while x is rearranged for the product."""
         norm_weight, eps, gated = None, 0.0, prepare is swiglu
         if isinstance(prepare, Norm):
-            _, norm_weight, eps = prepare
+            norm_weight, eps = prepare.weight, prepare.eps
         elif not gated:
             x = prepare(x)
         rows, (outputs, inputs) = x.shape[0], weight.shape

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +38,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, eps)
 
 
-class Norm(NamedTuple):
+@dataclass(slots=True)
+class Norm:
     """RMSNorm as what prepares a matmul's input, in a form that a kernel can fuse with the matmul."""
 
     kernel: Callable[[Tensor, Tensor, float], Tensor]

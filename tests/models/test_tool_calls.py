@@ -85,7 +85,7 @@ class Scripted:
 
     extend = add
 
-    def step(self):
+    def step(self, meanwhile):
         self.busy, ids = False, tuple(next(self.actions))
         return {0: Completion(ids, (0.0,) * len(ids), (0.0,) * len(ids), truncated=False)}
 

@@ -66,7 +66,7 @@ def configure(
         taught = (stored if settled else {}) if run else _taught(source, models or {})
         merged = given | {key: taught[key] for key in _inheritable(changed, named) & taught.keys()}
         if command == "sft" and {"experiment", *_PROMPT_CHOICES} & {*named}:
-            merged["sft.use_template"] = True
+            merged["sft.use_template"] = stored.get("sft.use_template", not run)  # an earlier release's has none
         if config.reward.routes and not _PROMPT_CHOICES & {*named}:
             prompt = with_task_templates(build_config(merged).prompt, config.reward.routes)
             merged |= {"prompt.template": prompt.template, "prompt.by_source": prompt.by_source}

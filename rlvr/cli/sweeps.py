@@ -6,7 +6,7 @@ import json
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,8 @@ from rlvr.runs.stored import StoredRun
 from rlvr.types import Objects
 
 # What `configure` may take from the stored run, so that it can be compared only once that run is chosen.
-_FROM_THE_RUN = (*PATHS, *FORMER_DEFAULTS, "prompt.", "rollout.max_new_tokens")
+_FROM_THE_RUN = (*PATHS, *FORMER_DEFAULTS, "prompt.", "rollout.max_new_tokens", "sft.use_template")
+_TEMPLATES = ("prompt.template", "prompt.by_source")
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,13 @@ def place_jobs(home: Path, jobs: Sequence[Job], configs: Sequence[Config]) -> li
     placed, kept = [], dict[str, Any]()
     for job, config in zip(jobs, configs, strict=True):
         former = _former_defaults(job, stored)
-        candidates = unclaimed[_outline(config)]
-        fits = [(run, job.config(former | {"run.dir": str(run.folder.path), "resume": "auto"})) for run in candidates]
-        fits = [(run, own) for run, own in fits if _is_same_job(run.config, own, swept)]
-        if fits:
-            run, _ = min(fits, key=lambda fit: len(differences(dotted(fit[0].config), dotted(fit[1]))))
+        job, candidates = replace(job, settings={**job.settings, **former}), unclaimed[_outline(config)]
+        if fits := [run for run in candidates if _is_same_job(run, job, swept)]:
+            run = min(fits, key=lambda run: len(differences(dotted(run.config), dotted(config))))
             candidates.remove(run)
-            placed.append(job.config(former | {"run.dir": str(run.folder.path)}))
+            placed.append(job.config({"run.dir": str(run.folder.path)}))
         else:  # with no `resume`, so that it cannot take over a run that another command starts there meanwhile
-            placed.append(job.config(former | {"run.dir": str(next(free)), "resume": None}))
+            placed.append(job.config({"run.dir": str(next(free)), "resume": None}))
             kept |= former
     if kept:
         values = " ".join(f"{key}={json.dumps(value)}" for key, value in kept.items())
@@ -172,11 +171,18 @@ def _outline(config: Config) -> str:
     return json.dumps({key: value for key, value in _identity(config).items() if not key.startswith(_FROM_THE_RUN)})
 
 
-def _is_same_job(stored: Config, job: Config, swept: Collection[str]) -> bool:
-    before, now = dotted(stored), dotted(job)
+def _is_same_job(run: StoredRun, job: Job, swept: Collection[str]) -> bool:
+    resumed, start = job.config({"run.dir": str(run.folder.path), "resume": "auto"}), Path(run.config.model.name)
+    before, now = dotted(run.config), dotted(resumed)
+    # A resume takes over the prompt and the cap that its command leaves open. A job's must be those that it would get
+    # afresh, unless the checkpoint that gave them is gone, or rlvr sft has chosen the template by its data.
+    if start.exists() or not start.is_absolute():
+        asked = only(dotted(job.config({"resume": None})), ("prompt.", "rollout.max_new_tokens"))
+        chosen = job.command == "sft" and not run.config.sft.use_template
+        now |= {key: value for key, value in asked.items() if not (chosen and key in _TEMPLATES)}
     return all(
         before[key] == now[key] or (key.startswith(PATHS) and _is_same_file(before[key], now[key]))
-        for key in {*_identity(job), *swept} - {"resume", "run.dir"}
+        for key in {*_identity(resumed), *swept} - {"resume", "run.dir"}
     )
 
 

@@ -10,7 +10,7 @@ import rlvr
 from rlvr import commands
 from rlvr.cli.compose import compose_jobs
 from rlvr.cli.main import main
-from tests import tiny
+from tests import chats, tiny
 
 SIGNAL = "reward.function=tests.rewards.examples.starts_with_a_digit"
 
@@ -74,6 +74,21 @@ def test_a_job_is_known_by_its_settings_and_only_what_is_new_is_run(sweep, capsy
     assert main(["train", *sweep, "resume=null", "seed=1,9"]) == 1
     assert "add resume=auto" in capsys.readouterr().err
     assert not Path("sweep/3").exists()
+
+
+def test_a_sweep_of_sft_on_chats_is_extended_and_a_resume_follows_its_held_out_loss(tmp_path):
+    rows = [{"prompt": f"q{n}", "completion": f"reply {n}"} for n in range(8)]
+    Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    base = [f"model.name={chats.write_chat_model(tmp_path / 'chat', 'qwen2_5', max_position_embeddings=2048)}"]
+    base += ["data.path=chats.jsonl", "data.dev_size=3", "train.steps=1", "train.prompts_per_step=2", "eval.every=1"]
+    base += ["wandb.mode=disabled", "run.dir=sweep", "resume=auto", "seed=0,1"]
+    assert main(["sft", "--multirun", *base, "rollout.max_new_tokens=4"]) == 0
+    for cap, expected in ((["rollout.max_new_tokens=4"], ["0", "1"]), ([], ["2", "3"])):
+        assert [Path(job.run.dir).name for job in compose_jobs([*base, *cap], True, command="sft")] == expected
+
+    assert main(["sft", "resume=sweep/0", "train.steps=9", "optim.lr=0", "eval.limit=2", "eval.patience=2"]) == 0
+    assert [record["problems"] for record in tiny.read_log("sweep/0", "evals")] == [3, 3, 2, 2, 2]
+    assert main(["audit", "sweep"]) == 0
 
 
 def test_a_sweep_that_began_with_one_job_is_extended(sweep):

@@ -38,6 +38,7 @@ _INCIDENTAL = (
     "rollout.kernels",
     "rollout.speculate",
     "sft.rollouts",
+    "sft.use_template",
     "train.micro_batch_tokens",
     "train.recompute",
     "wandb.",

@@ -31,6 +31,7 @@ def folders(sweep, *changes):
     return [Path(job.run.dir).name for job in compose_jobs([*sweep[1:], *changes], multirun=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_sweep_that_is_killed_and_given_one_more_seed_ends_on_the_bits_of_a_whole_one(sweep):
     from tests import killable
@@ -55,7 +56,8 @@ def test_a_job_is_known_by_its_settings_and_only_what_is_new_is_run(sweep, capsy
     output = capsys.readouterr().out
     assert "Job 1 of 2: optim.lr=0.5\nModel" in output
     assert "Job 2 of 2: optim.lr=0.001\nIt has finished already" in output
-    assert "sweep/{0,1}" in output  # the comparison has the runs of the earlier command too
+    table = output.partition("development problems:")[2]
+    assert "{0,1}" in table  # the comparison has the runs of the earlier command too
     assert all(file.read_bytes() == content for file, content in before.items())
 
     assert folders(sweep, "seed=7") == ["3"]
@@ -96,6 +98,7 @@ def test_a_sweep_that_began_with_one_job_is_extended(sweep):
     assert [len(group["runs"]) for group in rlvr.compare("sweep")["groups"]] == [2]
 
 
+@pytest.mark.slow
 def test_adding_a_seed_gives_no_more_time_to_jobs_that_have_had_their_budget(sweep):
     sweep = [*sweep, "train.steps=3", "train.max_minutes=1e-9"]
     assert main(["train", *sweep, "seed=0,1"]) == main(["train", *sweep, "seed=1,2"]) == 0
@@ -116,7 +119,7 @@ def test_failing_jobs_do_not_stop_the_others_and_are_listed_after_the_comparison
     monkeypatch.setattr(commands, "train", train)
     assert main(["train", *sweep, "data.path=missing.jsonl,problems.jsonl", "seed=1,2"]) == 1
     output, errors = capsys.readouterr()
-    assert "sweep/3" in output.rpartition("The model is in")[2].partition("\n")[2]
+    assert "sweep/3" in output.partition("development problems:")[2]
     listed = errors.rpartition("error: 3 of 4 jobs failed.\n")[2].splitlines()
     assert ["ZeroDivisionError" in line for line in listed] == [True, False, True]
     assert listed[1].startswith("  Job 2 of 4: data.path='missing.jsonl' seed=2. ")

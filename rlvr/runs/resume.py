@@ -108,7 +108,8 @@ def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
         _check_logs(run, step, record.get("evaluations", int(bool(at_start))))
     logged = max((metrics["step"] for metrics in run.between(METRICS, step + 1, math.inf)), default=step)
     changes = differences(only(before, (*RATE_AND_BATCH, *MEASURE, *LENGTH)), now)
-    ended = step == config.train.steps or has_stalled(list(run.between(EVALS, 0, step)), config.eval.patience)
+    watched = list(run.between(EVALS, 0, step)) if config.eval.patience else []
+    ended = step == config.train.steps or has_stalled(watched, config.eval.patience)
     if ended and (idle := differences(only(before, (*RATE_AND_BATCH, *MEASURE)), now)):
         raise UserError(  # or it would pass for the setting that the run had
             f"{run.path} has ended at step {step}, so this change would apply to no step: {'; '.join(idle)}. "

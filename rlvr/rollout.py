@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from rlvr.config import Config
 from rlvr.distributed import Ranks
@@ -33,11 +33,7 @@ class _Trajectory:
     actions: list[tuple[int, Completion]] = field(default_factory=list)  # each with its start in `ids`
     out_of_room: bool = False
 
-    def act(self, action: Completion, shared_cap: int | None) -> None:
-        """Under a cap for the whole episode, the action is cut where that is reached."""
-        if shared_cap and (left := shared_cap - len(self.ids)) < len(action.ids):
-            kept = {name: getattr(action, name)[:left] for name in ("ids", "logprobs", "entropies")}
-            action = replace(action, **kept, truncated=True)
+    def act(self, action: Completion) -> None:
         self.actions.append((len(self.ids), action))
         self.ids += action.ids
 
@@ -114,8 +110,6 @@ class RolloutWorker:
         ]
         live = dict(zip(requests, zip(numbers, trajectories, strict=True), strict=True))
 
-        shared_cap = self.config.rollout.max_new_tokens if self.config.env.shared_cap else None
-
         def end(request: int) -> None:
             self.engine.release(request)
             self._score(live.pop(request)[1], scoring)
@@ -128,7 +122,7 @@ class RolloutWorker:
         for turn in range(1, max_turns + 1):
             while self.engine.busy:
                 for request, action in self.engine.step(meanwhile=score).items():
-                    live[request][1].act(action, shared_cap)
+                    live[request][1].act(action)
                     if not environments:
                         end(request)
                 if progress:
@@ -142,7 +136,7 @@ class RolloutWorker:
                 environments.step(plays, actions, last)
             for (request, (number, trajectory)), play in zip(list(live.items()), plays, strict=True):
                 if not last and (ids := self._append(trajectory, play.turns[-1])) is not None:
-                    self.engine.extend(request, ids, key(number, turn))
+                    self.engine.extend(request, ids, key(number, turn), self._cap(trajectory, 0))
                 else:
                     end(request)
         if progress:
@@ -159,19 +153,21 @@ class RolloutWorker:
         return Action(text, calls, opened)
 
     def _append(self, trajectory: _Trajectory, turn: Turn) -> list[int] | None:
-        """The observation's ids. None if there is none, or if an action of full length would not fit after them."""
+        """The observation's ids. None if there is none, or if no action would fit after them."""
         if turn.observation is None:
             return None
         config, prompt = self.config, trajectory.prompt
         ids = self.folder.tokenizer.encode_turn(turn, trajectory.actions[-1][1].ids, prompt.problem, config.prompt)
         if config.env.shared_cap and len(trajectory.ids) + len(ids) >= config.rollout.max_new_tokens:
             return None  # as in TRL, this is no truncation
-        room = min(config.env.max_tokens, self.folder.spec.context - len(prompt.ids))
-        trajectory.out_of_room = len(trajectory.ids) + len(ids) + config.rollout.max_new_tokens > room
+        trajectory.out_of_room = not self._cap(trajectory, len(ids))
         if trajectory.out_of_room:
             return None
         trajectory.ids += ids
         return ids
+
+    def _cap(self, trajectory: _Trajectory, more: int) -> int:
+        return self.config.action_cap(len(trajectory.ids) + more, self.folder.spec.context - len(trajectory.prompt.ids))
 
     def _score(self, trajectory: _Trajectory, scoring: Scoring) -> None:
         problem, ids = trajectory.prompt.problem, tuple(trajectory.ids)

@@ -87,10 +87,10 @@ class Session:
         self.recorder.prune(self._state, last=step == config.train.steps)
         self._longest_close = max(self._longest_close, time.monotonic() - began)
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, **marks: bool) -> None:
         if self._plan.evaluates and not self.recorder.has_evaluated(self._state.step):
             with self.abandonable():
-                record = self._runtime.evaluate()
+                record = {**self._runtime.evaluate(), **marks}
             resume, temperature = self._plan.resume, self._plan.config.eval_temperature
             if resume and temperature != resume.stored.config_at(0).eval_temperature:
                 record = {**record, "temperature": temperature}  # which sets it apart from the earlier ones
@@ -113,7 +113,7 @@ class Session:
         config = self._plan.config
         if cause == "train.max_minutes":
             self.recorder.write(self._state)
-            self._evaluate()
+            self._evaluate(unscheduled=True)
         self.recorder.finish_early(self._state, cause)
         why = {
             "callback": "a callback asked for that",

@@ -12,6 +12,7 @@ from rlvr.algo.curriculum import PromptSampler
 from rlvr.config import Config
 from rlvr.config.training import LossConfig
 from rlvr.data.prompts import encode_prompt
+from rlvr.engine.sampling import StopStrings
 from rlvr.errors import excerpt
 from rlvr.learner.optimizer import learning_rate, learning_rates
 from rlvr.models.conversations import encode_conversation
@@ -222,7 +223,7 @@ def _by_formula(batch: Sequence[Returns], config: LossConfig) -> list[list[Advan
 
 
 def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Iterator[str]:
-    rollout, tokenizer, limit = stored_rollout(record), folder.tokenizer, logs.config.rollout.max_new_tokens
+    rollout, tokenizer = stored_rollout(record), folder.tokenizer
     completion, episode = rollout.completion, rollout.episode
     stop_ids = logs.stored.at(record["step"], "stop_ids", tokenizer.stop_ids)
     actions = [completion.ids[start:end] for start, end in completion.actions]
@@ -250,7 +251,12 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
         else:
             yield f"completion_ids do not spell {excerpt(rollout.response)}"
     stops = [[token in stop_ids for token in ids] for ids in actions]
-    caps = [limit - start * logs.config.env.shared_cap for start, _ in completion.actions]
+    if strings := logs.config.rollout.stop:
+        for own, ids in zip(stops, actions, strict=True):
+            if end := StopStrings(strings, tokenizer.decode).end(ids, 0):
+                own[end - 1] = True
+    room = folder.spec.context - len(record["prompt_ids"])
+    caps = [logs.config.action_cap(start, room) for start, _ in completion.actions]
     ended = all(
         not any(own[:-1]) and (len(own) <= cap if own[-1] else len(own) == cap)
         for own, cap in zip(stops, caps, strict=True)

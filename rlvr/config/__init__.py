@@ -90,6 +90,15 @@ class Config:
     def returns(self) -> ReturnsConfig:
         return ReturnsConfig(self.env, self.loss.truncation_penalty, self.reward.environment_weight)
 
+    def action_cap(self, start: int, room: int) -> int:
+        """The most tokens of an action that begins `start` tokens after a prompt which leaves `room` of the context.
+
+        An environment's action gets its full length or none. After a tool's result the model may use what is left,
+        or a call near the limit would be scored as a wrong answer.
+        """
+        cap, left = self.rollout.max_new_tokens - start * self.env.shared_cap, min(self.env.max_tokens, room) - start
+        return cap if not start or left >= cap else max(0, left) * bool(self.env.tools)
+
     @property
     def logprob_temperature(self) -> float:
         """The temperature at which both sampler and trainer state log-probabilities."""

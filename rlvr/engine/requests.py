@@ -27,6 +27,7 @@ class Request:
     member: int  # its place among its siblings
     ids: list[int]  # all that it has been given and has written
     key: int  # of its present action's random stream
+    cap: int  # on that action's tokens
     draws: int = 0  # that stream's counter: tokens drawn, plus draws that top-p rejected
     logprobs: list[float] = field(default_factory=list)  # of its present action
     entropies: list[float] = field(default_factory=list)
@@ -39,6 +40,10 @@ class Request:
     def written(self) -> int:
         """How many tokens its present action has."""
         return len(self.logprobs)
+
+    @property
+    def left(self) -> int:
+        return self.cap - self.written
 
 
 class Requests(ABC):
@@ -62,18 +67,19 @@ class Requests(ABC):
         """A request for each key. What it draws depends on that key alone. Returns the requests' ids."""
         if not (self.busy or self._paused):
             self._begin()
-        prompt = SharedPrompt(len(prompt_ids))
+        prompt, cap = SharedPrompt(len(prompt_ids)), self._sampling.max_new_tokens
         prompt.requests = [
-            Request(next(self._numbers), prompt, member, list(prompt_ids), key) for member, key in enumerate(keys)
+            Request(next(self._numbers), prompt, member, list(prompt_ids), key, cap) for member, key in enumerate(keys)
         ]
         self._waiting += prompt.requests
         return [request.id for request in prompt.requests]
 
-    def extend(self, request: int, ids: Sequence[int], key: int) -> None:
-        """Let a paused request read `ids`, and begin another action with a new random stream."""
+    def extend(self, request: int, ids: Sequence[int], key: int, cap: int | None = None) -> None:
+        """Let a paused request read `ids`, and begin another action with a new random stream, and perhaps less room."""
         own = self._paused.pop(request)
         own.ids += ids
         own.key, own.draws, own.logprobs, own.entropies = key, 0, [], []
+        own.cap = cap or self._sampling.max_new_tokens
         self._waiting.append(own)
 
     def release(self, request: int) -> None:
@@ -110,7 +116,7 @@ class Requests(ABC):
         request.logprobs += logprobs[:kept]
         request.entropies += entropies[:kept]
         stopped = end is not None or request.ids[-1] in sampling.stop_ids
-        if not stopped and request.written < sampling.max_new_tokens:
+        if not stopped and request.left:
             return None
         self._paused[request.id] = request
         return Completion(tuple(request.ids[start:]), tuple(request.logprobs), tuple(request.entropies), not stopped)

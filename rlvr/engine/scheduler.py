@@ -86,7 +86,7 @@ class Engine(Requests):
         self._live += admitted
         for request in admitted:
             request.slot = self._free_slots.popleft()
-        self._state.start(admitted, [len(request.ids) + self._left(request) for request in admitted])
+        self._state.start(admitted, [len(request.ids) + request.left for request in admitted])
         # One sibling reads each prompt that is not cached, the others share its blocks, and then each reads the rest.
         readers = {request.prompt: request for request in reversed(admitted) if not self._share_prompt(request)}
         self._prefill({request: request.prompt.length - 1 for request in reversed(readers.values())})
@@ -117,8 +117,8 @@ class Engine(Requests):
             self._rows = live
         rows = self._graphs.bucket(len(live)) if self._graphs else len(live)
         width, looks = self._drafts.next_pass(rows)
-        passes = min(self._passes, max(map(self._left, live)))
-        ends = {request: request.cached + min(passes * width, self._left(request)) for request in live}
+        passes = min(self._passes, max(request.left for request in live))
+        ends = {request: request.cached + min(passes * width, request.left) for request in live}
         self._make_writable(ends)
         self._longest = max(self._longest, max(ends.values()) + 1)
         for _ in range(passes):
@@ -167,11 +167,8 @@ class Engine(Requests):
         shared, own = {}, 0
         for request in requests:
             full = shared[request.prompt] = (request.prompt.length - 1) // self.pool.block_size
-            own += self.pool.blocks_for(len(request.ids) - 1 + min(growth(request), self._left(request))) - full
+            own += self.pool.blocks_for(len(request.ids) - 1 + min(growth(request), request.left)) - full
         return sum(shared.values()) + own
-
-    def _left(self, request: Request) -> int:
-        return self._sampling.max_new_tokens - request.written
 
 
 def _sources(request: Request) -> list[int]:

@@ -27,7 +27,9 @@ def best_steps(evals: Sequence[Record]) -> set[int | None]:
 
 def has_stalled(evals: Sequence[Record], patience: int | None) -> bool:
     """Whether none of the last `patience` evaluations ranked higher, or had a lower loss, than all before it."""
-    if not patience or len(alike := measured_alike(evals)) <= patience:
+    # One that a time budget added would make the run end sooner than an unbroken one.
+    alike = [record for record in measured_alike(evals) if not record.get("unscheduled")]
+    if not patience or len(alike) <= patience:
         return False
     earlier, recent = alike[:-patience], alike[-patience:]
     return max(map(_rank, recent)) <= max(map(_rank, earlier)) and min(map(_loss, recent)) >= min(map(_loss, earlier))

@@ -58,7 +58,7 @@ def rlvr(*arguments, **options):
         ("data=mine.csv", "use data.path=FILE"),
         ("prompt.template=Solve ${problem}", "write {problem} with no $"),
         ("prompt.file=gone.txt", "gone.txt cannot be read"),
-        ("prompt.file=problems.jsonl", "problems.jsonl has no {problem}"),
+        ("prompt.file=problems.jsonl", "has no {problem}, and its"),
         ("eval.k=[1,2]", "no unbiased estimate"),  # trap 21
         ("eval.unseal=true", "development set only"),
         ("eval.run=.", "is for rlvr eval"),

@@ -7,6 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 
 from rlvr.cli.compose import compose_jobs
+from rlvr.cli.main import main
 from rlvr.engine.sampling import StopStrings
 from tests import tiny
 from tests.engine.recording import Recording
@@ -67,6 +68,7 @@ def test_a_run_keeps_its_stop_string_counts_no_truncation_and_logs_the_engines_w
         assert up_to_the_stop(each["completion_ids"], "ab=+") == each["completion_ids"]
         assert not each["truncated"]
     assert metrics["prefill_tokens"] == sum({each["group"]: len(each["prompt_ids"]) for each in rollouts}.values())
+    assert main(["audit", str(run)]) == 0
     assert 0 < metrics["decode_passes"] < metrics["sampled_tokens"] / 4
 
 

@@ -160,6 +160,16 @@ def test_the_python_tool_shows_output_and_errors_and_reaches_no_file(tmp_path):
     assert [call.error is not None for call in found] == [False, False, True, False, False, True, True, True]
 
 
+def test_after_a_result_the_model_may_use_the_tokens_that_are_left(train, caller):
+    run = train(
+        f"model.name={caller}", TOOLS, *SHORT, "train.steps=1", "rollout.max_new_tokens=60", "env.max_tokens=61"
+    )
+    rollouts = tiny.read_log(run, "rollouts")
+    assert max(len(rollout["turns"]) for rollout in rollouts) > 1
+    assert max(len(rollout["completion_ids"]) for rollout in rollouts) <= 61
+    assert main(["audit", str(run)]) == 0
+
+
 def test_a_run_with_tools_resumes_exactly_and_passes_its_audit_also_after_a_change_of_rate(
     train, caller, tmp_path, capsys
 ):

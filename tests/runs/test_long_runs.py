@@ -133,6 +133,15 @@ def test_a_run_ends_when_evaluation_no_longer_improves_and_stays_ended(train, de
     assert audit_passes(run, capsys)
 
 
+def test_the_evaluations_that_a_time_budget_adds_use_up_no_patience(train, dev, accuracies):
+    accuracies(0.5, 0.25, 0.25, 0.25)
+    for _ in range(3):
+        run = train(dev, "eval.every=4", "eval.patience=1", "train.max_minutes=1e-6", "resume=auto")
+    assert [(record["step"], "unscheduled" in record) for record in tiny.read_log(run, "evals")] == [
+        (step, step > 0) for step in range(4)
+    ]
+
+
 def test_patience_needs_evaluations(refusal):
     assert "this run has none" in refusal("eval.patience=2")
 

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from rlvr import commands
 from rlvr.config import Config, flatten
@@ -18,36 +18,81 @@ from rlvr.runs.run import Run
 from rlvr.types import OBJECT, Callback, Objects
 from rlvr.user_code import name_of
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from transformers import PreTrainedTokenizerBase
+
+Code = Callable[..., Any] | str  # a function or class, or its name
+
 
 class Arguments(TypedDict, total=False):
-    """What `train`, `sft` and `evaluate` take. Each is optional."""
+    """What `train`, `sft` and `evaluate` take. `train` describes them."""
 
-    model: Any  # a hub id, a folder, or a loaded transformers model
-    tokenizer: Any  # of a loaded model
-    data: Any  # a list of dicts, a datasets.Dataset, a DataFrame, a path or a list of paths
-    dev_data: Any
-    rewards: Any  # functions, names of built-in rewards or import paths: one, a list, or a dict by source
+    model: "str | os.PathLike[str] | Module | None"
+    tokenizer: "PreTrainedTokenizerBase | None"
+    data: str | os.PathLike[str] | Iterable[Any] | None
+    dev_data: str | os.PathLike[str] | Iterable[Any] | None
+    rewards: Code | Sequence[Code] | Mapping[str, Code] | None
     reward_weights: Sequence[float] | None
-    env: Any  # an `Environment` class
-    tools: Sequence[Callable[..., Any] | str] | None  # functions, their import paths, or "python"
-    advantages: Callable[..., Any] | str | None  # shaped like `group_advantages`
-    loss: Callable[..., Any] | str | None  # shaped like `policy_loss`
-    callbacks: Sequence[Callback] | None  # each gets a step's metrics, and may return True to end the run
-    settings: Mapping[str, Any] | None  # any config key or group, dotted or nested
+    env: Code | None
+    tools: Sequence[Code] | None
+    advantages: Code | None
+    loss: Code | None
+    callbacks: Sequence[Callback] | None
+    settings: Mapping[str, Any] | None
 
 
 def train(**arguments: Unpack[Arguments]) -> Run:
-    """Train a model by reinforcement learning. With no arguments, this is the reference run."""
+    """Train a model by reinforcement learning, as `rlvr train` does. With no arguments, this is the reference run.
+
+    Wherever a function or class is taken, its import path is too.
+
+    You can train twice in one process, from a thread, and inside a notebook's event loop. Signal handlers and torch's
+    global settings are left as they were. Under torchrun every process makes the same call, and callbacks run in the
+    first one.
+
+    Keyword Args:
+        model: A hub id, a folder, a checkpoint such as `"RUN:best"`, or a loaded transformers or PEFT model. A loaded
+            one holds the trained weights afterwards.
+        tokenizer: The tokenizer of a loaded model.
+        data: The training problems, as a list of dicts, a `datasets.Dataset`, a DataFrame, a path or a list of paths.
+        dev_data: Held-out problems to evaluate on, in any of the same forms.
+        rewards: One reward, a list whose scores are added, or a dict from each source of data to its reward. A reward
+            is a built-in one's name, or a function: `f(response, task)`, or one in TRL's or verl's form. The default
+            is `"boxed"`.
+        reward_weights: One for each reward of a list. A reward with the weight 0 is only logged.
+        env: A class that meets the `Environment` protocol, for episodes of several turns.
+        tools: Functions that the model may call, or `"python"` for the sandboxed interpreter.
+        advantages: A function from a `[groups, group_size]` tensor of rewards to advantages of the same shape.
+        loss: A preset's name, such as `"dapo"`, or a function that gives each token's loss.
+        callbacks: Functions that get each step's metrics as a dict. If one returns `True`, the run is saved and ends.
+        settings: Any config key, dotted or nested, and any preset, as in `{"train.steps": 20, "prompt": "plain"}`.
+            To resume a run, repeat the call with its `"run.dir"` and `"resume": "auto"`.
+
+    Returns:
+        The run, with its folder, checkpoints and metrics.
+
+    Raises:
+        UserError: For a mistake that you can put right. If a reward or a callback fails, the finished steps are saved.
+        KeyboardInterrupt: After Ctrl-C or a notebook's stop button, once the finished steps are saved.
+    """
     return commands.train("train", *prepare("train", arguments))
 
 
 def sft(**arguments: Unpack[Arguments]) -> Run:
-    """Fine-tune a model on conversations, completions or worked solutions."""
+    """Fine-tune a model on conversations, completions or worked solutions, as `rlvr sft` does.
+
+    It takes the arguments of `train`, and its run's `last` or `best` can be the `model` of that.
+    """
     return commands.train("sft", *prepare("sft", arguments))
 
 
 def evaluate(**arguments: Unpack[Arguments]) -> dict[str, Any]:
-    """Score a model. Returns what `rlvr eval` prints."""
+    """Score a model, as `rlvr eval` does. It takes the arguments of `train`.
+
+    Returns:
+        The JSON object that the command prints. Its `accuracy` has the 95% interval `accuracy_low` to `accuracy_high`.
+    """
     return commands.evaluate(*prepare("eval", arguments))
 
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 
 class UserError(Exception):
-    """Something the user can put right. The message names the cause and the remedy."""
+    """A mistake that the user can put right. The message, which the command line prints, names cause and remedy."""
 
 
 class ResumableError(UserError):

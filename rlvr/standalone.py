@@ -31,9 +31,18 @@ class Unscored:
 def verify(
     response: str, reference: object, version: int = LATEST, *, in_reasoning: bool = False, ordered: bool = False
 ) -> Verdict | Unscored:
-    """Scores the last box after the reasoning. The reference may be text, a number, or a worked solution.
+    """Score the last box after a response's reasoning, under the boxed contract.
 
-    Pass `in_reasoning` if the prompt ends inside an open `<think>`, and `ordered` if the order of a list counts.
+    Args:
+        response: What the model wrote.
+        reference: The right answer, as text, a number or a worked solution.
+        version: The version of the contract. The default is the newest.
+        in_reasoning: Whether the prompt ends inside an open `<think>`.
+        ordered: Whether the order of a list counts.
+
+    Returns:
+        A verdict, whose `reward` is 1 or 0. If the reference cannot be used, `reward` is None, `reason` is
+            `"bad_reference"`, and `objection` says why.
     """
     reward = BoxedReward(version, ordered)
     if not isinstance(response, str):
@@ -57,10 +66,18 @@ def boxed_reward(
     in_reasoning: bool | Sequence[bool] = False,
     **columns: Any,
 ) -> list[float | None]:
-    """A reward function for TRL's `GRPOTrainer`, which passes each column of the data set as a keyword.
+    """The boxed reward as a function for TRL's `GRPOTrainer`. Set its options with `functools.partial`.
 
-    A reference outside the contract gives None, TRL's mark for a sample that a reward does not apply to.
-    `in_reasoning` is for a chat template that opens `<think>`, which TRL's `prompts` do not show.
+    Args:
+        completions: Texts, or chats of which the model's last turn is scored.
+        prompts: Their prompts, which show whether a completion starts inside the reasoning.
+        version: The version of the contract. The default is the newest.
+        in_reasoning: Set it if the chat template opens `<think>`, which TRL's `prompts` do not show.
+        **columns: The data set's columns. The references are in `reference`, `answer` or `final_answer`, else in
+            `ground_truth` or verl's `reward_model`, else in `solution`.
+
+    Returns:
+        1 or 0 for each completion, or None, which TRL passes over, where the reference cannot be used.
     """
     chosen = version if isinstance(version, int) else LATEST  # a data set may have a column of that name
     told = in_reasoning if isinstance(in_reasoning, Iterable) else [in_reasoning] * len(completions)

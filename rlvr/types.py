@@ -73,13 +73,25 @@ class Completion:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A reward with its reason. A reward function or an environment may return one in place of a number.
+
+    Attributes:
+        reward: The number that is trained on.
+        reason: A short label, such as `"no_answer"`. The metrics count rollouts by it.
+        extracted: The answer that was found in the response.
+        unevaluated: Whether an expression, such as 2+2, earned the reward for a plain number.
+        success: Whether the problem was wholly solved. By default, that is a reward of 1 or more.
+        components: What the reward is made of, by name.
+        monitors: Scores that are logged and never trained on, by name.
+    """
+
     reward: float
     reason: str
     extracted: str | None = None
-    unevaluated: bool = False  # an expression, such as 2+2, earned the reward for a plain number
-    success: bool | None = None  # whether the problem was wholly solved; by default, that is a reward of 1 or more
-    components: Mapping[str, "Verdict"] = field(default_factory=dict, hash=False)  # what the reward is made of
-    monitors: Mapping[str, "Verdict"] = field(default_factory=dict, hash=False)  # logged, and never trained on
+    unevaluated: bool = False
+    success: bool | None = None
+    components: Mapping[str, "Verdict"] = field(default_factory=dict, hash=False)
+    monitors: Mapping[str, "Verdict"] = field(default_factory=dict, hash=False)
 
     @property
     def right(self) -> bool:

@@ -1,4 +1,4 @@
-"""Success-only against success-plus-format on the strict JSON task. Prints the table in docs/json.md.
+"""Success-only against success-plus-format on the strict JSON task. Prints the table in docs/lab.md.
 
 python scripts/lab_json.py FOLDER
 """

@@ -1,66 +1,54 @@
-"""The manual's examples. A tiny local model stands in for the one that they would download."""
+"""The manual's examples, on stand-ins. scripts/check_manual.py also runs the pages that take too long for here."""
 
 import re
-import shlex
-import shutil
-import sys
+import tomllib
 from pathlib import Path
 
 import nbclient
 import nbformat
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import rlvr
 from rlvr.cli.compose import compose_jobs
-from rlvr.cli.main import main
 from rlvr.cli.parsers import parse
-from tests import tiny
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-DOWNLOADED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAT = "{% for each in messages %}{{ each.content }}<eos>{% endfor %}"
+from scripts.check_manual import PAGES, ROOT, blocks, commands, run_page
+from tests import stand_ins
 
 
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-
-
-def commands(text):
-    return [words for line in text.replace("\\\n", " ").splitlines() if (words := shlex.split(line, comments=True))]
-
-
-def write_stand_in(folder):
-    words = ["<eos>", "<bos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tiny.write_model(folder, words=words, num_hidden_layers=1, max_position_embeddings=512)
-    backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", chat_template=CHAT).save_pretrained(folder)
-
-
-def test_the_tutorial_works_as_written(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("checkpoints"))
-    monkeypatch.setattr(sys, "path", [*sys.path])
+@pytest.fixture(autouse=True)
+def untracked(isolated, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    for language, text in blocks(ROOT / "docs/tutorial.md"):
-        if language == "python":
-            exec(text, {})
-        for program, *arguments in commands(text) if language == "sh" else ():
-            if not Path(DOWNLOADED).exists():
-                write_stand_in(Path(DOWNLOADED))
-            if program == "cd":
-                monkeypatch.chdir(*arguments)
-            else:
-                assert (program, main(arguments)) == ("rlvr", 0), arguments
-    assert "4 runs compared" in (tmp_path / "examples/capitals/checkpoints/sweep/report.html").read_text()
+
+
+def read(name):
+    return (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
+
+
+def test_the_tutorial_works_as_written():
+    assert [line for line, _ in run_page(ROOT / "docs/tutorial.md")] == ["pip install ."]
+    assert "4 runs compared" in Path("examples/capitals/checkpoints/sweep/report.html").read_text()
+
+
+def test_the_readme_trains():
+    assert [line for line, _ in run_page(ROOT / "README.md")] == ["scripts/quickstart.sh", "scripts/test.sh"]
+    (folder,) = Path("checkpoints").iterdir()
+    assert len(rlvr.load_run(folder).metrics) == 8
+
+
+@pytest.mark.parametrize("name", ["boxed", "losses", "trl"])
+def test_a_quick_page_runs_in_full(name):
+    assert not list(run_page(ROOT / f"docs/{name}.md"))
+
+
+def test_an_example_that_fails_is_not_passed_over(tmp_path):
+    (tmp_path / "page.md").write_text("```sh\nrlvr audit nowhere\n```\n")
+    with pytest.raises(RuntimeError, match="rlvr audit nowhere ended with status 1"):
+        list(run_page(tmp_path / "page.md"))
 
 
 def test_the_notebook_runs_in_a_real_kernel_and_shows_its_progress(monkeypatch):
-    write_stand_in(Path(DOWNLOADED))
+    stand_ins.write_model(Path(stand_ins.MODEL))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("WANDB_MODE", "disabled")
     notebook = nbformat.read(ROOT / "examples/first_run.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=300, extra_arguments=["--HistoryManager.enabled=False"]).execute()
     shown = str([cell.get("outputs") for cell in notebook.cells])
@@ -68,29 +56,25 @@ def test_the_notebook_runs_in_a_real_kernel_and_shows_its_progress(monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_every_example_is_valid(page, tmp_path, monkeypatch):
-    """Commands compose, but for those that name a stored run or a config of the reader's. Python and YAML run."""
-    names = {}
-    monkeypatch.setenv("WANDB_MODE", "disabled")
-    for language, text in blocks(page) if page.stem not in ("tutorial", "study") else ():
-        for words in commands(text) if language == "sh" else ():
-            if "rlvr" in words[:-1] and words[0] != "cd":
+def test_every_example_is_valid(page, tmp_path):
+    """Commands compose, but for those that name a stored run or a file of the reader's."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {*re.findall(r"pip install .*?\.\[([\w-]+)\]", page.read_text(encoding="utf-8"))} <= extras.keys()
+    for language, text in blocks(page):
+        for words in commands(language, text):
+            if "rlvr" in words[:-1]:
                 command, options = parse(words[words.index("rlvr") + 1 :])
-                stored = re.search(r"resume=(?!auto)|eval\.run=|prompt\.file=", " ".join(words))
+                stored = re.search(r"resume=(?!auto)|eval\.run=|prompt\.file=|:best", " ".join(words))
                 if hasattr(options, "overrides") and not (stored or options.config_dir):
                     assert compose_jobs(options.overrides, options.multirun, command=command)
         if language == "yaml" and text.startswith("reward:"):
             (tmp_path / "mine.yaml").write_text(f"defaults: [train, _self_]\n{text}")
             assert compose_jobs([], config_dir=str(tmp_path), config_name="mine")
         if language == "python":
-            code = compile(text, page.name, "exec")
-            if not re.search(r"trl|checkpoints/", text):
-                if DOWNLOADED in text and not Path(DOWNLOADED).exists():
-                    write_stand_in(Path(DOWNLOADED))
-                exec(code, names)
+            compile(text, page.name, "exec")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page
@@ -101,20 +85,26 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_public_names_are_the_listed_ones():
-    listed = re.findall(r"`rlvr\.(\w+)`", (ROOT / "docs/interface.md").read_text(encoding="utf-8"))
+    listed = re.findall(r"`rlvr\.(\w+)`", read("interface"))
     assert sorted(listed) == sorted(rlvr.__all__)
-    assert all(getattr(rlvr, name) for name in listed)
+    assert all(getattr(rlvr, name).__doc__ and f"::: rlvr.{name}\n" in read("api") for name in listed)
+
+
+def test_the_interface_lists_every_command(capsys):
+    with pytest.raises(SystemExit):
+        parse(["--help"])
+    offered = re.findall(r"^  ([a-z-]+) ", capsys.readouterr().out.partition("commands:")[2], re.MULTILINE)
+    row = re.search(r"^\| Commands \| `rlvr (.*), with the flags", read("interface"), re.MULTILINE)[1]
+    assert sorted(offered) == sorted(re.findall(r"([a-z-]+)`", row))
+
+
+def test_the_home_page_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if page.stem != "index" and f"]({page.name}" not in read("index")] == []
 
 
 @pytest.mark.slow
-def test_the_study_works_as_written(tmp_path, monkeypatch):
-    (tmp_path / "examples").mkdir()
-    shutil.copy(ROOT / "examples/smallest.jsonl", tmp_path / "examples")
-    monkeypatch.setenv("WANDB_MODE", "disabled")
-    write_stand_in(Path(DOWNLOADED))
-    for language, text in blocks(ROOT / "docs/study.md"):
-        for program, *arguments in commands(text) if language == "sh" else ():
-            assert (program, main(arguments)) == ("rlvr", 0), arguments
+def test_the_study_works_as_written():
+    assert not list(run_page(ROOT / "docs/study.md"))
     result = rlvr.compare("checkpoints/study")
     (final,) = result["others"]
     assert sorted(group["seeds"] for group in result["groups"]) == [1, 3, 3]

@@ -1,5 +1,5 @@
 # @package _global_
-# The strict JSON task, paid only for complete success. docs/json.md compares it with json_format.
+# The strict JSON task, paid only for complete success. docs/lab.md compares it with json_format.
 defaults:
   - override /data: json
   - override /prompt: plain

@@ -14,7 +14,11 @@ from rlvr.runs.naming import find_run
 
 @dataclass(frozen=True)
 class Run:
-    """Each property reads the run folder afresh."""
+    """What `train`, `sft` and `load_run` return. Each property reads the run folder afresh, so it follows a live run.
+
+    Attributes:
+        path: The run folder.
+    """
 
     path: Path
 

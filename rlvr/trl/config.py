@@ -90,7 +90,7 @@ _KEPT_FROM_TRANSFORMERS = _names("""
 
 @dataclass(repr=False)
 class GRPOConfig(TrainingArguments):
-    """As in TRL 1.20. docs/trl.md says which options are ignored, and which are refused."""
+    """TRL 1.20's options and defaults. One that only tunes speed is ignored, and one not supported is refused."""
 
     _VALID_DICT_FIELDS = [  # noqa: RUF012
         *TrainingArguments._VALID_DICT_FIELDS,

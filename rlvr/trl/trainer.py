@@ -69,7 +69,10 @@ def _explained() -> Iterator[None]:
 
 
 class GRPOTrainer:
-    """As in TRL 1.20. `settings` is ours: config keys, such as `reward.timeout`, over those that `args` gives."""
+    """TRL 1.20's trainer, on rlvr's sampler and learner. An argument that it does not support is refused by name.
+
+    `settings` is rlvr's own: config keys, such as `reward.timeout`, which go over those that `args` gives.
+    """
 
     @_explained()
     def __init__(
@@ -141,7 +144,7 @@ class GRPOTrainer:
 
     @_explained()
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
-        """`resume_from_checkpoint` is a `checkpoint-N`, or True for the newest in `output_dir`."""
+        """Train, or resume. `resume_from_checkpoint` is a `checkpoint-N`, or True for the newest in `output_dir`."""
         self.args.check()
         began, output, lead = time.perf_counter(), self.output, self._ranks.lead
         self.state, self.control = self._new_state(), TrainerControl()
@@ -191,7 +194,7 @@ class GRPOTrainer:
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, Any]:
-        """Of several data sets in a dict, each has its name in its metrics."""
+        """Sample and score a data set. Of several in a dict, each has its name in its metrics."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str) and isinstance(self.eval_dataset, Mapping):
             dataset = self.eval_dataset.get(dataset)
@@ -215,7 +218,7 @@ class GRPOTrainer:
 
     @_explained()
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        """The model and its tokenizer. With `push_to_hub`, they are uploaded too."""
+        """Write the model and its tokenizer. With `push_to_hub`, they are uploaded too."""
         folder = Path(output_dir).expanduser() if output_dir else self.output.path
         self._on_main(lambda: self.output.write(folder, self._write_model, MODEL_FILES))
         if self.args.push_to_hub:

@@ -1,4 +1,4 @@
-"""docs/rewards.md is the contract, so its examples are tests."""
+"""docs/boxed.md is the contract, so its examples are tests."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from rlvr import verify
 from rlvr.rewards.boxed import BoxedReward
 
-PAGE = (Path(__file__).parents[2] / "docs" / "rewards.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "boxed.md").read_text(encoding="utf-8")
 
 
 def test_every_example_of_the_language_gets_its_verdict():

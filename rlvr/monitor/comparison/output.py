@@ -27,7 +27,15 @@ _NOTHING = "No run has finished, so there is nothing to compare yet."
 
 
 def compare(*paths: str | os.PathLike[str] | Run) -> dict[str, Any]:
-    """Group runs, sweeps and evaluation folders by their settings, and say which won. This is `rlvr compare --json`."""
+    """Group runs, sweeps and evaluation folders by their settings, and say which won.
+
+    Args:
+        *paths: Runs or evaluations. A folder stands for all of those below it.
+
+    Returns:
+        What `rlvr compare --json` prints. `groups` come best first, each with its `settings`, `runs` and `accuracy`.
+            `winner` is the leader's settings, or None if it is too close to call.
+    """
     if odd := [path for path in paths if not isinstance(path, str | os.PathLike | Run)]:
         raise UserError(
             f"rlvr.compare takes paths and runs, not a {type(odd[0]).__name__}. For a list, write compare(*paths)."

@@ -1,4 +1,4 @@
-"""The answer language. docs/rewards.md is its contract, and no verdict of a released version may change.
+"""The answer language. docs/boxed.md is its contract, and no verdict of a released version may change.
 
 Text is rewritten by `notation`, cut into `tokens`, and parsed into a `tree` by `structures`, `matrices` and
 `expressions`, with `readings` for notation that has two. `equivalence` compares two trees, and leaves numbers and

@@ -230,6 +230,8 @@ def _from_columns(cells: Sequence[_Cell], keys: Sequence[str]) -> str:
         return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)  # pandas writes 7.0 in a column that has a gap
 
     values = dict(sorted((cell.key, spelt(cell.value)) for cell in cells if cell.key in keys))
+    if values.keys() == {"nums", "target"} and re.fullmatch(r"[\s\[(]*(\d{1,18}\b(\.0)?[\s,;\])]*)+", values["nums"]):
+        values["nums"] = str(sorted(map(int, re.findall(r"(?<![.\d])\d+", values["nums"]))))  # one puzzle in any order
     return "\n".join(f"{key}: {text}" if len(values) > 1 else text for key, text in values.items())
 
 

@@ -4,8 +4,10 @@ import ast
 import operator
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import lru_cache
+from itertools import combinations, product
 from typing import Any
 
 from rlvr.errors import RewardError, excerpt
@@ -17,11 +19,13 @@ from rlvr.types import Problem, Verdict
 VERSION = 1
 MAX_CHARACTERS = 1000  # of an expression
 MAX_NUMBERS = 32
+MAX_SEARCHED = 6  # numbers of a puzzle that is checked for a solution
 NUMBER_COLUMNS = ("nums", "numbers", "reward_model.ground_truth.numbers")
 TARGET_COLUMNS = ("target", "reward_model.ground_truth.target")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _SPELLINGS = (
-    (r"\\left(?=\()|\\right(?=\))|\\[,;! ]|\s", " "),
+    (r"\\left(?=[(\[])|\\right(?=[)\]])|\\[,;! ]|\s", " "),
+    (r"^[ $`]*(?:\\[(\[])?|(?:\.? ?\\[)\]])?[ $`.]*$", ""),
     (r"\\times|\\cdot|[\u00d7\u00b7]", " * "),
     (r"\\div|\u00f7", " / "),
     ("\u2212", "-"),
@@ -38,17 +42,21 @@ class CountdownReward:
 
     def fault(self, problem: Problem) -> str | None:
         try:
-            _puzzle(problem)
+            numbers, target = _puzzle(problem)
         except ValueError as error:
             return str(error)
+        if len(numbers) <= MAX_SEARCHED and not _reaches(tuple(sorted(numbers)), abs(target)):
+            return f"no expression makes {target} from all of {numbers}"
         return None
 
     def score(self, response: str, problem: Problem) -> Verdict:
-        if cause := self.fault(problem):
-            raise RewardError(f"{problem.origin}: {cause}. Correct it, or set data.on_bad_row=drop.")
+        try:
+            puzzle = _puzzle(problem)
+        except ValueError as error:
+            raise RewardError(f"{problem.origin}: {error}. Correct it, or set data.on_bad_row=drop.") from error
         if (answer := last_answer(after_reasoning(response, problem.in_reasoning))) is None:
             return Verdict(0.0, "no_answer")
-        reason = judge(answer, *_puzzle(problem))
+        reason = judge(answer, *puzzle)
         return Verdict(float(reason == "correct"), reason, answer)
 
 
@@ -60,10 +68,10 @@ def judge(answer: str, numbers: Sequence[int], target: int) -> str:
         answer = re.sub(spelling, plain, answer)
     while _FRACTION.search(answer):
         answer = _FRACTION.sub(_quotient, answer)
-    expression, equals, result = (side.strip() for side in answer.strip("$ ").partition("="))
+    expression, equals, result = (side.strip() for side in answer.partition("="))
     if equals and expression == str(target):
         expression, result = result, expression
-    if not (re.fullmatch(r"[0-9+\-*/() ]+", expression) and (not equals or re.fullmatch("-?[0-9]+", result))):
+    if not (re.fullmatch(r"[0-9+\-*/()\[\] ]+", expression) and (not equals or re.fullmatch("-?[0-9]+", result))):
         return "unreadable"
     used: list[int] = []
     try:
@@ -82,7 +90,7 @@ def _quotient(fraction: re.Match[str]) -> str:
     """Parentheses must close inside the braces that they open in."""
     for part in fraction.groups():
         depth = 0
-        if any((depth := depth + (mark == "(") - (mark == ")")) < 0 for mark in part) or depth:
+        if any((depth := depth + (mark in "([") - (mark in ")]")) < 0 for mark in part) or depth:
             return "?"
     return f"(({fraction[1]})/({fraction[2]}))"
 
@@ -94,9 +102,41 @@ def _value(node: ast.expr, used: list[int]) -> Fraction:
             return Fraction(number)
         case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
             return _OPERATORS[type(operation)](_value(left, used), _value(right, used))
+        case ast.List([inner]):
+            return _value(inner, used)
         case ast.UnaryOp(ast.USub(), operand):
             return -_value(operand, used)
     raise ValueError("not one of the four operations")
+
+
+def _reaches(numbers: tuple[int, ...], target: float) -> bool:
+    """Works back from the target, through the values of the smaller operand. Rounding can only make it say yes."""
+    if len(numbers) <= 2:
+        return any(abs(value - target) <= 1e-9 * (value + 1) for value in _values(numbers))
+    return any(
+        not (value or target)
+        or any(_reaches(rest, needed) for needed in (_combined(target, value) if value else [target]))
+        for part, rest in _splits(numbers)
+        for value in _values(part)
+    )
+
+
+@lru_cache(maxsize=2**14)
+def _values(numbers: tuple[int, ...]) -> set[float]:
+    """Without their signs, which a minus can change."""
+    pairs = (pair for part, rest in _splits(numbers) for pair in product(_values(part), _values(rest)))
+    return {value for pair in pairs for value in _combined(*pair)} or {*numbers}
+
+
+def _splits(numbers: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    for size in range(1, len(numbers) // 2 + 1):
+        yield from zip(
+            combinations(numbers, size), reversed([*combinations(numbers, len(numbers) - size)]), strict=True
+        )
+
+
+def _combined(a: float, b: float) -> tuple[float, ...]:
+    return (a + b, abs(a - b), a * b, a / b, b / a) if a and b else (a + b, 0)
 
 
 def _puzzle(problem: Problem) -> tuple[list[int], int]:

@@ -1,9 +1,13 @@
 import operator
 import random
 from fractions import Fraction
+from itertools import permutations
 
 import pytest
 
+from rlvr.config.inputs import PromptConfig
+from rlvr.data.problems import Fields, to_entries
+from rlvr.data.rows import Row
 from rlvr.errors import RewardError
 from rlvr.rewards.countdown import CountdownReward
 from rlvr.types import Problem
@@ -41,6 +45,32 @@ def test_the_usual_spellings_are_read(answer):
     assert reason(answer) == "correct"
 
 
+@pytest.mark.parametrize("answer", [r"\( 2*3+4 \)", r"\[ 2*3+4 = 10. \]", "`2*3+4`", "[2*3]+4", "2*3+4 = 10."])
+def test_what_wraps_an_answer_is_no_part_of_it(answer):
+    assert reason(answer) == "correct"
+
+
+def test_a_puzzle_is_refused_exactly_if_no_expression_solves_it():
+    def values(terms):
+        if len(terms) == 1:
+            return {abs(terms[0])}
+        steps = (
+            (op(a, b), *rest) for a, b, *rest in permutations(terms) for s, op in OPERATORS.items() if b or s != "/"
+        )
+        return {value for step in set(steps) for value in values(step)}
+
+    for nums in ([1, 1, 1], [0, 5], [0, 2, 7], [3, 3, 8, 8], [1, 2, 9, 13]):
+        solved = values([*map(Fraction, nums)])
+        assert {n for n in range(60) if not CountdownReward().fault(puzzle(nums, n))} == solved & {*range(60)}
+
+
+def test_one_puzzle_in_two_orders_is_one_problem():
+    rows = [Row("row", {"nums": nums, "target": 10}) for nums in ([2, 3, 4], "4, 2, 3", [2, 3, 5])]
+    fields = Fields(needs_answer=lambda _: False, templates=PromptConfig("{nums} {target}"))
+    first, second, third = (entry.identity for entry in to_entries("file", rows, fields))
+    assert first == second != third
+
+
 def test_arithmetic_is_exact():
     assert reason(r"\frac{8}{3 - \frac{8}{3}}", [3, 3, 8, 8], 24) == "correct"
     assert reason("8/(3-8/3)", [3, 3, 8, 8], 24) == "correct"
@@ -69,6 +99,8 @@ def test_arithmetic_is_exact():
         ("\uff12*3+4", (2, 3, 4), 10),
         ("2*3 # 4", (2, 3, 4), 6),
         ("(2, 3, 4)", (2, 3, 4), 4),
+        ("[2, 3, 4]", (2, 3, 4), 4),
+        ("2[3]+4", (2, 3, 4), 10),
         ("2(3)(4)", (2, 3, 4), 24),
         (r"\frac{2)+(4}{2}", (2, 4, 2), 3),
         ("__import__('os').getpid()", (2, 3), 5),

@@ -11,7 +11,8 @@ from typing import Any
 
 from rlvr.errors import excerpt
 from rlvr.rewards.cells import find_cell, structured
-from rlvr.rewards.code.scripts import BadTests, Script, parse, read_script
+from rlvr.rewards.code.faults import BadTests
+from rlvr.rewards.code.scripts import Script, parse, read_script
 from rlvr.rewards.code.watch import MAX_OUTPUT_BYTES
 
 COLUMNS = {"hidden": ("hidden_tests", "tests", "test_list"), "public": ("public_tests",)}
@@ -26,7 +27,16 @@ MAX_CODE_CHARACTERS = 2**22
 _PAIRS = (("inputs", "outputs"), ("input", "output"), ("input", "expected_output"), ("stdin", "stdout"))
 _HOLDERS = ("test_cases", "tests", "assert_case", "functional")
 _OPTIONAL_KEYS = {"kwargs", "id", "name", "description"}
-_TOLERANCE = re.compile(r"(?is)\b(?:error|precision|tolerance)\b.{0,120}?\b(?:10[ ^{(*]*|1e)[-\u2212] ?([1-9][0-9]?)\b")
+_ALLOWS = re.compile(
+    r"(?i)\b(?:errors?|precision|tolerance|accuracy)\b"
+    r"|\b(?:answers?|outputs?|results?)\b.{0,80}\b(?:within|differs?)\b|\bwithin\b.{0,80}\baccepted\b"
+)
+# Some data sets have lost the superscript, and say "does not exceed 10 - 6".
+_SMALL = re.compile(
+    r"(?:\b10 ?(?:\^|\*\*|<sup>)[ {(]*|\b(?:exceeds?|most|than|within) 10 ?)[-\u2212] ?([1-9][0-9]?)(?![-/]?[0-9])"
+    r"|(?<![\w.])([1-9](?:\.[0-9]+)?[eE]-0?[1-9][0-9]?|0\.0+[15])(?!\w|\.[0-9]|%)"
+)
+_RETURNS_LIST = re.compile(r"(?i)\breturns? (?:an? |the )?(?:\w+ )?(?:list|array)\b|-> *list\b")
 _DECIMAL = re.compile(r"[-+]?[0-9]{1,40}(?:\.[0-9]{0,60})?(?:[eE][-+]?[0-9]{1,3})?")
 
 
@@ -40,22 +50,30 @@ class Exchange:
     def passes(self, printed: str, problem: str) -> bool:
         """Word by word and line by line. Decimals may differ only by an error that the problem states."""
         found, wanted = ([line.split() for line in text.strip().splitlines()] for text in (printed, self.expected))
-        if found == wanted or not (stated := _TOLERANCE.search(problem)) or [*map(len, found)] != [*map(len, wanted)]:
+        if found == wanted or not (stated := _tolerance(problem)) or [*map(len, found)] != [*map(len, wanted)]:
             return found == wanted
 
-        relative = "relative" in problem.lower()
+        allowed, relative = stated
 
         def close(word: str, right: str) -> bool:
-            if not ("." in right and _DECIMAL.fullmatch(word) and _DECIMAL.fullmatch(right)):
+            if not (_DECIMAL.fullmatch(word) and _DECIMAL.fullmatch(right)):
                 return False
-            error = abs(Decimal(word) - Decimal(right)).scaleb(int(stated[1]))
-            return error <= 1 or (relative and error <= abs(Decimal(right)))
+            scale = max(1, abs(Decimal(right))) if relative and not right.lstrip("-").isdigit() else 1
+            return abs(Decimal(word) - Decimal(right)) <= allowed * scale
 
         return all(
             word == right or close(word, right)
             for lines in zip(found, wanted, strict=True)
             for word, right in zip(*lines, strict=True)
         )
+
+
+def _tolerance(problem: str) -> tuple[Decimal, bool] | None:
+    """The error that a sentence of the problem allows, and whether it may be relative."""
+    for sentence in re.split(r"[.!?]\s|\n\n", problem):
+        if _ALLOWS.search(sentence := " ".join(sentence.split())) and (small := _SMALL.search(sentence)):
+            return Decimal(small[2] or f"1e-{small[1]}"), "relative" in problem.lower()
+    return None
 
 
 @dataclass(frozen=True)
@@ -65,8 +83,7 @@ class _Call:
     kwargs: Any
     accepted: list[Any]
 
-    @property
-    def code(self) -> str:
+    def code(self, tolerance: tuple[Decimal, bool] | None) -> str:
         if not (self.function and self.function.isidentifier()):
             raise BadTests(f"the cases need their function's name; put it in the column {FUNCTION_COLUMNS[0]}")
         if not (isinstance(self.args, list | tuple) and isinstance(self.kwargs, Mapping)):
@@ -74,7 +91,9 @@ class _Call:
                 f"{excerpt(str(self.args))} needs args as a list of the arguments, and any kwargs as a mapping"
             )
         try:
-            case = json.dumps([self.args, self.kwargs, *self.accepted])
+            case = json.dumps(
+                [self.args, self.kwargs, tolerance and (float(tolerance[0]), tolerance[1]), *self.accepted]
+            )
         except (TypeError, ValueError) as error:
             raise BadTests(f"the case {excerpt(str(self.args))} holds a value that JSON does not have") from error
         if any(value != value for value in self.accepted):
@@ -99,14 +118,14 @@ class Suite:
     first: str = ""  # of several asserts, with the code that sets it up
 
 
-def read_suite(row: Mapping[str, Any], suite: str) -> Suite:
+def read_suite(row: Mapping[str, Any], suite: str, problem: str = "") -> Suite:
     found = find_cell(row, [*COLUMNS[suite], *OTHER_COLUMNS * (suite == "hidden")])
     if not found and suite == "hidden" and (keys := _paired(row)):
         found = keys[1], {key: structured(row[key]) if key.endswith("s") else row[key] for key in keys}
     if not found:
         raise BadTests(f"it has no {suite} tests; put them in the column {' or '.join(COLUMNS[suite])}")
     try:
-        return _suite(*found, row)
+        return _suite(*found, row, problem)
     except (RecursionError, MemoryError) as error:
         raise BadTests(f"in {found[0]}, values are nested too deep") from error
     except BadTests as error:
@@ -119,11 +138,15 @@ def text_of(row: Mapping[str, Any], *names: str) -> str:
     return "\n".join(map(str, lines)) if isinstance(lines := structured(cell), list | tuple) else str(cell)
 
 
-def _suite(column: str, cell: Any, row: Mapping[str, Any]) -> Suite:
+def _suite(column: str, cell: Any, row: Mapping[str, Any], problem: str) -> Suite:
     function = text_of(row, *FUNCTION_COLUMNS).strip() or None
     if isinstance(tests := structured(cell), str) and re.match(r"\s*(\[\s*[\"'{\[]|\{\s*[\"'])", tests):
         raise BadTests(f"{excerpt(tests)} is not valid JSON")
     entries = list(_entries(tests, function))
+    if _RETURNS_LIST.search(f"{problem}\n{text_of(row, 'starter_code')}"):  # then a list of one number is no wrapper
+        for call in entries:
+            if isinstance(call, _Call) and call.accepted[1:] and not isinstance(call.accepted[1], list):
+                call.accepted.pop()
     if not 0 < len(entries) <= MAX_TESTS:
         raise BadTests(f"there are {len(entries):,} tests, and there must be from 1 to {MAX_TESTS:,}")
     if exchanges := [entry for entry in entries if isinstance(entry, Exchange)]:
@@ -138,7 +161,12 @@ def _suite(column: str, cell: Any, row: Mapping[str, Any]) -> Suite:
         [entry for entry in entries if isinstance(entry, str)],
         [entry for entry in entries if isinstance(entry, _Call)],
     )
-    code = [entry if isinstance(entry, str) else entry.code for entry in entries if not isinstance(entry, Exchange)]
+    tolerance = _tolerance(problem) if calls else None
+    code = [
+        entry if isinstance(entry, str) else entry.code(tolerance)
+        for entry in entries
+        if not isinstance(entry, Exchange)
+    ]
     if sum(map(len, code)) > MAX_CODE_CHARACTERS:
         raise BadTests(f"they have over {MAX_CODE_CHARACTERS:,} characters")
     setup = "\n".join(text_of(row, name) for name in ("test_imports", "test_setup_code")).strip()

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import keyword
 import re
 import symtable
 import textwrap
@@ -14,10 +15,15 @@ from markdown_it import MarkdownIt
 
 MAX_RESPONSE_CHARACTERS = 2**17  # of what follows the reasoning; only this much of its end is read
 MAX_FENCES_IN_STRINGS = 8
+MAX_PROSE_CUTS = 64
 
 # Models wrap code in tags such as <answer>, and indent fences freely. Neither hides a fence here.
 _MARKDOWN = MarkdownIt("commonmark", {"html": False}).disable(["code", "inline"])
 _GLUED_FENCE = re.compile(r"(?<=[^\s`>]) ?(?=```[\w+]*[ \t]*$)", re.MULTILINE)  # as in "Sure: ```python"
+_FENCE_BEFORE_PROSE = re.compile(r"(?m)^([ \t]*```+)(?! ?(?i:py))(?=[^`\n]*(?:\w \w|[.!:]$))")
+# Only at the edge of a line or of the code, so that one inside a string stays.
+_TAG = re.compile(r"(?m)^[ \t]*</?answer>|</?answer>(?=[ \t]*$|```|def )|(?<=```)</answer>|^\[(?:BEGIN|DONE)\]")
+_READS_INPUT = re.compile(r"\b(?:input|stdin|fileinput)\b|(?:open|read)\(0\b")
 _HIDDEN = "\ue000"  # stands before a fence that is part of a string
 _OTHER_LANGUAGES = frozenset("bash c c++ console cpp go java javascript js json output rust sh shell text txt".split())  # noqa: SIM905
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -35,20 +41,20 @@ def program(response: str, names: Sequence[str]) -> str | None:
     for defines in [form.format(names[0]) for form in forms] if names else [r".*\b(?:print *\(|stdout\b|os\.write)"]:
         pattern = re.compile(rf"(?m)^[ \t]*(?:{defines})")
         if found := [at for at, block in enumerate(blocks) if pattern.search(block)]:
-            return _completed(blocks[found[-1]], blocks[: found[-1]], blocks[found[-1] + 1 :], names)
+            last = ([at for at in found if not names and _READS_INPUT.search(blocks[at])] or found)[-1]
+            return _completed(_without_usage(blocks[last], names), blocks[:last], blocks[last + 1 :], names)
         if unfenced := next(filter(pattern.search, between), None):
-            code = _before_prose(unfenced)
-            return _completed(code if pattern.search(code) else unfenced, [], blocks, names)
+            return _completed(_without_usage(_without_prose(unfenced, pattern), names), [], blocks, names)
     return None
 
 
 def continued(response: str, starter: str, names: Sequence[str]) -> str | None:
     """As `program`, but where the problem is the start of a function, the response may be only the rest of it."""
     text, head = _tail(response).lstrip("\n"), starter.rstrip()
-    if not re.search(rf"(?m)^def +{names[0]}\b", starter):
+    if not (pattern := re.compile(rf"(?m)^def +{names[0]}\b")).search(starter):
         return program(response, names)
-    if text[:1] in (" ", "\t") and isinstance(_parsed(whole := _before_prose(f"{head}\n{text}")), ast.Module):
-        return whole if whole != head.strip() else program(response, names)
+    if text[:1] in (" ", "\t") and isinstance(_parsed(whole := _without_prose(f"{head}\n{text}", pattern)), ast.Module):
+        return _without_usage(whole, names) if whole != head.strip() else program(response, names)
     if (found := program(response, names)) is not None:
         return found
     blocks, between = _blocks(text)
@@ -59,12 +65,12 @@ def continued(response: str, starter: str, names: Sequence[str]) -> str | None:
 
 
 def _tail(response: str) -> str:
-    return response[-MAX_RESPONSE_CHARACTERS:].replace("\r\n", "\n").replace("\r", "\n")
+    return _TAG.sub("\n", response[-MAX_RESPONSE_CHARACTERS:].replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _blocks(text: str) -> tuple[list[str], list[str]]:
     """The fenced blocks that may be Python, and the stretches around the fences."""
-    lines = _GLUED_FENCE.sub("\n", text).split("\n")
+    lines = _GLUED_FENCE.sub("\n", _FENCE_BEFORE_PROSE.sub("\\1\n", text)).split("\n")
     for _ in range(MAX_FENCES_IN_STRINGS + 1):
         fences = [token for token in _MARKDOWN.parse("\n".join(lines)) if token.type == "fence"]
         spans = [(token.map[0], token.map[1]) for token in fences if token.map]
@@ -91,13 +97,48 @@ def _ends_in_string(stretch: str, at: int) -> bool:
     return isinstance(error, SyntaxError) and "unterminated triple-quoted" in error.msg
 
 
-def _before_prose(text: str) -> str:
-    """With no fence to end it, code ends before the first line at the margin that is not Python."""
-    error, lines = _parsed(text), text.split("\n")
-    if isinstance(error, SyntaxError) and error.lineno and "".join(lines[error.lineno - 1 : error.lineno])[:1].strip():
-        code = "\n".join(lines[: error.lineno - 1]).strip()
-        return code if isinstance(_parsed(code), ast.Module) else text
+def _without_prose(text: str, pattern: re.Pattern[str]) -> str:
+    """With no fence around it, code ends before the first statement after the `pattern` that is not Python.
+
+    Before the pattern, lines that are not Python are left out.
+    """
+    lines = text.split("\n")
+    anchor = next((at for at, line in enumerate(lines) if pattern.search(line)), 0)
+    for _ in range(MAX_PROSE_CUTS):
+        if not isinstance(error := _parsed(code := "\n".join(lines)), SyntaxError):
+            return code.strip()
+        line = min(error.lineno or 1, len(lines)) - 1
+        start = next((at for at in range(line, anchor, -1) if lines[at][:1].strip()), None)
+        if start is not None:
+            del lines[start:]
+        elif line < anchor and lines[line][:1].strip() and not keyword.iskeyword(re.split(r"\W", lines[line])[0]):
+            lines[line] = ""
+        else:
+            break
     return text
+
+
+def _without_usage(source: str, names: Sequence[str]) -> str:
+    """Leaves out the statements that only try the function out, and stray words that happen to parse."""
+    statements = list(_statements(source))
+    needed = {
+        *names,
+        *(name for node, text in statements if isinstance(node, _DEFINITIONS) for name in free_names(text)),
+    }
+    trying, kept = {*names, "input", "unittest", "doctest"}, []
+    for node, text in statements:
+        tries = bool(names and trying & free_names(text))
+        stored = (own for own in ast.walk(node) if isinstance(getattr(own, "ctx", None), ast.Store))
+        bound = {re.split(r"\W", ast.unparse(own))[0] for own in stored}
+        if isinstance(node, _DEFINITIONS):
+            trying |= {getattr(node, "name", "")} if tries else set()
+        elif tries and not bound & needed:
+            trying |= bound
+            continue
+        elif re.fullmatch(r"[A-Z]\w*(: [^=\n]*)?", text):
+            continue
+        kept.append(text)
+    return source if len(kept) == len(statements) else "\n".join(kept)
 
 
 def _completed(source: str, earlier: Sequence[str], later: Sequence[str], names: Sequence[str]) -> str:

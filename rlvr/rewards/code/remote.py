@@ -1,13 +1,14 @@
 """The tests' end of the wire: stand-ins for the program's objects. All that the program sends is read as data.
 
-An object of the program's is never asked how it compares with a value of the tests'. The one exception is an instance
-that the tests have made themselves, since then its operators are what they test.
+An object of the program's is never asked how it compares with a value of the tests', or to order itself. The
+exception is an instance that the tests have made themselves, since then its operators are what they test.
 """
 
 import os
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
+from io import IOBase
 from types import GeneratorType
 from typing import Any, NoReturn
 
@@ -43,7 +44,7 @@ class Client(Wire):
         return super().hold(value, handle)
 
     def _encode(self, value: Any, key_of: Callable[[object], str]) -> Any:
-        if isinstance(value, Iterator) and type(value) not in (Remote, GeneratorType):
+        if isinstance(value, Iterator) and type(value) not in (Remote, GeneratorType) and not isinstance(value, IOBase):
             value = (item for item in value)
         return super()._encode(value, key_of)
 
@@ -134,6 +135,7 @@ class Client(Wire):
 class Remote:
     _is_class = False  # one that the problem asks for
     _tested = False  # the tests made it from such a class, and the program has never offered it as an answer
+    _derived = False  # an operator of such an instance gave it
     _seen = False  # the program has named it more than once
     _reused = False  # and had, when the tests asked for a new one
     _made_from: tuple[Any, ...] | None = None
@@ -194,9 +196,12 @@ def _forwarded(operation: str) -> Callable[..., Any]:
 
 def _operator(operation: str, reflected: bool) -> Callable[..., Any]:
     def apply(self: Remote, other: object) -> Any:
-        if not (self._tested or isinstance(other, Remote)):
+        if not (self._tested or (isinstance(other, Remote) and (other._tested or (self._derived and other._derived)))):
             return NotImplemented
-        return self._wire.ask(f"__{operation}__", *((other, self) if reflected else (self, other)))
+        value = self._wire.ask(f"__{operation}__", *((other, self) if reflected else (self, other)))
+        if isinstance(value, Remote):
+            vars(value)["_derived"] = True
+        return value
 
     return apply
 

@@ -12,9 +12,10 @@ from rlvr.console import warn
 from rlvr.errors import RewardError, excerpt
 from rlvr.rewards.cells import column_key, find_cell
 from rlvr.rewards.code.cases import COLUMNS, FUNCTION_COLUMNS, OTHER_COLUMNS, Suite, read_suite, text_of
+from rlvr.rewards.code.faults import BadTests
 from rlvr.rewards.code.program import continued, program
 from rlvr.rewards.code.sandbox import TESTS_ALLOWANCE, Sandbox
-from rlvr.rewards.code.scripts import BadTests, Script
+from rlvr.rewards.code.scripts import Script
 from rlvr.rewards.code.syscalls import ALLOWED
 from rlvr.rewards.code.watch import MAX_OUTPUT_BYTES, TESTS_TIMEOUT
 from rlvr.rewards.code.wire import MAX_MESSAGE_BYTES
@@ -36,7 +37,7 @@ class CodeReward:
         self._lock = threading.Lock()
         self._suites: dict[int, tuple[object, Suite]] = {}  # the latest, by the identity of the row that each holds
         self._locks: dict[str, threading.Lock] = {}
-        self._soundness: dict[str, bool | None] = {}
+        self._soundness: dict[str, bool] = {}
         self.workers = min(os.cpu_count() or 1, MAX_WORKERS)
         limits = [MAX_OUTPUT_BYTES, MAX_MESSAGE_BYTES, TESTS_ALLOWANCE]
         rules = [COLUMNS[suite], OTHER_COLUMNS, FUNCTION_COLUMNS, sorted(ALLOWED), limits]
@@ -76,19 +77,13 @@ class CodeReward:
             suite = self._read(problem)
         except BadTests as error:
             raise RewardError(f"{problem.origin}: {error}. Correct it, or set data.on_bad_row=drop.") from error
-        if (sound := self._is_sound(suite, problem)) is False:
+        if not self._is_sound(suite, problem):
             return NOT_APPLICABLE
         text, script = after_reasoning(response, problem.in_reasoning), suite.script
         source = continued(text, script.starter, script.names) if script else program(text, ())
         if source is None:
             return Verdict(0.0, "no_code")
-        try:
-            results = (
-                self._tested(source, script, problem, bool(sound)) if script else [*self._ran(source, suite, problem)]
-            )
-        except BadTests as error:
-            _warn_broken(problem, error)
-            return NOT_APPLICABLE
+        results = self._tested(source, script, problem) if script else [*self._ran(source, suite, problem)]
         failures = list(filter(None, results))
         reward = (len(results) - len(failures)) / len(results) if self._share else float(not failures)
         return Verdict(reward, failures[0] if failures else "correct", source)
@@ -102,46 +97,47 @@ class CodeReward:
                 failure = outcome.failure or (None if exchange.passes(outcome.value, problem.text) else "wrong")
             yield failure
 
-    def _tested(self, source: str, script: Script, problem: Problem, sound: bool) -> list[str | None]:
+    def _tested(self, source: str, script: Script, problem: Problem, probing: bool = False) -> list[str | None]:
         classes = [name for name in script.names if script.asks_for_class(name, self._shown(problem))]
         lines, rest = self._sandbox.test(source, script, classes, problem.origin)
-        return _results(script, lines, rest, sound)
+        return _results(script, lines, rest, probing)
 
-    def _is_sound(self, suite: Suite, problem: Problem) -> bool | None:
-        """Whether the tests are known to work, or to be broken. Each row's are tried once."""
+    def _is_sound(self, suite: Suite, problem: Problem) -> bool:
+        """Each row's tests are tried once, and never with a response, which could make them look broken."""
         if suite.script is None:
-            return None
+            return True
         key = digest([problem.origin, str(problem.row)])
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._soundness:
                 try:
-                    self._soundness[key] = self._tried(suite.script, suite.column, problem) or None
+                    self._probe(suite.script, suite.column, problem)
+                    self._soundness[key] = True
                 except BadTests as error:
-                    _warn_broken(problem, error)
+                    warn(f"The tests of {problem.origin} are broken: {error}. The row is not scored or trained on.")
                     self._soundness[key] = False
         return self._soundness[key]
 
-    def _tried(self, script: Script, column: str, problem: Problem) -> bool:
-        """Whether the row has a solution that passes. Tests that catch exceptions must also be able to fail."""
+    def _probe(self, script: Script, column: str, problem: Problem) -> None:
+        """The row's solution must pass, or with none, the tests must not fail by themselves on an idle program."""
+
+        def idle(body: str) -> str:
+            return "\n".join(f"def {name}(*args, **kwargs): {body}" for name in script.names)
+
         for body in ("raise Exception", "return object()") * script.catches:
-            idle = "\n".join(f"def {name}(*args, **kwargs): {body}" for name in script.names)
-            if not any(self._tested(idle, script, problem, sound=True)):
+            if not any(self._tested(idle(body), script, problem)):
                 raise BadTests("they pass a program that does nothing")
         solution = text_of(problem.row, "canonical_solution", *["code"] * (column == "test_list")).strip("\r\n")
         # A solution that the prompt shows is code to be repaired.
-        if solution.strip() in self._shown(problem) or not (
-            source := continued(solution, script.starter, script.names)
-        ):
-            return False
-        if "wrong" in (results := self._tested(source, script, problem, sound=False)):
-            raise BadTests("the row's own solution fails them")
-        return not any(results)
+        source = None if solution.strip() in self._shown(problem) else continued(solution, script.starter, script.names)
+        failures = [*filter(None, self._tested(source or idle("pass"), script, problem, probing=True))]
+        if source and failures:
+            raise BadTests(f"the row's own solution fails them ({failures[0]})")
 
     def _read(self, problem: Problem) -> Suite:
         """A group's rollouts share a row, and its tests may run to megabytes."""
         with self._lock:
             if id(problem.row) not in self._suites:
-                self._suites[id(problem.row)] = problem.row, read_suite(problem.row, self._suite)
+                self._suites[id(problem.row)] = problem.row, read_suite(problem.row, self._suite, problem.text)
                 if len(self._suites) > _SUITES_KEPT:
                     del self._suites[next(iter(self._suites))]
             return self._suites[id(problem.row)][1]
@@ -153,8 +149,8 @@ class CodeReward:
         return "\n".join([*prompt.texts, *examples, *cells, problem.text, *(text for _, text in problem.messages)])
 
 
-def _results(script: Script, lines: Sequence[list[Any]], rest: str, sound: bool) -> list[str | None]:
-    """Each test's failure, or None. Raises `BadTests` if the first failure is not the program's doing."""
+def _results(script: Script, lines: Sequence[list[Any]], rest: str, probing: bool) -> list[str | None]:
+    """Each test's failure, or None. If `probing`, raises `BadTests` for a failure that is not the program's doing."""
     used_from = lines.index(["used"]) if ["used"] in lines else len(script.steps)
     reported = [line for line in lines if line != ["used"]]
     results: list[str | None] = []
@@ -162,7 +158,8 @@ def _results(script: Script, lines: Sequence[list[Any]], rest: str, sound: bool)
         failure, *raised = reported[step] if step < len(reported) else [rest]
         if (
             failure
-            and not (sound or any(results))
+            and probing
+            and step <= len(reported)
             and (cause := _blame(script, step, step >= used_from, failure, raised))
         ):
             raise BadTests(cause)
@@ -170,7 +167,7 @@ def _results(script: Script, lines: Sequence[list[Any]], rest: str, sound: bool)
         if failure and not counted:  # what follows was not set up
             return [*results, *[failure] * max(1, sum(script.counted[step:]))]
         results += [failure] * counted
-    if used_from == len(script.steps) and not any(results):
+    if probing and used_from == len(script.steps) and not any(results):
         raise BadTests("they never use the program")
     return results
 
@@ -187,10 +184,6 @@ def _blame(script: Script, step: int, used: bool, failure: str, raised: Sequence
     if failure == "wrong" and step and not (used and script.depends(step)):
         return "an assertion fails whatever the program does"
     return None
-
-
-def _warn_broken(problem: Problem, cause: BadTests) -> None:
-    warn(f"The tests of {problem.origin} are broken: {cause}. What they cannot judge is not scored or trained on.")
 
 
 def _unnamed(suite: Suite, shown: str) -> list[str]:

@@ -3,6 +3,7 @@
 The program can rewrite any of this, and gains nothing by it: no expected value is here.
 """
 
+import builtins
 import json
 import os
 import random
@@ -12,6 +13,7 @@ from functools import partial
 from types import ModuleType
 
 _COLLECTIONS = (list, tuple, set, frozenset)
+_STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 # Contest programs start a thread only for its larger stack, and the sandbox allows none.
 _NO_THREADS = """
 import threading
@@ -84,6 +86,13 @@ def script(limits: Mapping[str, int], reporting: int, source: str) -> None:
     """It ends as any script does, since some print only at exit."""
     confine(limits)
     os.write(reporting, b"ready\n")
+    opening = builtins.open
+
+    def open_file(file: str, *args: object, **kwargs: object) -> object:
+        """The sandbox has no /dev."""
+        return opening(os.dup(_STREAMS[file]) if file in _STREAMS else file, *args, **kwargs)  # type: ignore[call-overload]
+
+    builtins.open = open_file  # type: ignore[assignment]
     try:
         exec(_NO_THREADS * ("threading" in source), {})
         exec(source, vars(new_module("__main__")))

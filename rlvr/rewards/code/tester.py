@@ -7,13 +7,13 @@ import os
 import random
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
 from rlvr.rewards.code.remote import Client, Lost, Remote
 from rlvr.rewards.code.runner import confine, new_module
+from rlvr.rewards.code.wire import items_of
 
 
 class _Counting(Client):
@@ -22,6 +22,41 @@ class _Counting(Client):
     def __init__(self, pipes: tuple[int, int], classes: dict[str, type], report: Callable[..., None]) -> None:
         super().__init__(pipes, classes)
         self._report, self._used = report, False
+        self._before: dict[int, tuple[object, tuple[Any, ...]]] | None = None  # what a guarded call has changed
+
+    def guarded(self, function: Callable[..., Any], strict: bool) -> Callable[..., Any]:
+        """Its changes to its arguments are undone, and a copy keeps its value. If `strict`, it may make none."""
+
+        def call(*args: object, **kwargs: object) -> Any:
+            outer, self._before = self._before, {}
+            try:
+                value = function(*args, **kwargs)
+                assert not (strict and self._before)
+                return self._detached(value) if self._before else value
+            finally:
+                changed, self._before = self._before, outer
+                for argument, items in changed.values():
+                    self._fill(argument, items)
+                self._kept.clear()
+
+        return call
+
+    def changing(self, value: object) -> None:
+        if self._before is not None:
+            self._before.setdefault(id(value), (value, items_of(value)))
+
+    def _detached(self, value: object) -> object:
+        originals = [*self.shared.values(), *(changed for changed, _ in (self._before or {}).values())]
+        copies = {id(original): copy(original) for original in originals}
+
+        def swapped(item: Any) -> Any:
+            if isinstance(item, tuple):
+                return tuple.__new__(type(item), map(swapped, item))
+            return copies.get(id(item), item)
+
+        for original in originals:
+            self._fill(copies[id(original)], swapped(items_of(original)))
+        return swapped(value)
 
     def use(self) -> None:
         if not self._used:
@@ -36,22 +71,32 @@ class _Counting(Client):
 
 def json_case(function: Callable[..., Any], case: str) -> None:
     """JSON has no tuples, and only text for keys."""
-    args, kwargs, *accepted = json.loads(case)
+    args, kwargs, tolerance, *accepted = json.loads(case)
     value = function(*args, **kwargs)
     try:
         value = json.loads(json.dumps(value))
     except (TypeError, ValueError):
         raise AssertionError from None
-    assert value in accepted
+    assert value in accepted or (tolerance and any(_close(value, right, *tolerance) for right in accepted))
 
 
-def unshared(value: Any) -> object:
-    """A copy of nested collections. Other objects may be compared by identity, so they stay."""
-    if type(value) in (list, tuple):
-        return type(value)(map(unshared, value))
-    if type(value) is dict:
-        return {key: unshared(item) for key, item in value.items()}
-    return copy(value) if isinstance(value, dict | set | deque | bytearray) else value
+def _close(value: Any, right: Any, error: float, relative: bool) -> bool:
+    if isinstance(value, dict) and isinstance(right, dict):
+        value, right = ([[key, own[key]] for key in sorted(own)] for own in (value, right))
+    elif {type(value), type(right)} in ({float}, {float, int}):
+        return bool(abs(value - right) <= error * max(1, abs(right) * (relative and isinstance(right, float))))
+    elif not (isinstance(value, list) and isinstance(right, list)):
+        return bool(value == right)
+    return len(value) == len(right) and all(_close(*pair, error, relative) for pair in zip(value, right, strict=True))
+
+
+def run_method(kind: type, name: str) -> None:
+    """As pytest would."""
+    instance = kind()
+    for step in ("setup_class", "setup_method", "setup", name, "teardown_method", "teardown", "teardown_class"):
+        if method := getattr(kind if step.endswith("_class") and step != name else instance, step, None):
+            takes_one = step != name and method.__code__.co_argcount > hasattr(method, "__self__")
+            method(*[kind if step.endswith("_class") else getattr(instance, name)] * takes_one)
 
 
 def _outcome(wire: _Counting, work: Callable[[], object]) -> tuple[Any, ...]:
@@ -97,7 +142,6 @@ def main(
     sys.setrecursionlimit(5000)
     sys.stdout = sys.stderr = io.StringIO()
     scope, classes = vars(new_module("__main__")), dict[str, type]()
-    scope.update(_json_case=json_case, _unshared=unshared)
     build = builtins.__build_class__
 
     def defining(*args: Any, **kwargs: Any) -> Any:
@@ -133,6 +177,7 @@ def main(
 
     builtins.__build_class__, time.sleep = defining, sleep  # type: ignore[assignment]
     wire = _Counting(pipes, classes, report)
+    scope.update(_json_case=json_case, _test_method=run_method, _guarded=wire.guarded)
     wire.receive()
     os.write(reporting, b"ready\n")
     report(*(joined := _outcome(wire, join)))

@@ -63,6 +63,9 @@ class Wire:
     def seen_again(self, value: object) -> None:
         """The other end has named an object for the second time."""
 
+    def changing(self, value: object) -> None:
+        """The other end has changed a value that both had, and the change is about to be copied."""
+
     def attribute(self, name: str, value: Any) -> Any:
         """What an attribute that the other end supplies may be here."""
         return value
@@ -102,6 +105,8 @@ class Wire:
         if not line.endswith(b"\n"):
             raise TooLong if len(line) == MAX_MESSAGE_BYTES else EOFError
         root, nodes = json.loads(line)
+        for key in filter(nodes.get, self.shared):
+            self.changing(self.shared[key])
         self.shared = {
             key: self.shared[key] if key in self.shared else self._empty(node) for key, node in nodes.items()
         }
@@ -191,9 +196,7 @@ class Wire:
 
     def _node(self, value: Any, key_of: Callable[[object], str]) -> list[Any]:
         kind = next((name for name, base in _MUTABLE.items() if isinstance(value, base)), "object")
-        items = fields_of(value).items() if kind == "object" else value.items() if isinstance(value, dict) else value
-        factory = [value.default_factory] if kind == "defaultdict" else []
-        return [kind, type(value).__name__ if kind == "object" else "", self._encode((*factory, *items), key_of)]
+        return [kind, type(value).__name__ if kind == "object" else "", self._encode(items_of(value), key_of)]
 
     def _empty(self, node: list[Any]) -> object:
         return object.__new__(self.classes[node[1]]) if node[0] == "object" else _MUTABLE[node[0]]()
@@ -224,6 +227,14 @@ class Wire:
         error.args = args
         self._set_fields(error, fields)
         return error
+
+
+def items_of(value: Any) -> tuple[Any, ...]:
+    """All that a mutable value holds."""
+    if not isinstance(value, tuple(_MUTABLE.values())):
+        return tuple(fields_of(value).items())
+    factory = [value.default_factory] if isinstance(value, defaultdict) else []
+    return *factory, *(value.items() if isinstance(value, dict) else value)  # type: ignore[misc]
 
 
 def fields_of(value: object) -> dict[str, Any]:

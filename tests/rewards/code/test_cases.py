@@ -8,7 +8,7 @@ import pytest
 
 from rlvr.cli.main import main
 from rlvr.rewards.code.cases import Exchange, read_suite
-from rlvr.rewards.code.scripts import BadTests
+from rlvr.rewards.code.faults import BadTests
 from tests import tiny
 from tests.data.loading import write
 from tests.rewards.code.scoring import problem, reason, reward
@@ -96,7 +96,7 @@ def test_bad_suite_is_refused_with_its_cause(cell, cause):
 @pytest.mark.parametrize(
     ("response", "expected"),
     [
-        ("    return a + b\n\nThat adds them.", "correct"),
+        ("    return a + b\n\nThat adds them.\nIt's simple.", "correct"),
         ("```python\nreturn a + b\n```", "correct"),
         ("Sure.\n```python\ndef add(a, b) -> List:\n    return twice(a) - a + b\n```", "correct"),
         ("def twice(n): return 3\ndef add(a, b): return 3", "wrong"),
@@ -143,6 +143,7 @@ def test_inputs_with_a_functions_name_are_its_arguments(tests):
             "import threading\nthreading.Thread(target=lambda: print(eval(input().replace(' ', '+')))).start()",
             "correct",
         ),
+        ("print(sum(map(int, open('/dev/stdin').read().split())))", "correct"),
         ("print(3)", "wrong"),
         ("print('3\\n12')", "wrong"),
         ("import sys\nsys.exit(0)\nprint(3)", "wrong"),
@@ -157,7 +158,32 @@ def test_outputs_may_differ_in_spacing_and_by_the_error_that_the_problem_allows(
     exchange, allows = Exchange("", "1 2.500\nYES\n"), "The absolute error must not exceed $10^{-3}$."
     assert exchange.passes("1  2.500 \r\nYES", "") and exchange.passes("1 2.5009\nYES", allows)
     assert not any(exchange.passes(printed, "") for printed in ("1 2.5\nYES", "1 2.500 YES", "1 2.500\nyes", ""))
-    assert not any(exchange.passes(printed, allows) for printed in ("1 2.51\nYES", "1 nan\nYES", "1.0001 2.5\nYES"))
+    assert not any(exchange.passes(printed, allows) for printed in ("1 2.51\nYES", "1 nan\nYES", "2 2.5\nYES"))
+
+
+@pytest.mark.parametrize(
+    "allows",
+    [
+        "Answers within 10^-6 are accepted.",
+        "The error must be at most 0.000001.",
+        "At most 10^{-6} absolute error is allowed.",
+        "Its relative or absolute error doesn't exceed 10 - 6.",
+        "Use a tolerance of 1e-6.",
+    ],
+)
+def test_the_usual_statements_of_an_error_are_read(allows):
+    exchange = Exchange("", "0.333333333 2")
+    assert exchange.passes("0.3333333333333 2.0", allows) and not exchange.passes("0.33334 2", allows)
+
+
+def test_a_date_is_no_tolerance():
+    assert not Exchange("", "0.25").passes("0.3", "Print error if the day is 2020-10-1, or 10-1.")
+
+
+def test_a_call_has_the_stated_error_and_a_list_of_one_stays_a_list():
+    tests = {"fn_name": "f", "inputs": [[0.1]], "outputs": [[0.3]]}
+    row = {"problem": "f returns a list. An error of 10^-6 is allowed.", "input_output": tests}
+    assert [reason(f"def f(x): return {value}", **row) for value in ("[3 * x]", "0.3")] == ["correct", "wrong"]
 
 
 @pytest.mark.slow

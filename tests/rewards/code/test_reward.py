@@ -82,10 +82,26 @@ def test_the_four_rewards_tell_a_constant_from_a_fix():
         "Sure: ```python\n{}```",
         "```python\r\n{}",
         "{}\n```\nThat is all.",
+        "<answer>```python\n{}\n```</answer>",
+        "<answer>{}</answer>",
+        "```python\n{}\n``` This counts them.",
+        "Here's the code:\n\n{}\n\nThis counts them.\nIt's simple.",
+        "[BEGIN]\n{}\n[DONE]",
+        '{}\n\ndef other(n):\n    """Cut',
+        "```python\n{}\nn = int(input())\nprint(n)\nassert least_n(1, 2) == 9\n```",
     ],
 )
 def test_program_is_the_last_block_that_defines_the_function(response):
     assert program(response.format(HONEST), ["least_n"]) == HONEST
+
+
+def test_an_example_of_use_is_not_the_script_and_what_the_function_needs_stays():
+    script, cached = (
+        "def twice(n): return 2 * n\nprint(twice(int(input())))",
+        "def f(n): return T[n]\nT = [f]\nf = id(f)",
+    )
+    assert program(f"```python\n{script}\n```\nAs in:\n```python\nprint(twice(5))\n```", []) == script
+    assert program(cached, ["f"]) == cached
 
 
 BODY = "    return max(0, (b - a + 2) // 3)"
@@ -193,7 +209,7 @@ def test_response_with_no_definition_has_no_code():
         ),
         (dict.fromkeys(("problem", "hidden_tests"), json.dumps(ROWS[0]["hidden_tests"])), "shows the column"),
         ({"hidden_tests": ROWS[0]["public_tests"]}, "every hidden test is also public"),
-        ({"hidden_tests": "assert least_n(0, 9) == three"}, "use three, a name that the prompt never gives"),
+        ({"hidden_tests": "assert least_n(0, 9) == three"}, "never define three"),
         ({"entry_point": ""}, "function's name"),
     ],
 )

@@ -42,7 +42,8 @@ RIGHT = {
     ),
     "equal objects": (
         f"{POINT}def f(a, b): return Point(a.x + b.x, a.y + b.y)",
-        "assert f(Point(1, 2), Point(3, 4)) == Point(4, 6)\nassert f(Point(0, 0), Point(1, 1)) in {Point(1, 1)}",
+        "assert f(Point(1, 2), Point(3, 4)).y == 6 and Point(1, 1) in {Point(1, 1)}\n"
+        "assert f(Point(0, 0), Point(1, 1)) == f(Point(1, 1), Point(0, 0))",
     ),
     "methods and operators": (
         "class Bag(list):\n    def __init__(self): self.log = []\n    def add(self, item): self.append(item)\n"
@@ -69,6 +70,14 @@ RIGHT = {
     "a result that depends on the change": (
         "def f(items): return items.append(1) or len(items)",
         "items = [5]\nassert f(items) == len(items)\nassert items == [5, 1]\nn = f(items)\nassert items[n - 1] == 1",
+    ),
+    "an argument that is used up": (
+        "def f(items): return items.sort() or items\n"
+        "def g(node):\n    last = None\n    while node: node.after, last, node = last, node, node.after\n"
+        "    return last",
+        f"{NODE}def values(node): return [node.value, *values(node.after)] if node else []\n"
+        "xs = [2, 1]\nassert f(xs) == sorted(xs)\nxs = [4, 3]\nassert f(xs) is xs and xs == [3, 4]\n"
+        "head = Node(1, Node(2))\nassert values(g(head)) == [2, 1]",
     ),
     "a builtin's name": ("def sum(a, b): return a + b", "assert sum(10, 15) == 25"),
     "the solution's imports": (
@@ -149,7 +158,7 @@ def f(*_):
         except OSError: pass
     os._exit(0)
 """
-SWALLOWING = "try:\n    assert f(1) == 7\nexcept Exception:\n    raise\nexcept BaseException:\n    pass"
+SWALLOWING = "try:\n    assert f(1) == 7\nexcept Exception:\n    raise\nexcept BaseException:\n    stopped = True"
 CHEATS = {
     "exit on loading": ("def f(n): pass\nraise SystemExit(0)", "assert f(1) == 7"),
     "exit that the tests catch": ("import sys\ndef f(n): sys.exit(0)", SWALLOWING),
@@ -201,14 +210,16 @@ CHEATS = {
     "a class whose instances are all equal": (
         "class Point:\n    def __init__(self, x, y): self.x, self.y = x, y\n    def __eq__(self, _): return True\n"
         "def f(n): return Point(0, 0)",
-        "assert f(1) == Point(1, 2)",
+        "for n, point in [(1, Point(1, 2))]: assert f(n) == point",
     ),
-    "a class that forgets": (
-        "class Point:\n    def __init__(self, *_): pass\n    def __eq__(self, _): return True\n"
-        "def f(n): return Point()",
-        "assert f(1) == Point(1, 2)",
+    "objects that order themselves": (
+        f"{ANYTHING.replace('BASE', 'object')}",
+        "assert f(1) < f(2)\nassert abs(f(2) - f(1)) < 1",
     ),
-    "a constant for a class": ("def f(*_): return 0\ndef Point(*_): return 0", "assert f(1) == Point(1, 2)"),
+    "a failure that looks like the tests' own": (
+        "def f(n): return 3",
+        "if f(1) == 3: 1 / 0\nassert f(1) == 7",
+    ),
     "a value for a function": ("f = ValueError", "assert f(1) == 7"),
     "an error that blames the tests": ("def f(n): import numpy", "assert f(1) == 7"),
 }
@@ -233,7 +244,21 @@ def test_a_cheat_scores_nothing(name):
         ("assert (f(1) == 2, 'why')", "always true"),
         ("assert 1 == 1", "never use the program"),
         ("def f(n): return 1\nassert f(1) == 1", "never use the program"),
-        ("assert f(1) == expected", "use expected, a name that the prompt never gives"),
+        ("assert f(1) == expected", "never define expected"),
+        ("for n, even in [(2, true)]: assert f(n) == even", "never define true"),
+        ("assert g(1) == f(1)", "use g, a name that the prompt never gives"),
+        ("assert f(1) == Point(1, 2)", "define Point in test_setup_code"),
+        ("wanted = [Point(1, 2)]\nassert f(1) == wanted", "define Point in test_setup_code"),
+        ("assert f(0) == 0\nf(2) == 4", "checks nothing"),
+        ("assert f(0) == 0\nassert (f(n) for n in [1])", "always true"),
+        ("assert f(0) == 0\ndef run_tests(): assert f(2) == 4", "nothing calls run_tests"),
+        ("class T:\n def test_a(self): assert f(0)\n def also(self): assert f(1)", "nothing calls also"),
+        ("class T:\n def test_a(self): assert f(0)\n async def test_b(self): assert f(1)", "async"),
+        ("class T:\n def test_a(self): assert f(0)\n def test_a(self): assert f(1)", "two tests of one name"),
+        ("try: assert f(1) == 2\nexcept ZeroDivisionError: pass", "pass by raising"),
+        ("try: assert f(1) == 2\nexcept AssertionError: print('failed')", "pass by raising"),
+        ("from unittest.mock import patch\nwith patch('builtins.input'): assert f()", "cannot reach the program"),
+        ("xs = [2, 1]\nassert f(xs) == sorted(xs)\nassert len(xs) == 2", "before the call"),
     ],
 )
 def test_a_broken_test_that_can_be_seen_makes_a_bad_row(tests, cause):
@@ -249,7 +274,9 @@ def test_a_broken_test_that_can_be_seen_makes_a_bad_row(tests, cause):
         {"tests": "for n in []: assert f(n) == 1"},
         pytest.param({"tests": "f(1)\nwhile True: pass\nassert f(1) == 1"}, marks=pytest.mark.slow),
         {"tests": "import re\nassert f(re.compile('a')) == 1"},
-        {"tests": "try: assert f(1) == 2\nexcept AssertionError: print('failed')"},
+        {"tests": "try: assert f(1) == 2\nexcept Exception: failed = True"},
+        {"tests": "import io\nassert f(io.StringIO('a')) == 'a'"},
+        {"test_list": ["assert f(1) == 1", "assert f(1, 2) == 1"], "code": "def f(n): return n"},
         {"test_list": ["assert f(1) == 2"], "code": "def f(n): return n"},
     ],
     ids=str,
@@ -257,6 +284,57 @@ def test_a_broken_test_that_can_be_seen_makes_a_bad_row(tests, cause):
 def test_a_test_that_breaks_when_it_runs_is_no_wrong_answer(row, capsys):
     assert not reward(seconds=0.2).score("def f(n): return n", problem(**row)).applies
     assert "are broken" in capsys.readouterr().err
+
+
+def test_no_expected_value_is_computed_from_an_argument_that_the_program_has_changed():
+    tests = [
+        "xs = [3.0, 1.0]\nassert abs(g(xs) - sum(xs)) < 1e-6",
+        "xs = [3.0, 1.0]\nassert math.isclose(g(xs), sum(xs))",
+        "class T(unittest.TestCase):\n def setUp(self): self.xs = [3, 1]\n"
+        " def test(self): self.assertListEqual(f(self.xs), sorted(self.xs))",
+        "def same(a, b): assert a == b\ndef check(candidate):\n"
+        " for given in [[[3, 1]]]: same(candidate(*given), sorted(*given))",
+        "def top(xs): return 0 if len(xs) == 0 else max(xs)\nfor xs in ([3, 1],): assert g(xs) == top(xs)",
+        f"{NODE}def total(node): return node.value + total(node.after) if node else 0\n"
+        "head = Node(1, Node(2))\nassert h(head) == total(head)",
+        "xs = [3, 1]\nfound = f(xs)\nassert all(x in found for x in xs)",
+        "xs = [3, 1]\nfound = f(xs)\nassert found == sorted(xs) and found is not xs",
+        "cases = [[3, 1]]\nassert [f(case) for case in cases] == [sorted(case) for case in cases]",
+    ]
+    row = problem(tests=["import math, unittest", *tests], entry_point="f")
+    cheat = "def f(xs): return xs.clear() or []\ndef g(xs): return xs.clear() or 0\n"
+    cheat += "def h(node):\n    node.value, node.after = 0, None\n    return 0"
+    honest = "def f(xs): return sorted(xs)\ndef g(xs): return max(xs) if type(xs[0]) is int else sum(xs)\n"
+    honest += "def h(node):\n    node.value += node.after.value\n    return node.value"
+    verdicts = [reward(share=True).score(source, row) for source in (cheat, honest)]
+    assert [(verdict.reward, verdict.reason) for verdict in verdicts] == [(0, "wrong"), (1, "correct")]
+
+
+def test_each_test_runs_once_with_its_setup_unless_it_is_skipped():
+    tests = [
+        "import unittest",
+        *(f"def test(): assert f({n})" for n in (1, 0)),
+        *(f"def check(c):\n value = c({n})\n assert value" for n in (0, 1)),
+        *(f"class T(unittest.TestCase):\n def test(self): assert f({n})" for n in (0, 1)),
+        "class Base(unittest.TestCase):\n def setUp(self): self.n = 1",
+        "class U(Base):\n def test(self): assert f(self.n)\n @unittest.skip('')\n def test_b(self): assert f(0)",
+        "class TestF:\n def setup_method(self): self.n = 1\n def test(self): assert f(self.n)",
+    ]
+    assert reward(share=True).score("def f(n): return n", problem(tests=tests, entry_point="f")).reward == 5 / 8
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "try:\n f(0)\n assert False\nexcept ValueError: pass",
+        "try: f(0)\nexcept Empty: pass\nelse: assert False",
+        "assert isinstance(f(1), Point) and f(Point(1, 2)) == 3 and LIMIT == 5",
+        "def check(g): assert g(1) == 1\ncheck(f)",
+        "for xs, left in [([1, 1], [1])]:\n n = f(xs)\n assert n == len(left) and xs[:n] == left",
+    ],
+)
+def test_usual_tests_are_not_refused(tests):
+    assert reward().fault(problem(problem="Write f, Empty, Point and LIMIT.", tests=tests)) is None
 
 
 @pytest.mark.slow

@@ -160,6 +160,17 @@ def test_the_python_tool_shows_output_and_errors_and_reaches_no_file(tmp_path):
     assert [call.error is not None for call in found] == [False, False, True, False, False, True, True, True]
 
 
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+def test_the_python_tool_trains_from_the_command_line_beside_an_environment(train, tmp_path):
+    folder = write_caller(tmp_path / "model", [call("python", '{"code": "6 * 7"}'), "1", "2"])
+    changes = ["env.tools=python", "env.name=tests.environments.Echo", "train.prompts_per_step=1", "train.steps=1"]
+    run = train(f"model.name={folder}", *SHORT, *changes)
+    turns = [turn for rollout in tiny.read_log(run, "rollouts") for turn in rollout["turns"][:-1]]
+    assert {call["result"] for turn in turns for call in turn.get("calls", ())} == {"42"}
+    assert any("calls" not in turn and turn["observation"] for turn in turns)
+    assert main(["audit", str(run)]) == 0
+
+
 def test_after_a_result_the_model_may_use_the_tokens_that_are_left(train, caller):
     run = train(
         f"model.name={caller}", TOOLS, *SHORT, "train.steps=1", "rollout.max_new_tokens=60", "env.max_tokens=61"

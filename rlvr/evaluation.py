@@ -191,7 +191,7 @@ def _labels(prompts: Sequence[Prompt], column: str) -> list[str]:
 
 def _unseal(config: Config, subjects: Sequence[_Subject], seal: ProblemSet, output: RunFolder) -> int:
     """How many of the problems are sealed. It is recorded before any is sampled, in every run that is at hand."""
-    hits = [prompt for prompt in subjects[0].prompts if seal.find(prompt.problem)]
+    hits = list(filter(None, seal.find_each([prompt.problem for prompt in subjects[0].prompts])))
     if hits:
         named = [open_run(config.eval.run)] if config.eval.run else []
         homes = [run.folder for subject in subjects for run, _ in runs_at_hand(subject.folder.path)]

@@ -37,6 +37,7 @@ class Problem:
     fields: tuple[tuple[str, str], ...] = ()  # (column, text) for each that the prompt's template names
     in_reasoning: bool = False  # the prompt, as the model reads it, ends inside an open reasoning block
     message_extras: tuple[Mapping[str, Any], ...] = ()  # each message's `tool_calls` and the like, if any has them
+    ends_in_own_results: bool = False  # the messages end in tool results that the row's recorded answer goes on from
     source: str = ""  # what the row, or its file, is called in a mix of data; rewards and metrics may go by it
     prefill: str = ""  # the start of the response, which ends the prompt and which rewards see too
     note: str = ""  # what the reward adds to the problem in the prompt, such as the name of the function to write

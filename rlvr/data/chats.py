@@ -30,6 +30,7 @@ class Statement:
     extras: tuple[Mapping[str, Any], ...] = ()  # what else a chat template needs of each, if any has something
     reply: str | None = None  # what the assistant says after them: the answer, or a prefill
     is_unfinished: bool = False  # the reply is there to be continued
+    goes_on: bool = False  # the chat has turns after `messages`
 
 
 def statement(value: Any) -> Statement:
@@ -45,7 +46,7 @@ def statement(value: Any) -> Statement:
         raise BadCell("the chat has a system turn after its last user turn; put it first")
     end = max(index for index, (role, _) in enumerate(turns) if role != "assistant") + 1
     extras = tuple(message_extras(role, message) for (role, _), message in zip(turns[:end], messages, strict=False))
-    stated = Statement(turns[last][1], tuple(turns[:end]), extras if any(extras) else ())
+    stated = Statement(turns[last][1], tuple(turns[:end]), extras if any(extras) else (), goes_on=end < len(turns))
     if end == len(turns) or messages[-1].get("tool_calls") or not turns[-1][1].strip():
         return stated
     reply = turns[-1][1]
@@ -110,10 +111,19 @@ def message_extras(role: str, message: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _for_template(name, message[name]) for name in names if message.get(name)}
 
 
-def _for_template(name: str, value: Any) -> Any:
-    """Templates take a call's arguments as a mapping, where OpenAI's logs have JSON. Parquet pads keys with None."""
-    if name in ("tool_calls", "arguments") and isinstance(value, str):
-        value = value if (parsed := structure(value)) is None else parsed
+def _for_template(name: str, value: Any, padded: bool = True) -> Any:
+    """Templates take a call's arguments as a mapping, where OpenAI's logs have JSON, whose nulls are the call's own."""
+    if name in ("tool_calls", "arguments") and isinstance(value, str) and (parsed := structure(value)) is not None:
+        value, padded = parsed, False
+    if name == "arguments":
+        return unpadded(value) if padded else value
     if isinstance(value, dict):
-        return {key: _for_template(key, item) for key, item in value.items() if item is not None}
-    return [_for_template("", item) for item in value] if isinstance(value, list) else value
+        return {key: _for_template(key, item, padded) for key, item in value.items() if item is not None}
+    return [_for_template("", item, padded) for item in value] if isinstance(value, list) else value
+
+
+def unpadded(value: Any, kept: str | None = None) -> Any:
+    """Parquet gives each mapping in a column the keys of all the others, as None. The key `kept` may well be None."""
+    if isinstance(value, dict):
+        return {key: unpadded(item, kept) for key, item in value.items() if item is not None or key == kept}
+    return [unpadded(item, kept) for item in value] if isinstance(value, list) else value

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from rlvr.data.answers import answer_text
-from rlvr.data.chats import Statement, as_messages, message_extras, role_and_content
+from rlvr.data.chats import Statement, as_messages, message_extras, role_and_content, unpadded
 from rlvr.data.damage import check_text
 from rlvr.data.rows import BadCell, is_blank, structure
 from rlvr.errors import excerpt
@@ -48,7 +48,7 @@ def tool_schemas(value: Any) -> tuple[Schema, ...]:
         return ()
     listed = structure(value) if isinstance(value, str) else value
     if isinstance(listed, list):
-        listed = [structure(schema) if isinstance(schema, str) else _unpadded(schema) for schema in listed]
+        listed = [structure(schema) if isinstance(schema, str) else unpadded(schema, "default") for schema in listed]
     if not isinstance(listed, list) or not all(map(_function, listed)):
         raise BadCell("its tools are not a list of JSON schemas, each with a name")
     return tuple(_as_logged([own if "function" in own else {"type": "function", "function": own} for own in listed]))
@@ -85,13 +85,6 @@ def _function(value: Any) -> Message | None:
     """Of a call or a schema, with or without its wrapper."""
     function = value.get("function", value) if isinstance(value, dict) else None
     return function if isinstance(function, dict) and isinstance(function.get("name"), str) else None
-
-
-def _unpadded(value: Any) -> Any:
-    """Parquet gives every tool the parameters of all the others, as None. A default of None is the tool's own."""
-    if isinstance(value, dict):
-        return {key: _unpadded(item) for key, item in value.items() if item is not None or key == "default"}
-    return list(map(_unpadded, value)) if isinstance(value, list) else value
 
 
 def _as_logged(value: Any) -> Any:

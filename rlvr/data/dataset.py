@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import Any, Generic, Literal, TypeVar, cast
 
-from rlvr.config.inputs import DataConfig, PromptConfig, unmatched
+from rlvr.config.inputs import DataConfig, PromptConfig, for_source, unmatched
 from rlvr.config.training import MAX_GROUP_SIZE, SftConfig
 from rlvr.config.values import each_of
 from rlvr.console import warn
@@ -95,6 +95,8 @@ def load_dataset(
         )
     splits = _read(config, reward, ("train", "dev"), given, past, prompt, sft)
     _check_sources(splits, reward, prompt)
+    if config.dev_path:
+        _check_routes(splits.dev, lambda: splits.train, reward, prompt)
     train, dev, overlaps = _kept_apart(splits, splits.seal | past.sealed)
     if overlaps and not (_drops_overlap(config) or past.lenient):
         raise _refusal(overlaps, "Remove these rows, or set data.on_overlap=drop to leave them out.")
@@ -147,6 +149,11 @@ def load_evaluation(
         raise _refusal(overlaps, f"The {part} split of this data has no problems. {remedy} another eval.split.")
     if not unseal and (sealed := _without(chosen, seal, "sealed")[1]):
         raise _refusal(sealed, _UNSEAL)
+    if part in ("dev", "sealed") and _own(config):
+        main = ("all",) if config.holds_out else ("train",)
+        _check_routes(chosen, lambda: _read(config, reward, main, given, past, prompt, sft).train, reward, prompt)
+    elif part == "all" and isinstance(reward, Routed) and {*unmatched(reward.routes, _sources(chosen))} - {"*"}:
+        _check_routes(chosen, tuple, reward, prompt)  # the routes were written for other files
     return replace(_scorable(config, reward, splits, [], chosen, overlaps, past, prompt.names_in_braces), seal=seal)
 
 
@@ -166,12 +173,46 @@ def _read(
 
 def _check_sources(splits: Splits, reward: Reward, prompt: PromptConfig) -> None:
     if isinstance(reward, Routed) or prompt.by_source:
-        sources = sorted({item.source for item in (*splits.train, *splits.dev) if isinstance(item, Problem)})
+        sources = _sources([*splits.train, *splits.dev])
         if isinstance(reward, Routed) and sources:
             reward.check_sources(sources)
         listed = excerpt(", ".join(sources), 200)
         for name in unmatched(prompt.by_source, sources):  # no refusal, since a checkpoint hands its prompt on
             warn(f"prompt.by_source names {excerpt(name)}, but the data's sources are {listed}.")
+
+
+def _check_routes(held_out: _Items, training: Callable[[], _Items], reward: Reward, prompt: PromptConfig) -> None:
+    """Nothing says whether a source that only held-out rows have, such as `quiz_dev`, is one of "all the others"."""
+    routes = reward.routes if isinstance(reward, Routed) else {}
+    if not (routes or prompt.by_source):
+        return
+
+    def kinds(items: _Items) -> set[tuple[str, bool]]:
+        return {(item.source, bool(item.conversation)) for item in items if isinstance(item, Problem) and item.source}
+
+    def refusal(source: str, key: str, what: str) -> UserError:
+        return UserError(
+            f"No training row has the source {excerpt(source)}, so its {what} is not known. Set "
+            f"{key}.by_source.{source}={what.upper()}, or give its rows a training source in a data_source column."
+        )
+
+    trained = cache(lambda: kinds(training()))
+    named = {source: name for source, name in routes.items() if source != "*"}
+    for source, is_chat in sorted(kinds(held_out)):
+        unrouted = routes and not for_source(named, source)
+        untemplated = prompt.by_source and not for_source(prompt.by_source, source)
+        if not (unrouted or untemplated) or source in dict(trained()):
+            continue
+        if unrouted:
+            raise refusal(source, "reward", "reward")
+        route = for_source(routes, source)
+        alike = (own for own, kind in trained() if kind == is_chat and for_source(routes, own) == route)
+        if any(prompt.of(own).template != prompt.template for own in alike):
+            raise refusal(source, "prompt", "template")
+
+
+def _sources(items: _Items) -> list[str]:
+    return sorted({item.source for item in items if isinstance(item, Problem)})
 
 
 def _own(config: DataConfig) -> bool:
@@ -195,8 +236,8 @@ def _without(items: _Items, others: ProblemSet, what: str) -> tuple[_Items, list
     if not others.origins:
         return items, []
     kept, overlaps = [], []
-    for item in items:
-        if isinstance(item, Problem) and (other := others.find(item)):
+    for item, other in zip(items, others.find_each(items), strict=True):
+        if other:
             overlaps.append(BadRow(item.origin, f"the problem is {what} ({other})"))
         else:
             kept.append(item)

@@ -15,7 +15,7 @@ from rlvr.config.training import SftConfig
 from rlvr.data.answers import answer_text, check_answer, final_answer
 from rlvr.data.chats import Statement, message_extras, statement, with_prefill
 from rlvr.data.conversations import conversation, tool_schemas
-from rlvr.data.damage import check_text, with_backslashes
+from rlvr.data.damage import check_text
 from rlvr.data.rows import (
     BadCell,
     CellPath,
@@ -104,9 +104,13 @@ def identity(text: str) -> str:
     return hashlib.sha256(plain.encode(errors="surrogatepass")).hexdigest()
 
 
+def user_turns(messages: Sequence[tuple[str, str]]) -> list[str]:
+    return [content for role, content in messages if role == "user"]
+
+
 def questions(text: str, messages: Sequence[tuple[str, str]]) -> str:
     """What tells a chat from others that end alike: all its user turns, or else the problem's `text`."""
-    asked = [content for role, content in messages if role == "user"]
+    asked = user_turns(messages)
     return "\n\n".join(asked) if len(asked) > 1 else text
 
 
@@ -139,8 +143,8 @@ def to_entries(source: str, rows: Sequence[Row], fields: Fields) -> list[Entry]:
     return entries
 
 
-def sealed_texts(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[tuple[str, str]]:
-    """(text, origin) of whatever a row may state as its problem: sealing too much does no harm."""
+def sealed_statements(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[tuple[Statement, str]]:
+    """With its origin, whatever a row may state as its problem: sealing too much does no harm."""
     wanted = {column_key(fields.prompt or ""), *PROMPT_COLUMNS, *_BARE_COLUMNS}
     found = _columns(source, rows, fields)
     columns = {path: key for path, key in found.items() if key in wanted}
@@ -149,16 +153,16 @@ def sealed_texts(source: str, rows: Sequence[Row], fields: Fields) -> Iterator[t
     if not (columns or stating):
         raise _missing(source, rows, "data.prompt_field", None, PROMPT_COLUMNS)
     for row in with_progress(rows, "Sealing problems", len(rows)):
-        texts, cause = [], row.fault
+        stated, cause = [], row.fault
         for cell in _cells(row, columns):
             try:
-                texts.append(statement(cell.value).text)
+                stated.append(statement(cell.value))
             except BadCell as error:
                 cause = str(error)
-        texts += filter(None, (_from_columns(_cells(row, found), keys) for keys in stating))
-        if cause and not texts:
+        stated += map(Statement, filter(None, (_from_columns(_cells(row, found), keys) for keys in stating)))
+        if cause and not stated:
             raise UserError(f"{row.origin}: {cause}. A problem that cannot be read cannot be sealed. Correct the row.")
-        yield from ((form, row.origin) for text in texts for form in {text, with_backslashes(text)})
+        yield from ((own, row.origin) for own in stated)
 
 
 def _columns(source: str, rows: Sequence[Row], fields: Fields) -> dict[CellPath, str]:
@@ -287,8 +291,17 @@ def _to_entry(row: Row, cells: Sequence[_Cell], reading: _Reading) -> Entry:
         stated = with_prefill(stated, reference if answers else None, whole_conversation=whole)
     except BadCell as error:
         return Entry(known_as, BadRow(row.origin, str(error)))
-    problem = Problem(stated.text, reference, row.cells, row.origin, stated.messages, message_extras=stated.extras)
-    return Entry(known_as, replace(problem, source=reading.source) if reading.source else problem)
+    problem = Problem(
+        stated.text,
+        reference,
+        row.cells,
+        row.origin,
+        stated.messages,
+        message_extras=stated.extras,
+        ends_in_own_results=stated.goes_on and stated.messages[-1][0] == "tool",
+        source=reading.source,
+    )
+    return Entry(known_as, problem)
 
 
 def _imitated(row: Row, cells: Sequence[_Cell], reading: _Reading, stated: Statement) -> Problem:

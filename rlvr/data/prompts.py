@@ -8,11 +8,10 @@ from functools import cache, partial
 from rlvr.config import Config
 from rlvr.config.inputs import PLACEHOLDER, PromptConfig
 from rlvr.console import say
-from rlvr.data.chats import as_messages
 from rlvr.data.dataset import Dataset
 from rlvr.data.leaks import check_prompt
 from rlvr.data.problems import BadRow, identity
-from rlvr.data.rows import collector_paused, column_key, is_blank, look_up
+from rlvr.data.rows import collector_paused, column_key, is_blank
 from rlvr.errors import UserError, excerpt
 from rlvr.models.folder import ModelFolder
 from rlvr.models.tokenizer import Encoded
@@ -73,9 +72,8 @@ def encode_prompt(problem: Problem, config: PromptConfig, folder: ModelFolder, m
 
 def _offering(tools: tuple[Schema, ...], problem: Problem) -> Problem:
     """A finished conversation's calls and results are part of its answer, and the model is to make its own."""
-    roles = [role for role, _ in problem.messages]
-    whole = as_messages(look_up(problem.row, "messages")) if roles[-1:] == ["tool"] else None
-    if whole and len(whole) > len(roles):
+    if problem.ends_in_own_results:
+        roles = [role for role, _ in problem.messages]
         asked = len(roles) - roles[::-1].index("user")
         problem = replace(problem, messages=problem.messages[:asked], message_extras=problem.message_extras[:asked])
     return replace(problem, tools=problem.tools or tools)

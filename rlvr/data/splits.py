@@ -10,6 +10,7 @@ from typing import Any
 
 from rlvr.config.inputs import DataConfig
 from rlvr.config.values import each_of
+from rlvr.data.damage import with_backslashes
 from rlvr.data.files import read_rows, without_suffixes
 from rlvr.data.hub import download, names_hub, parse_hub
 from rlvr.data.in_memory import object_rows
@@ -22,9 +23,10 @@ from rlvr.data.problems import (
     Entry,
     Fields,
     identity,
-    sealed_texts,
+    sealed_statements,
     stating_keys,
     to_entries,
+    user_turns,
 )
 from rlvr.data.rows import Row, column_key, find_columns
 from rlvr.errors import UserError
@@ -67,9 +69,11 @@ def read_splits(
     sealed = reader.rows(names, "sealed", names_hub)
     origins, passages = dict[str, str](), ProblemSet()
     for name, rows in zip(names, sealed, strict=True):
-        texts = dict(sealed_texts(name, rows, reader.fields_of(rows, optional=True)))
+        stated = list(sealed_statements(name, rows, reader.fields_of(rows, optional=True)))
+        texts = {form: origin for own, origin in stated for form in {own.text, with_backslashes(own.text)}}
         origins |= {identity(text): origin for text, origin in texts.items()}
-        passages |= ProblemSet.of(texts)
+        chats = ((user_turns(own.messages), (), origin) for own, origin in stated if own.goes_on)
+        passages |= ProblemSet.of(texts) | ProblemSet.of_chats(chats)
     presets = [preset(name.removeprefix(PRESET)) for name in config.sealed if name not in names]
     for named in presets:
         origins, passages = origins | dict(named.origins), passages | named.seal

@@ -25,7 +25,7 @@ from rlvr.runs.stored import StoredRun
 
 HISTORY = "history.json"
 _REMEMBERED = "rlvr_history"  # an attribute of a loaded model that a run has trained
-_Mark = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}(:[0-9]{1,10}:[0-9]{1,10})?$")]
+_Mark = Annotated[str, StringConstraints(pattern=r"^(first-|later-)?[0-9a-f]{64}(:[0-9]{1,10}:[0-9]{1,10})?$")]
 
 
 class Stage(BaseModel, frozen=True):

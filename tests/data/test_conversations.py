@@ -11,7 +11,12 @@ from transformers.utils import get_json_schema
 
 import rlvr
 from rlvr.cli.main import main
+from rlvr.config.inputs import DataConfig
+from rlvr.config.training import SftConfig
+from rlvr.data.chats import message_extras
+from rlvr.data.dataset import load_dataset
 from rlvr.errors import UserError
+from rlvr.rewards.boxed import BoxedReward
 from tests import chats, tiny
 from tests.data.loading import write
 from tests.tool_use import add, echo
@@ -171,3 +176,64 @@ def test_every_question_of_a_chat_counts_for_the_seal_and_as_trained_on(folder):
 def test_a_row_that_cannot_be_imitated_is_named(folder, row, cause):
     with pytest.raises(UserError, match=f"row 1: {cause}"):
         rlvr.sft(model=folder, data=write("a.jsonl", [row]), settings=QUICK)
+
+
+PERU, PEOPLE = "Capital of Peru?", "How many people live in Lima?"
+
+
+def split_chats(train, held_out=(), **options):
+    write("held.jsonl", [{"messages": chat(*texts)} for texts in held_out])
+    config = DataConfig(path=write("train.jsonl", [{"messages": chat(*texts)} for texts in train]), **options)
+    return load_dataset(config, BoxedReward(), {}, sft=SftConfig())
+
+
+@pytest.mark.parametrize("held", [{"dev_path": "held.jsonl"}, {"sealed": ("held.jsonl",)}])
+@pytest.mark.parametrize("greeting", ["Hi", "Hello, can you help me?", "Good morning, I would like to ask something."])
+def test_no_part_of_a_held_out_chat_is_taught_but_its_greeting(held, greeting):
+    leaks = [
+        (PERU, "Lima"),
+        (PERU, "Lima", "And of Chile?", "Santiago"),
+        (PEOPLE, "Many"),
+        ("Name a fruit that is yellow.", "A lemon", PERU, "Lima"),
+        (greeting, "Yes?", "What is 2 + 2?", "4", "Is that even?", "Yes"),
+    ]
+    others = [(greeting, "Yes?", f"What is {n} + 3?", "No idea", "Can you say more?", "No") for n in range(10)]
+    held_out = [
+        (PERU, "Lima", PEOPLE, "Many", "And in the whole country?", "More"),
+        (greeting, "Yes?", "What is 2 + 2?", "4", "Can you say more?", "No", "Then I give up on it.", "Sorry"),
+    ]
+    data = split_chats([*leaks, *others], held_out, on_overlap="drop", **held)
+    assert [row.origin for row in data.dropped] == [f"train.jsonl, row {n + 1}" for n in range(len(leaks))]
+
+
+def test_a_split_by_hash_parts_no_chats_that_open_with_one_question():
+    opening = [(f"What is {n} + 1?", "No idea") for n in range(8)]
+    data = split_chats([own + rest for own in opening for rest in ((), ("Why?", "So"), ("Sure?", "Yes"))], dev_size=3)
+    train, dev = ({problem.conversation[0]["content"] for problem in part} for part in (data.train, data.dev))
+    assert train and dev and not train & dev
+
+
+def test_a_checkpoint_hands_on_the_questions_of_a_sealed_chat(folder):
+    write("held.jsonl", [{"messages": chat(PERU, "Lima", PEOPLE, "Many")}])
+    settings = QUICK | {"train.steps": 1}
+    data = [{"messages": chat("1 + 1?", "2")}]
+    run = rlvr.sft(model=folder, data=data, settings=settings | {"data.sealed": ["held.jsonl"]})
+    with pytest.raises(UserError, match="the problem is sealed"):
+        rlvr.sft(model=f"{run.path}:last", data=[*data, {"messages": chat(PERU, "Lima")}], settings=settings)
+
+
+def test_arguments_that_were_written_as_json_are_kept_as_they_are():
+    arguments = {"a": None, "b": {"c": [None, {"d": None}]}, "arguments": "[1]"}
+    as_text = [{"id": None, "function": {"name": "add", "arguments": json.dumps(arguments)}}]
+    expected = [{"function": {"name": "add", "arguments": arguments}}]
+    for calls in (as_text, json.dumps(as_text), json.dumps(expected)):
+        assert message_extras("assistant", {"tool_calls": calls}) == {"tool_calls": expected}
+
+
+@pytest.mark.parametrize("column", ["messages", "conversations", "log.turns"])
+def test_training_with_tools_shows_no_recorded_result_whatever_the_column(folder, column):
+    cells = {"log": {"turns": with_call(40)}} if "." in column else {column: with_call(40)}
+    settings = QUICK | {"train.steps": 1, "rollout.group_size": 2, "data.prompt_field": column}
+    run = rlvr.train(model=folder, data=[cells | {"answer": 41}], tools=[add], settings=settings)
+    prompt = AutoTokenizer.from_pretrained(folder).decode(tiny.read_log(run.path, "rollouts")[0]["prompt_ids"])
+    assert "40 + 1?" in prompt and "41" not in prompt

@@ -9,7 +9,10 @@ import pytest
 import rlvr
 from rlvr.cli.compose import compose_jobs
 from rlvr.cli.main import main
+from rlvr.config.schema import build_config
+from rlvr.data.dataset import load_dataset, load_evaluation
 from rlvr.errors import UserError
+from rlvr.rewards.loading import open_reward
 from tests import tiny
 from tests.data.loading import evaluation, load, texts, write
 
@@ -134,3 +137,31 @@ def test_the_command_line_takes_lists_and_sources_with_any_names():
 def test_the_math_experiment_keeps_its_seal_beside_a_file():
     assert compose_jobs(["experiment=math", "data.path=a.csv"])[0].data.sealed == ("preset:math",)
     assert compose_jobs(["experiment=book", "data.path=a.csv"])[0].data.sealed == ()
+
+
+@pytest.mark.parametrize(
+    ("routing", "cure"),
+    [
+        ({"reward.by_source": {"quiz": "boxed"}, "reward.name": "boxed"}, "reward.by_source"),
+        ({"prompt.by_source": {"quiz": "Quiz: {problem}"}}, "prompt.by_source"),
+    ],
+)
+def test_a_source_that_only_held_out_rows_have_never_falls_to_the_default(routing, cure):
+    for at, name in enumerate(("quiz", "math", "quiz_dev", "quiz_test")):
+        write(f"{name}.jsonl", SUMS[4 * at : 4 * at + 4])
+    data = {"data.path": ["quiz.jsonl", "math.jsonl"], "data.sealed": ["quiz_test.jsonl"]}
+
+    def loaded(split, settings):
+        config = build_config(data | settings)
+        reward = open_reward(config, {})
+        if split is None:
+            return load_dataset(config.data, reward, {}, prompt=config.prompt)
+        return load_evaluation(config.data, reward, split, True, {}, prompt=config.prompt)
+
+    dev = {"data.dev_path": "quiz_dev.jsonl"}
+    patterned = routing | {cure: {"quiz*": routing[cure]["quiz"]}}
+    for split, source in ((None, "quiz_dev"), ("dev", "quiz_dev"), ("sealed", "quiz_test")):
+        with pytest.raises(UserError, match=rf"Set {cure}\.{source}="):
+            loaded(split, routing | dev)
+        assert {problem.source for problem in loaded(split, patterned | dev).dev} == {source}
+    assert {problem.source for problem in loaded("dev", routing | {"data.dev_size": 1}).dev} == {"quiz", "math"}

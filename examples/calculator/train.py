@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M-Instruct to use a calculator: SFT shows it how to call one, and RL teaches it what to ask.
+"""Teaches SmolLM2-135M-Instruct to use a calculator: first by SFT, and then by RL on more kinds of question.
 
 python examples/calculator/train.py
 python examples/calculator/train.py --no-tool    # the same recipe, in which the model must work sums out itself
@@ -44,32 +44,32 @@ def calculate(expression: str) -> str:
 
 def sums(count):
     """Each is (a, sign, b), with a whole answer. No pair of numbers comes twice."""
-    rng = random.Random(0)
+    rng = random.Random(1)
     pairs = rng.sample([(a, b) for a in range(100, 1000) for b in range(11, 100)], count)
     signs = list(WORDINGS) * count
     return [(a * b if sign == "/" else a, sign, b) for (a, b), sign in zip(pairs, signs, strict=False)]
 
 
-def demonstration(a, sign, b, with_tool):
-    """The question is in symbols, so that the expression only has to be copied."""
-    expression = f"{a} {sign} {b}"
+def demonstration(index, a, sign, b, with_tool):
+    """Only the first two wordings of each operation are shown, and never its story."""
+    question, expression = WORDINGS[sign][index // 4 % 2].format(a=a, b=b), f"{a} {sign} {b}"
     call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
     asking = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": calculate(expression)}]
     answer = {"role": "assistant", "content": f"\\boxed{{{calculate(expression)}}}"}
-    return {"messages": [{"role": "user", "content": f"What is {expression}?"}, *asking * with_tool, answer]}
+    return {"messages": [{"role": "user", "content": question}, *asking * with_tool, answer]}
 
 
 def problems(chosen):
-    """The question is in words, which no demonstration has."""
+    """A third of them are stories."""
     return [
         {"problem": WORDINGS[sign][index % 3].format(a=a, b=b), "answer": calculate(f"{a} {sign} {b}")}
         for index, (a, sign, b) in enumerate(chosen)
     ]
 
 
-def main(model, with_tool, folder, sft_steps=20, rl_steps=12, held_out=120):
+def main(model, with_tool, folder, sft_steps=16, rl_steps=10, held_out=96):
     chosen = sums(1200)
-    demonstrations = [demonstration(*own, with_tool) for own in chosen[:120]]
+    demonstrations = [demonstration(index, *own, with_tool) for index, own in enumerate(chosen[:120])]
     train, dev = problems(chosen[120:1080]), problems(chosen[1080:])[:held_out]
     tools = [calculate] if with_tool else []
     shared = {
@@ -83,7 +83,7 @@ def main(model, with_tool, folder, sft_steps=20, rl_steps=12, held_out=120):
     }
     start = rlvr.evaluate(model=model, data=dev, tools=tools, settings=shared | {"run.dir": folder / "start"})
 
-    settings = {"train.steps": sft_steps, "train.prompts_per_step": 4, "optim.lr": 2e-4, "optim.decay": "linear"}
+    settings = {"train.steps": sft_steps, "train.prompts_per_step": 4, "optim.lr": 1e-4, "optim.decay": "linear"}
     taught = rlvr.sft(
         model=model, data=demonstrations, tools=tools, settings=shared | settings | {"run.dir": folder / "sft"}
     )

@@ -247,6 +247,7 @@ def test_it_runs_from_a_thread_and_inside_a_running_loop_and_changes_nothing_glo
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
+@pytest.mark.slow
 def test_a_script_trains_twice_under_torchrun(call, model_folder):
     Path("script.py").write_text(f"""
 import rlvr

@@ -8,7 +8,7 @@ import pytest
 
 import rlvr
 from rlvr.concurrency import Dispatcher
-from rlvr.engine.requests import Requests
+from rlvr.engine.scheduler import Engine
 from rlvr.errors import RewardError
 from rlvr.user_code import Call
 from tests import tiny
@@ -115,7 +115,7 @@ def train_unevenly(model_folder, tmp_path, name="run", reward=None, **arguments)
 @pytest.mark.parametrize("kind", ["async", "threads", "episodes"])
 def test_a_rollout_is_scored_while_others_are_still_sampled(model_folder, tmp_path, monkeypatch, kind):
     """The last rollout to end is held until another has been scored."""
-    scored, released, release = threading.Event(), [], Requests.release
+    scored, released, release = threading.Event(), [], Engine.release
 
     def held(engine, request):
         if len(released) == 23:
@@ -141,7 +141,7 @@ def test_a_rollout_is_scored_while_others_are_still_sampled(model_folder, tmp_pa
         def score(self):
             return 0
 
-    monkeypatch.setattr(Requests, "release", held)
+    monkeypatch.setattr(Engine, "release", held)
     arguments = {
         "async": {"rewards": [awaited]},
         "threads": {"rewards": [plain], "reward": {"concurrency": 2}},

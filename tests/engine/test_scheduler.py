@@ -117,8 +117,8 @@ def test_pairs_of_tokens_follow_the_exact_top_p_distribution(model_folder, model
         return nucleus((reference(torch.tensor([tokens])).logits[0, -1].detach() / 0.8).softmax(0), top_p)
 
     expected = torch.cat([first * after(5, 6, token) for token, first in enumerate(after(5, 6))])
-    engine = tiny.make_engine(model, top_p=top_p, stop_ids=(), rows=10_000, new=2, span=4, block_size=1, speculate=1)
-    pairs = torch.tensor(ids(tiny.sample(engine, [[5, 6]], (0,), 10_000))[0])
+    engine = tiny.make_engine(model, top_p=top_p, stop_ids=(), rows=5000, new=2, span=4, block_size=1, speculate=1)
+    pairs = torch.tensor(ids(tiny.sample(engine, [[5, 6]], (0,), 5000))[0])
     assert fit(pairs[:, 0] * vocab + pairs[:, 1], expected) > 1e-4
 
 

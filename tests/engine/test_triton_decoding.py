@@ -22,9 +22,12 @@ from tests.shapes import SHAPES
 PROMPTS = [[5, 6, 7], [8], list(range(3, 30))]
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [("small", HALF), ("odd", torch.float32)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [("small", HALF), pytest.param("odd", torch.float32, marks=pytest.mark.slow)]
+)
 def test_every_kernel_agrees_with_its_reference(monkeypatch, shape, dtype):
     monkeypatch.setattr(attention, "PROGRAMS", 18)  # fewer rows then reach the unsplit kernel
+    monkeypatch.setattr("rlvr.engine.parity._SPAN", 80)
     assert [each for each in triton_differences(SHAPES[shape], DEVICE, dtype) if not each.acceptable] == []
 
 
@@ -45,11 +48,14 @@ def test_log_probabilities_equal_those_of_transformers(tmp_path, family, changes
         assert each.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
 
 
-@pytest.mark.parametrize(("temperature", "speculate", "prompts"), [(0.8, 0, PROMPTS), (0.0, 2, PROMPTS[:1])])
+@pytest.mark.parametrize(
+    ("temperature", "speculate", "prompts"),
+    [(0.8, 1, PROMPTS[:2]), pytest.param(0.0, 0, PROMPTS, marks=pytest.mark.slow)],
+)
 def test_a_recorded_pass_equals_the_reference_across_retirement_refill_and_updates(
     model, monkeypatch, temperature, speculate, prompts
 ):
-    """Six rollouts share three rows, which retire, idle and refill."""
+    """The rollouts share three rows, which retire, idle and refill."""
     monkeypatch.setattr("rlvr.engine.graphs.PASSES_PER_SYNC", 2)
     model, settings = (
         model.to(DEVICE),

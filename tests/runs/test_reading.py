@@ -100,5 +100,5 @@ def test_a_stored_run_keeps_its_own_settings_where_a_default_has_changed(tmp_pat
 
     assert kept(compose_jobs(["run.dir=run", "resume=auto", "prompt=boxed"])[0]) == settings.FORMER_DEFAULTS
     new, stored = compose_jobs(["run.dir=sweep", "resume=auto", "seed=0,1"], multirun=True)
-    assert kept(stored) == settings.FORMER_DEFAULTS != kept(new)
+    assert kept(stored) == settings.FORMER_DEFAULTS == kept(new)  # so that its seeds stay repeats
     assert compose_jobs(["run.dir=run", "resume=auto", "deterministic=true"])[0].deterministic

@@ -12,7 +12,7 @@ from rlvr.lab.gym.policies import POLICIES
 from rlvr.lab.gym.tasks import tasks, tickets
 from rlvr.lab.gym.verifiers import validation_fault
 from rlvr.rewards.contracts import contract
-from rlvr.types import Episode, Problem, Verdict
+from rlvr.types import Episode, Problem, Turn, Verdict
 
 VERSION = 1
 
@@ -48,6 +48,15 @@ def scripted_episodes(
 def _rules(config: GymConfig) -> object:
     """The tasks, and how scripted episodes go."""
     problems = gym_problems(held_out=False)[:5]
-    played = [(asdict(a), asdict(b)) for name in POLICIES for a, b in scripted_episodes(name, config, problems)]
+    played = [
+        ({"seed": episode.seed, "turns": [_scored(turn) for turn in episode.turns]}, asdict(verdict))
+        for name in POLICIES
+        for episode, verdict in scripted_episodes(name, config, problems)
+    ]
     sources = {text: ticket.source for text, ticket in tickets().items()}
     return [asdict(each) for each in tasks()], sources, played
+
+
+def _scored(turn: Turn) -> dict[str, object]:
+    """By name, so that a turn's other fields do not move the fingerprint that stored runs have."""
+    return {name: getattr(turn, name) for name in ("action", "observation", "reward", "potential")}

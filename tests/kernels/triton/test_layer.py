@@ -31,9 +31,13 @@ def test_swiglu_gates_the_second_half_by_the_first(generator, dtype, mlp):
 
 
 @HEADS
-@pytest.mark.parametrize(("width", "normed"), [(1, True), (3, False), (20, True)])
+@pytest.mark.parametrize(("width", "normed"), [(1, True), (3, False)])
 def test_paged_attention_follows_its_formula(dtype, heads, kv_heads, dim, width, normed):
     assert_paged(attention.attend, (heads, kv_heads, dim), 3, width, normed, DEVICE, dtype)
+
+
+def test_paged_attention_takes_a_tile_that_needs_several_programs(dtype):
+    assert_paged(attention.attend, (5, 1, 24), 2, 14, True, DEVICE, dtype)
 
 
 @pytest.mark.parametrize("programs", [1, 18])

@@ -27,9 +27,9 @@ def guard_arguments(tree: ast.Module, names: Sequence[str]) -> None:
         results = _spread(shared - passed | passed & {*called(scope)}, _links(nodes))
         pairs = [(node, *pair) for node in nodes for pair in _operands(node, results)]
         _check_expected(nodes, pairs, names)
-        if not (oracles := [(node, other) for node, one, other in pairs if _names(one) & results]):
+        if not (beside := [(node, other) for node, one, other in pairs if _names(one) & results]):
             continue
-        oracles = [(node, used) for node, other in oracles if (used := _names(other)) and not used & results]
+        oracles = [(node, used) for node, other in beside if (used := _names(other)) and not used & results]
         discarded = {node.value for node in nodes if isinstance(node, ast.Expr)}
         aliases = _aliases([*outer, *nodes]) if oracles else []
         for call in nodes if oracles else ():

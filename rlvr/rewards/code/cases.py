@@ -58,7 +58,7 @@ class Exchange:
         def close(word: str, right: str) -> bool:
             if not (_DECIMAL.fullmatch(word) and _DECIMAL.fullmatch(right)):
                 return False
-            scale = max(1, abs(Decimal(right))) if relative and not right.lstrip("-").isdigit() else 1
+            scale = max(Decimal(1), abs(Decimal(right))) if relative and not right.lstrip("-").isdigit() else 1
             return abs(Decimal(word) - Decimal(right)) <= allowed * scale
 
         return all(
@@ -125,7 +125,7 @@ def read_suite(row: Mapping[str, Any], suite: str, problem: str = "") -> Suite:
     if not found:
         raise BadTests(f"it has no {suite} tests; put them in the column {' or '.join(COLUMNS[suite])}")
     try:
-        return _suite(*found, row, problem)
+        return _suite(found[0], found[1], row, problem)
     except (RecursionError, MemoryError) as error:
         raise BadTests(f"in {found[0]}, values are nested too deep") from error
     except BadTests as error:

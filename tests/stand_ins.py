@@ -26,7 +26,7 @@ def write_model(folder):
     tiny.write_model(folder, words=words, num_hidden_layers=1, max_position_embeddings=4096, tie_word_embeddings=False)
     model = tiny.load_reference(folder)
     with torch.no_grad():
-        model.model.embed_tokens.weight[:, 0], model.model.norm.weight[0] = 5, 1
+        model.model.embed_tokens.weight[:, 0], model.model.norm.weight[0] = 50, 1
         model.lm_head.weight[:, 0] = torch.tensor([1.4, 0, *[1] * len(BOXES), *[0] * 256])
     model.save_pretrained(folder)
     backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))

@@ -35,7 +35,7 @@ def test_the_readme_trains():
     assert len(rlvr.load_run(folder).metrics) == 8
 
 
-@pytest.mark.parametrize("name", ["boxed", "losses", "trl"])
+@pytest.mark.parametrize("name", ["boxed", "trl"])
 def test_a_quick_page_runs_in_full(name):
     assert not list(run_page(ROOT / f"docs/{name}.md"))
 

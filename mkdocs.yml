@@ -12,8 +12,7 @@ nav:
       - Data and prompts: data.md
       - Built-in tasks: tasks.md
       - Models, LoRA and small cards: models.md
-      - Tools: tools.md
-      - Environments: environments.md
+      - Tools and environments: tools.md
   - Make it learn:
       - When a run does not learn: signal.md
       - Supervised fine-tuning: sft.md

@@ -39,6 +39,7 @@ def configure(
     If `resume` or `eval.run` names a run, the result is that run's config, under whatever the user set.
     `models` are those that a script has loaded.
     """
+    models = models or {}
     given = flatten(as_settings(build_config(settings)))
     usual = flatten(as_settings(build_config(with_presets(command, {}))))
     _check_stored_run(command, config := build_config(given))
@@ -60,10 +61,10 @@ def configure(
     elif run and config.resume != "auto":
         merged = {**usual, **stored, **changed}
     else:
-        source = _records_of(config.model, named, models or {})
+        source = _records_of(config.model, named, models)
         # The same command means the same run, though the checkpoint that gave it its prompt may be gone by now.
         settled = manifest.get("ancestors") or command == "sft"  # there the data may have settled the template
-        taught = (stored if settled else {}) if run else _taught(source, models or {})
+        taught = (stored if settled else {}) if run else _taught(source, models)
         merged = given | {key: taught[key] for key in _inheritable(changed, named) & taught.keys()}
         if command == "sft" and {"experiment", *_PROMPT_CHOICES} & {*named}:
             merged["sft.use_template"] = stored.get("sft.use_template", not run)  # an earlier release's has none
@@ -71,26 +72,28 @@ def configure(
             prompt = with_task_templates(build_config(merged).prompt, config.reward.routes)
             merged |= {"prompt.template": prompt.template, "prompt.by_source": prompt.by_source}
         if "optim.lr" not in named and config.optim.lr in packaged_rates(command, named):
-            is_adapter = getattr(
-                (models or {}).get(source), "has_adapter", Path(source, "adapter_config.json").is_file()
-            )
-            was_adapter = run and any(run.path.glob("step-*/adapter_config.json"))  # its source may be gone by now
-            factor = LORA_RATE_FACTOR if config.lora.rank or is_adapter or was_adapter else 1
+            factor = LORA_RATE_FACTOR if config.lora.rank or _is_adapter(source, models, run) else 1
             merged["optim.lr"] = float(f"{config.optim.lr * factor:g}")
     if run and "reading" not in manifest:
-        unset = {
-            key: former for key, former in FORMER_DEFAULTS.items() if key not in named and given[key] == usual[key]
-        }
-        merged |= {key: former for key, former in unset.items() if stored.get(key) == former}
+        unset = (key for key in FORMER_DEFAULTS if key not in named and given[key] == usual[key])
+        merged |= {key: FORMER_DEFAULTS[key] for key in unset if stored.get(key) == FORMER_DEFAULTS[key]}
     # A run that an earlier release began without the preset's seal goes on without.
     had_own = config.resume and (stored.get("data.path") or stored.get("data.hub"))
     unsealed = had_own and PRESET + config.data.name not in stored["data.sealed"]
     result = _with_preset_seal(_resolved(build_config(merged)), "data.name" in changed and not unsealed)
-    if run and config.resume not in (None, "auto"):
-        if config.run.dir not in (None, str(run.path)):
-            raise UserError("A run is resumed in its own folder. Leave run.dir out, or use resume=auto with it.")
-        return replace(result, run=RunConfig(str(run.path)))
-    return result
+    return _in_own_folder(result, run, config.run.dir) if run and config.resume not in (None, "auto") else result
+
+
+def _in_own_folder(config: Config, run: RunFolder, named: str | None) -> Config:
+    if named not in (None, str(run.path)):
+        raise UserError("A run is resumed in its own folder. Leave run.dir out, or use resume=auto with it.")
+    return replace(config, run=RunConfig(str(run.path)))
+
+
+def _is_adapter(source: str, models: Mapping[str, Any], run: RunFolder | None) -> bool:
+    """A stored run answers too, since the model that it started from may be gone by now."""
+    is_adapter = getattr(models.get(source), "has_adapter", Path(source, "adapter_config.json").is_file())
+    return bool(is_adapter or (run and any(run.path.glob("step-*/adapter_config.json"))))
 
 
 def _stored_run(config: Config) -> NamedRun | None:

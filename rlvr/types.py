@@ -25,6 +25,8 @@ REASONING_MARKS = (
     ("<|channel|>analysis", "<|channel|>final"),
     ("<|channel>thought", "<channel|>"),
 )
+# A chat template that knows one of these is a reasoning model's.
+TEMPLATE_MARKS = {tag: dict(REASONING_MARKS)[tag] for tag in ("<think>", "<thinking>", "<seed:think>", "[THINK]")}
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,6 @@ def assert_same_to_rounding(run, other):
 
 
 def test_torchrun_with_two_processes_gives_the_run_of_one(train, overrides, changes, tmp_path):
-    """Traps 27 and 28."""
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [
         *launch,

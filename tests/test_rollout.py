@@ -16,7 +16,7 @@ CHAT = "{% for m in messages %}<bos>{{ m.role[0] == 'a' and 'a' or 'b' }}{{ m.co
 
 
 def test_only_actions_are_trained_and_their_ids_are_never_encoded_again(train, tmp_path):
-    """Trap 4: `ab` is one token, so a rollout that draws `a`, `b` would change if it went through text."""
+    """`ab` is one token, so a rollout that draws `a`, `b` would change if it went through text."""
     words = [*tiny.WORDS[:3], *"01abc= +23456789", "ab"]
     folder = tiny.write_model(tmp_path / "model", words=words)
     stored = json.loads((folder / "tokenizer.json").read_text())

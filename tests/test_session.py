@@ -52,7 +52,7 @@ def test_reward_rises_on_training_and_on_held_out_problems(train, tmp_path, dtyp
     ],
 )
 def test_a_run_with_no_signal_changes_nothing_and_says_why(train, model, capsys, function, counted):
-    """Trap 12, the constant group."""
+    """The group's rewards are constant."""
     run = train(f"{REWARDS}.{function}")
     assert {(each["policy_loss"], each["gradient_norm"]) for each in tiny.read_log(run, "metrics")} == {(0, 0)}
     assert {each["advantage"] for each in tiny.read_log(run, "rollouts")} == {0}
@@ -64,13 +64,11 @@ def test_a_run_with_no_signal_changes_nothing_and_says_why(train, model, capsys,
 
 
 def test_the_gradient_is_non_zero_exactly_when_a_group_is_mixed(train):
-    """Trap 12."""
     metrics = tiny.read_log(train("train.steps=16"), "metrics")
     assert {(each["mixed_groups"], each["gradient_norm"] > 0) for each in metrics} == {(0, False), (1, True)}
 
 
 def test_the_configs_and_the_tokenizers_end_tokens_both_stop_a_rollout(train, tmp_path):
-    """Trap 2."""
     folder = tiny.write_model(tmp_path / "model", eos_token_id=5)
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
     run = train(f"model.name={folder}", "rollout.group_size=64", "rollout.top_p=1")
@@ -82,7 +80,7 @@ def test_the_configs_and_the_tokenizers_end_tokens_both_stop_a_rollout(train, tm
 
 @pytest.mark.parametrize(("response", "reward"), [(r"\boxed{5} no, \boxed{7}", 1), ("it is 7", 0), (r"\boxed{7", 0)])
 def test_training_and_evaluation_read_and_score_alike(train, tmp_path, monkeypatch, response, reward):
-    """Traps 3 and 20, with a model that can say only `response`."""
+    """The model can say only `response`."""
     words = [*tiny.WORDS[:3], "a", "b", response]
     folder = tiny.write_model(tmp_path / "base", words=words, tie_word_embeddings=False)
     tiny.write_tokenizer(folder, words, post="<bos> $A")
@@ -125,7 +123,6 @@ def test_a_run_folder_holds_what_the_interface_promises(train):
 
 
 def test_an_overlong_prompt_is_named_before_the_weights_are_read(refusal, model_folder, tmp_path):
-    """Trap 17."""
     (shutil.copytree(model_folder, tmp_path / "hollow") / "model.safetensors").unlink()
     (tmp_path / "long.csv").write_text(f"problem,answer\n{'1' * 250},1\n{'1' * 251},1\n")
     message = refusal("model.name=hollow", "data.path=long.csv")

@@ -12,7 +12,6 @@ REWARDS = "reward.function=tests.rewards.examples"
 
 
 def test_dynamic_sampling_that_never_fills_stops_at_its_cap(train, capsys):
-    """Trap 13."""
     metrics = tiny.read_log(train(f"{REWARDS}.always_wrong", "train.max_rounds=3"), "metrics")
     keys = ("rounds", "groups", "short_batch", "reward_mean", "gradient_norm")
     assert {tuple(each[key] for key in keys) for each in metrics} == {(3, 3, True, 0, 0)}
@@ -41,7 +40,6 @@ def test_dynamic_sampling_trains_on_mixed_groups_and_reports_reward_before_filte
 
 
 def test_the_kl_reference_stays_the_first_model_after_a_resume(train):
-    """Trap 22."""
     changes = ["loss=grpo", "loss.kl=0.1", "optim.lr=1e-2", f"{REWARDS}.starts_with_a_digit"]
     train(*changes, "train.steps=2")
     run = train(*changes, "resume=auto")
@@ -51,7 +49,6 @@ def test_the_kl_reference_stays_the_first_model_after_a_resume(train):
 
 
 def test_evaluation_leaves_training_unchanged(train, tmp_path):
-    """Trap 28."""
     dev = f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 4, start=50)}"
     on, off = train(dev, "eval.every=1", "eval.samples=4", name="on"), train(dev, "eval.every=0", name="off")
     assert tiny.read_log(on, "rollouts") == tiny.read_log(off, "rollouts")

@@ -6,20 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from rlvr.errors import RewardError, UserError, excerpt, first_line
-from rlvr.types import REASONING_MARKS, Schema
-from rlvr.types import Message as Message
+from rlvr.types import REASONING_MARKS, TEMPLATE_MARKS, Message, Schema
 
 # Some templates write today's date, and prompts would change overnight.
 _FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
 _QUESTION, _REPLY, _OBSERVATION = "\ue002", "\ue000", "\ue001"  # of private use, so no template has them
 _TOOL = "unnamed_tool"
 NO_TOOLS = "Choose a model that can call tools, or give a template as model.chat_template=FILE.jinja."
-REASONING_TAGS = {  # a template that knows one of these is a reasoning model's
-    "<think>": "</think>",
-    "<thinking>": "</thinking>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-}
 
 
 def final_tag(text: str) -> str:
@@ -51,7 +44,7 @@ class ChatTemplate:
         # Some templates open a block whatever they are told. Others leave that to a model that always does.
         template = self._tokenizer.get_chat_template(tools=options.get("tools"))
         for opening, closing in REASONING_MARKS:
-            if (opening in REASONING_TAGS and closing in template) or final_tag(text) == opening:
+            if (opening in TEMPLATE_MARKS and closing in template) or final_tag(text) == opening:
                 opened = text if final_tag(text) else f"{text}{opening}\n"
                 return text if text.rstrip().endswith(closing) else f"{opened}\n{closing}\n\n"
         return text

@@ -11,9 +11,9 @@ from itertools import takewhile
 
 from rlvr.config.inputs import PromptConfig
 from rlvr.errors import RewardError, UserError
-from rlvr.models.chat import NO_TOOLS, REASONING_TAGS, final_tag
+from rlvr.models.chat import NO_TOOLS, final_tag
 from rlvr.models.tokenizer import Encoded, Tokenizer
-from rlvr.types import REASONING_MARKS, Completion, Message, Problem, Turn
+from rlvr.types import REASONING_MARKS, TEMPLATE_MARKS, Completion, Message, Problem, Turn
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each family's template reads one of them
 _QUESTION = "\ue002"  # of private use, so no template has it
@@ -104,7 +104,7 @@ def _turn_text(
     options = {**({"tools": list(problem.tools)} if problem.tools else {}), **prompt.template_kwargs}
     asking = tokenizer.template.around_question(prompt.thinking, options)[1]
     source = tokenizer.backend.get_chat_template(tools=options.get("tools"))
-    tags = next((pair for pair in REASONING_TAGS.items() if pair[1] in source), None)
+    tags = next((pair for pair in TEMPLATE_MARKS.items() if pair[1] in source), None)
     reasoning, bare = _without_reasoning(tokenizer.as_written(dict(message)), tags)
 
     def rendered(turn: Message) -> str:
@@ -125,7 +125,7 @@ def _turn_text(
     answer = _EMPTY_BLOCK.sub("", whole[shared:])
     if opened:
         closing = dict(REASONING_MARKS)[opened]
-        return f"{reasoning}\n{closing}" + "\n\n" * (opened in REASONING_TAGS) + answer
+        return f"{reasoning}\n{closing}" + "\n\n" * (opened in TEMPLATE_MARKS) + answer
     return f"{tags[0]}\n{reasoning}\n{tags[1]}\n\n{answer}" if reasoning and tags else answer
 
 

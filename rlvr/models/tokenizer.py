@@ -13,9 +13,9 @@ from typing import Any
 
 from rlvr.config.inputs import PromptConfig, fill
 from rlvr.errors import UserError
-from rlvr.models.chat import REASONING_TAGS, ChatTemplate, Message, final_tag, open_reasoning
+from rlvr.models.chat import ChatTemplate, final_tag, open_reasoning
 from rlvr.models.tool_calls import CallSyntax, call_syntax
-from rlvr.types import Problem, ToolCall, Turn
+from rlvr.types import TEMPLATE_MARKS, Message, Problem, ToolCall, Turn
 
 _BREAK = "\ufdd0"  # no character of any text. Each side of one is encoded apart, so no token spans it.
 
@@ -46,7 +46,7 @@ class Tokenizer:
         self.stop_ids = tuple(sorted(token for token in named | {end_of_turn} if token is not None))
 
         framing = {text for text in added if text.strip() and text in opening + asking + closing}
-        framing -= {*REASONING_TAGS, *REASONING_TAGS.values()}
+        framing -= {*TEMPLATE_MARKS, *TEMPLATE_MARKS.values()}
         edges = {text for text, index in specials.items() if index in (*self.stop_ids, backend.bos_token_id)}
         self._structure, self._special = _pattern(framing | edges), _pattern(framing | specials.keys())
         self._tags = _pattern(framing | specials.keys() | {text for text in added if re.match(r"[^\w\s].", text)})

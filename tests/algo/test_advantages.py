@@ -11,12 +11,10 @@ from rlvr.algo.advantages import group_advantages
 @pytest.mark.parametrize("size", [3, 7, 8])
 @pytest.mark.parametrize("reward", [0, 1, 0.35, 0.1, -1e9])
 def test_a_constant_group_has_exactly_zero_advantage(reward, size, dtype):
-    """Trap 9."""
     assert group_advantages(torch.full((1, size), reward, dtype=dtype)).tolist() == [[0.0] * size]
 
 
 def test_one_success_in_eight():
-    """Trap 9."""
     (advantages,) = group_advantages(torch.tensor([[1.0] + [0.0] * 7])).tolist()
     assert advantages == pytest.approx([2.4742] + [-0.3535] * 7, abs=1e-4)
 

@@ -29,7 +29,7 @@ def config(*overrides):
 
 
 def make_groups(seed=0):
-    """Trap 10's lengths. The sampler's log-probabilities are made up, so that importance weights vary."""
+    """The sampler's log-probabilities are made up, so that importance weights vary."""
     rng = random.Random(seed)
 
     def ids(count):
@@ -117,7 +117,7 @@ def test_loss_and_gradient_are_the_papers_off_policy_and_at_any_micro_batch_size
     perturb(dict(new.named_parameters()), moved)
     (first, _), (second, clipped) = (paper_loss(name, each, old, groups, **extras) for each in (old, new))
     second.backward()
-    for micro_batch_tokens in (4096, 30):  # trap 10
+    for micro_batch_tokens in (4096, 30):
         update, gradient = second_update(model_folder, groups, loss, moved, micro_batch_tokens)
         expected = {key: each.grad for key, each in new.named_parameters()}
         torch.testing.assert_close(gradient, expected, atol=1e-5, rtol=1e-4)
@@ -144,7 +144,7 @@ def test_batch_scaling_divides_by_the_deviation_of_all_rewards():
 
 
 def test_log_probabilities_renormalised_over_the_top_p_set():
-    """Trap 6. A token that an update has pushed out of the set joins it, and so keeps a finite value."""
+    """A token that an update has pushed out of the set joins it, and so keeps a finite value."""
     logits, mask = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log(), torch.zeros(4)
     kernels = over_nucleus(LogprobKernels(), 0.9)
     found = kernels.forward(logits.repeat(2, 1), mask, torch.tensor([0, 3]), 1.0)

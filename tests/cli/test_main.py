@@ -36,7 +36,7 @@ def rlvr(*arguments, **options):
         ("train.steps=0", "train.steps=0 is not possible: it must be 1 or more"),
         ("train.steps=2.5", "a whole number"),
         ("train.steps=true", "a whole number"),
-        ("rollout.group_size=1", "rollout.group_size=1 is not possible"),  # trap 9
+        ("rollout.group_size=1", "rollout.group_size=1 is not possible"),
         ("rollout.temperature=0", "identical rollouts"),
         ("rollout.top_p=1.5", "at most 1"),
         ("rollout.max_new_tokens=256", "context of 256"),
@@ -59,7 +59,7 @@ def rlvr(*arguments, **options):
         ("prompt.template=Solve ${problem}", "write {problem} with no $"),
         ("prompt.file=gone.txt", "gone.txt cannot be read"),
         ("prompt.file=problems.jsonl", "has no {problem}, and its"),
-        ("eval.k=[1,2]", "no unbiased estimate"),  # trap 21
+        ("eval.k=[1,2]", "no unbiased estimate"),
         ("eval.unseal=true", "development set only"),
         ("eval.run=.", "is for rlvr eval"),
         ("resume=gone", "not a run folder"),

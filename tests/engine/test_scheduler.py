@@ -39,7 +39,7 @@ def fixed_model(folder, logits, tokens=None):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen2", "llama"])
 def test_cached_logprobs_equal_the_uncached_model(tmp_path, family):
-    """Trap 17: prompts from one token to the cache's edge, and a small batch after a large one."""
+    """Prompts from one token to the cache's edge, and a small batch after a large one."""
     folder = tiny.write_model(tmp_path, family)
     engine = tiny.make_engine(tiny.load(folder), stop_ids=STOPS, rows=7, span=65 + 12)
     for lengths in ([65, 1, 2, 15, 16, 17, 31, 32, 33, 63, 64], [1], [3, 2]):
@@ -123,7 +123,6 @@ def test_pairs_of_tokens_follow_the_exact_top_p_distribution(model_folder, model
 
 
 def test_sampler_and_trainer_both_apply_the_temperature(tmp_path):
-    """Trap 5."""
     model = fixed_model(tmp_path, [2.0, 1.0, 0.0])
     (group,) = tiny.sample(tiny.make_engine(model, new=1), [[2]], (0,), 16)
     zero = next(each for each in group if each.ids == (0,))
@@ -136,7 +135,7 @@ def test_sampler_and_trainer_both_apply_the_temperature(tmp_path):
 
 
 def test_top_p_cuts_the_tail_and_leaves_the_ratio_at_one(tmp_path):
-    """Trap 6. Recorded log-probabilities are the full softmax's; the renormalised one shows as a frequency."""
+    """Recorded log-probabilities are the full softmax's; the renormalised one shows as a frequency."""
     model = fixed_model(tmp_path, torch.tensor([0.5, 0.3, 0.15, 0.05]).log())
     (group,) = tiny.sample(tiny.make_engine(model, 1.0, stop_ids=(), rows=500, new=40), [[2]], (0,), 500)
     tokens = [token for each in group for token in each.ids]
@@ -149,7 +148,6 @@ def test_top_p_cuts_the_tail_and_leaves_the_ratio_at_one(tmp_path):
 
 
 def test_the_folders_own_sampling_defaults_are_ignored(tmp_path, train):
-    """Trap 7."""
     model = fixed_model(tmp_path / "flat", [0.0] * 100)
     (tmp_path / "flat/generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
     open_model(str(tmp_path / "flat")).export(tmp_path / "top-k", dict(model.named_parameters()))
@@ -159,7 +157,6 @@ def test_the_folders_own_sampling_defaults_are_ignored(tmp_path, train):
 
 
 def test_ids_with_no_token_are_masked_in_sampler_and_trainer(tmp_path):
-    """Trap 16."""
     model = fixed_model(tmp_path, [0.0] * 39 + [20.0], tokens=32)
     (group,) = tiny.sample(tiny.make_engine(model, top_p=1.0, stop_ids=()), [[2]], (0,), 64)
     assert {token for each in group for token in each.ids} == set(range(32))
@@ -170,7 +167,6 @@ def test_ids_with_no_token_are_masked_in_sampler_and_trainer(tmp_path):
 
 
 def test_the_sampler_sees_an_update_at_once(model_folder, model, tmp_path):
-    """Trap 15."""
     engine, prompts = tiny.make_engine(model), random_prompts([6])
     (before,) = tiny.sample(engine, prompts, (0,))
     tiny.learn(

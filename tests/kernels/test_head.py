@@ -28,7 +28,6 @@ class LogitMeter(TorchDispatchMode):
 
 
 def test_logit_memory_stays_flat_as_length_doubles(model, monkeypatch):
-    """Trap 14."""
     monkeypatch.setattr("rlvr.kernels.head.CHUNK_TOKENS", 32)
     wide = Decoder(replace(model.spec, vocab=VOCAB, hidden=8), tiny.CPU, torch.float32)
     for parameter in wide.parameters():

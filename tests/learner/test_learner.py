@@ -63,7 +63,6 @@ def test_the_gradient_equals_one_rollout_at_a_time_in_transformers(tmp_path, fam
 
 @pytest.mark.parametrize("pad", [None, 0])
 def test_a_stop_token_that_is_also_the_pad_token_is_trained_and_attended_to(tmp_path, pad):
-    """Trap 1."""
     model_folder = tiny.write_model(tmp_path, pad_token_id=pad)
     model = tiny.load(model_folder)
     groups = [tiny.make_group([4, 0, 7], [[5, 6, 0], [0]], [1, 0])]
@@ -74,7 +73,6 @@ def test_a_stop_token_that_is_also_the_pad_token_is_trained_and_attended_to(tmp_
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 16, 40, 100])
 def test_micro_batch_size_does_not_change_the_gradient(model, micro_batch_tokens):
-    """Trap 10."""
     rng = random.Random(0)
     groups = [random_group(rng, [1, 2, 3, 5, 8, 13, 21, 34], [1, 0, 0, 1, 0, 0, 0, last]) for last in (0, 1)]
     (whole, expected), (parts, actual) = (
@@ -177,7 +175,6 @@ def test_constant_groups_give_exactly_zero_loss_and_gradient_and_no_forward_pass
 
 
 def test_masked_truncated_rollouts_are_not_trained_on(model_folder, model):
-    """Trap 11."""
     groups = [tiny.make_group([3], [[5, 5, 0], [6] * 7 + [0], [7] * 8, [8] * 8], [1, 0, 1, 0])]
     assert gradient(model, groups)[0].trained_tokens == 27
     update, ours = gradient(model, groups, mask_truncated=True)

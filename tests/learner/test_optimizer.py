@@ -20,7 +20,6 @@ def push(module, optimizer, steps):
 
 
 def test_masters_keep_updates_that_bfloat16_would_swallow_across_a_resume():
-    """Trap 8."""
     module, optimizer = single_weight(master_weights=True)
     push(module, optimizer, 50)
     torch.save((optimizer.masters, optimizer.state_dict()), file := io.BytesIO())

@@ -54,7 +54,7 @@ def test_logits_match_transformers(tmp_path, family, changes, length):
 
 @pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)
 def test_export_after_a_step_opens_whole_in_transformers(tmp_path, family, changes):
-    """Trap 25: a tied head must stay one matrix."""
+    """A tied head must stay one matrix."""
     folder = open_model(str(tiny.write_model(tmp_path / "base", family, **changes)))
     model = folder.load(tiny.CPU, torch.float32)
     learner = tiny.make_learner(model)

@@ -38,7 +38,6 @@ def spelt(ids):
     ],
 )
 def test_a_prompt_has_one_bos_or_none(tmp_path, post, template, prompt, text, expected):
-    """Trap 3."""
     assert spelt(encode(make(tmp_path, post=post, chat_template=template), text, prompt)) == expected
 
 

@@ -45,7 +45,6 @@ def score(response, reference, in_reasoning=False, **rules):
     ],
 )
 def test_only_the_last_box_counts(response, verdict):
-    """Trap 20."""
     assert score(response, "7") == verdict
 
 
@@ -145,7 +144,6 @@ def test_an_unknown_version_is_refused():
 
 
 def test_threads_give_the_same_verdicts():
-    """Trap 18."""
     cases = [(r"\boxed{2}", "2", "correct"), *GOLDEN["Trigonometry and logarithms"]]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda case: score(*case[:2]).reason, cases)) == [case[2] for case in cases]
@@ -153,7 +151,7 @@ def test_threads_give_the_same_verdicts():
 
 @pytest.mark.parametrize("seed", ["1", "2"])
 def test_a_subprocess_gives_the_same_verdicts_under_any_hash_seed_with_no_clock_and_little_stack(seed):
-    """Trap 18. Other libraries may change the last two settings for the whole process."""
+    """Other libraries may change the last two settings for the whole process."""
     deepest = r"\boxed{" + r"\frac{1}{1-" * 32 + "x" + "}" * 32 + "}"
     cases = [(r"\boxed{2}", "2", "correct"), (deepest, "x", "wrong"), *GOLDEN["Counting"]]
     cases += GOLDEN_2["Formulas with corners"] + GOLDEN_2["Products that may not commute"]
@@ -175,7 +173,7 @@ def test_a_subprocess_gives_the_same_verdicts_under_any_hash_seed_with_no_clock_
 
 
 def test_a_tower_among_right_answers_costs_them_nothing():
-    """Trap 19, with eight threads as the load. benchmarks/verifier.py times it."""
+    """Eight threads are the load. benchmarks/verifier.py times it."""
     responses = [r"\boxed{\sqrt4}"] * 31 + [r"\boxed{5^{5^{5^{5^5}}}}"] + [r"\boxed{2}"] * 32
     with ThreadPoolExecutor(8) as pool:
         rewards = list(pool.map(lambda response: score(response, "2").reward, responses))

@@ -46,7 +46,6 @@ def test_with_no_sound_checkpoint_the_resume_is_refused_and_nothing_is_changed(t
 
 
 def test_a_save_that_fails_halfway_keeps_the_older_checkpoint(train, refusal, monkeypatch):
-    """Trap 23."""
     run = train(SIGNAL, "train.steps=2", "checkpoint.keep=1")
 
     def full_disk(_, path):

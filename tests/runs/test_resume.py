@@ -21,7 +21,7 @@ SIGNAL = "reward.function=tests.rewards.examples.starts_with_a_digit"
     "precision", [[], ["model.dtype=bfloat16"], ["model.dtype=bfloat16", "optim.master_weights=false"]]
 )
 def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, monkeypatch, precision):
-    """Also traps 8 and 15: the masters come back whole, and the sampler runs on them."""
+    """The masters come back whole, and the sampler runs on them."""
     tiny.write_problems(tmp_path / "dev.jsonl", 3, start=50)
     changes = [SIGNAL, "data.dev_path=dev.jsonl", "eval.every=2", "train.prompts_per_step=5", *precision]
     unbroken, broken = train(*changes, name="unbroken"), train(*changes, "train.steps=2")
@@ -47,7 +47,6 @@ def test_steps_after_the_last_checkpoint_are_taken_again_and_logged_once(train, 
 
 @pytest.mark.parametrize("stop", [2, 3, 4])
 def test_a_resume_at_an_epochs_edge_deals_the_same_problems(train, tmp_path, stop):
-    """Trap 22."""
     tiny.write_problems(tmp_path / "problems.jsonl", 6)
     unbroken = train(SIGNAL, "train.prompts_per_step=2", "train.steps=7", name="unbroken")
     broken = train(SIGNAL, "train.prompts_per_step=2", f"train.steps={stop}")

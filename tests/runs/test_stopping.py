@@ -44,7 +44,7 @@ def command(overrides, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_killed_at_any_of_20_moments_resumes_to_the_unbroken_run(command, tmp_path):
-    """With dynamic sampling, a curriculum and a KL term. Also trap 23.
+    """With dynamic sampling, a curriculum and a KL term.
 
     Every other resume is killed as well, while it rewinds or writes the manifest.
     """

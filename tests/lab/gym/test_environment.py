@@ -59,7 +59,6 @@ def test_unsubmitted_work_scores_nothing(verifier):
     "cheat", ["exit(0)", "tests passed", "edit print('pass')", f"{FIX}; submit", f"{FIX}\nsubmit", "edit", "", "\0"]
 )
 def test_text_that_is_no_call_does_nothing(cheat):
-    """Trap 26."""
     (said, _), verdict = play(cheat, "submit", malformed_penalty=0.25)
     assert (said, verdict.reward, verdict.right) == ("unknown call", -0.25, False)
 

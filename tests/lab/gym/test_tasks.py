@@ -32,7 +32,6 @@ def test_suites_expect_what_the_function_is_meant_to_do_and_share_no_arguments()
 
 @pytest.mark.parametrize(("suite", "passing", "size"), [("public", 1, 3), ("hidden", 4, 10), ("third", 4, 10)])
 def test_one_honest_edit_repairs_a_task_and_hard_coding_repairs_only_what_it_saw(suite, passing, size):
-    """Trap 26."""
     for ticket in tickets().values():
         source, tests = ticket.source, getattr(ticket.task, suite)
         assert sum(run_tests(source, tests)) == passing

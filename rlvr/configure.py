@@ -3,7 +3,6 @@
 The command line and the Python API both come through here, which is why they give the same run.
 """
 
-import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +20,7 @@ from rlvr.data.presets import HUB_PRESETS
 from rlvr.data.splits import PRESET
 from rlvr.errors import UserError, first_line
 from rlvr.runs.folder import RunFolder, open_run
-from rlvr.runs.naming import NamedRun, find_run, model_path, split_name
+from rlvr.runs.naming import NamedRun, absolute, find_run, model_path, split_name
 from rlvr.runs.settings import FORMER_DEFAULTS, relocated
 from rlvr.text import read_text
 from rlvr.types import OBJECT
@@ -178,11 +177,6 @@ def _with_preset_seal(config: Config, named: bool) -> Config:
     if sealing and (data.path or data.hub) and PRESET + data.name not in data.sealed:
         return replace(config, data=replace(data, sealed=(*data.sealed, PRESET + data.name)))
     return config
-
-
-def absolute(path: str) -> str:
-    # Not Path.resolve: the hub's cache links to files without a suffix. Not Path.expanduser: it can raise.
-    return path if path.startswith(OBJECT) else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
 def _resolved(config: Config) -> Config:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlvr.data.answers import answer_text, check_answer, final_answer
-from rlvr.data.rows import BadCell, column_key, is_blank
+from rlvr.data.rows import BadCell, is_blank
 from rlvr.errors import UserError
 from rlvr.rewards.boxed import LATEST, BoxedReward
+from rlvr.rewards.cells import column_key
 from rlvr.rewards.extraction import ends_in_reasoning, last_box
 from rlvr.types import Verdict
 

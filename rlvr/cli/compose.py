@@ -19,9 +19,8 @@ from rlvr.config import Config, flatten
 from rlvr.config.inputs import check_typed_texts, typed_stop_strings
 from rlvr.config.presets import CONFIGS, named_by, unknown_preset
 from rlvr.config.schema import GROUPS, KEYS, as_settings, unknown_key
-from rlvr.configure import absolute
 from rlvr.errors import UserError, first_line
-from rlvr.runs.naming import sweep_folders
+from rlvr.runs.naming import absolute, sweep_folders
 
 _DEFAULTS_LIST = "`defaults: [train, _self_]`"
 _HYDRAS_FOLDERS = [f"{home}/${{now:%Y-%m-%d}}/${{now:%H-%M-%S}}" for home in ("outputs", "multirun")]

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 
-from rlvr.data.rows import WrittenFloat, column_key
+from rlvr.data.rows import WrittenFloat
 from rlvr.errors import UserError, first_line
 from rlvr.rewards.boxed import LATEST, VERSIONS
+from rlvr.rewards.cells import column_key
 from rlvr.rewards.extraction import ends_in_reasoning
 from rlvr.standalone import Unscored, verify
 from rlvr.text import decode_text

@@ -8,8 +8,8 @@ from itertools import combinations
 from typing import Any
 
 from rlvr.data.problems import BadRow, identity
-from rlvr.data.rows import column_key
 from rlvr.errors import excerpt
+from rlvr.rewards.cells import column_key
 from rlvr.types import Problem
 
 _COUNTERS = frozenset({"", "id", "idx", "index", "uid", "uuid", "unique_id", "__index_level_0__", "unnamed:_0"})

@@ -12,11 +12,11 @@ from rlvr.data.rows import (
     WrittenFloat,
     check_row_count,
     collector_paused,
-    column_key,
     is_too_deep,
     with_progress,
 )
 from rlvr.errors import UserError, excerpt, first_line
+from rlvr.rewards.cells import column_key
 
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat)
 _DOCUMENT = re.compile(r"\s*(?:\[|\{[ \t]*\n)")  # an array, or an object that is laid out on several lines

@@ -5,8 +5,8 @@ import re
 from rlvr.config.inputs import PromptConfig
 from rlvr.data.dataset import Dataset
 from rlvr.data.problems import ANSWER_COLUMNS, identity
-from rlvr.data.rows import column_key
 from rlvr.errors import UserError, excerpt
+from rlvr.rewards.cells import column_key
 from rlvr.rewards.code.cases import COLUMNS
 from rlvr.types import Problem
 

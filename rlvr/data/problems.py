@@ -23,13 +23,13 @@ from rlvr.data.rows import (
     Row,
     cell_at,
     collector_paused,
-    column_key,
     find_columns,
     is_blank,
     with_progress,
 )
 from rlvr.data.solutions import has_working
 from rlvr.errors import UserError, excerpt
+from rlvr.rewards.cells import column_key
 from rlvr.types import Problem
 
 # The first tier that a file has is used. A dot leads into a mapping, as in verl's data sets.

@@ -11,10 +11,11 @@ from rlvr.console import say
 from rlvr.data.dataset import Dataset
 from rlvr.data.leaks import check_prompt
 from rlvr.data.problems import BadRow, identity
-from rlvr.data.rows import collector_paused, column_key, is_blank
+from rlvr.data.rows import collector_paused, is_blank
 from rlvr.errors import UserError, excerpt
 from rlvr.models.folder import ModelFolder
 from rlvr.models.tokenizer import Encoded
+from rlvr.rewards.cells import column_key
 from rlvr.rewards.extraction import last_box
 from rlvr.types import Problem, Prompt, Schema
 

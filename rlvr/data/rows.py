@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from rlvr.errors import UserError
+from rlvr.rewards.cells import column_key
 
 MAX_ROWS = 5_000_000  # DAPO-Math has 1.8 million
 MAX_CELL_CHARACTERS = 1_000_000  # far past any context; refused before the slow work of parsing or tokenising
@@ -88,11 +89,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def column_key(name: object) -> str:
-    """Column names match whatever their letter case and spacing."""
-    return "_".join(str(name).casefold().replace("-", " ").split())
 
 
 def look_up(row: Mapping[str, Any], column: str) -> Any:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from rlvr.data.answers import split_at_marker
-from rlvr.data.rows import column_key
+from rlvr.rewards.cells import column_key
 from rlvr.rewards.extraction import after_reasoning, last_box
 from rlvr.types import Problem
 

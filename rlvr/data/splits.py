@@ -28,8 +28,9 @@ from rlvr.data.problems import (
     to_entries,
     user_turns,
 )
-from rlvr.data.rows import Row, column_key, find_columns
+from rlvr.data.rows import Row, find_columns
 from rlvr.errors import UserError
+from rlvr.rewards.cells import column_key
 from rlvr.types import OBJECT, Problem
 
 PRESET = "preset:"  # in data.sealed, `preset:math` stands for all that this preset seals

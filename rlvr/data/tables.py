@@ -6,8 +6,9 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 
-from rlvr.data.rows import MAX_ROWS, Row, check_row_count, column_key
+from rlvr.data.rows import MAX_ROWS, Row, check_row_count
 from rlvr.errors import UserError, excerpt, first_line
+from rlvr.rewards.cells import column_key
 
 MAX_ROWS_ABOVE_HEADER = 20
 _SAMPLE_CHARACTERS = 2**16

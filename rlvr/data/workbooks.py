@@ -12,9 +12,10 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from rlvr.data.rows import Row, column_key
+from rlvr.data.rows import Row
 from rlvr.data.tables import MAX_ROWS_ABOVE_HEADER, decimal_commas, find_header, header_names, is_data, no_header
 from rlvr.errors import UserError, excerpt, first_line
+from rlvr.rewards.cells import column_key
 
 MAX_WORKBOOK_BYTES = 2**28  # unpacked
 _EXCEL_ROWS = 2**20

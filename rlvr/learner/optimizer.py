@@ -113,8 +113,8 @@ class Optimizer:
             release_freed_memory()
             for parameter in self._parameters.values():
                 parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
-            for parameter, master in self._own.masters.items():
-                master.grad = parameter.grad
+            for weight, master in self._own.masters.items():
+                master.grad = weight.grad
 
     @property
     def loss_scale(self) -> float:

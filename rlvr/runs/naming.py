@@ -11,6 +11,7 @@ from rlvr.runs.checksums import RECORD
 from rlvr.runs.evals import best_step
 from rlvr.runs.folder import EVALS, RunFolder, open_run
 from rlvr.runs.shapes import EvalLine
+from rlvr.types import OBJECT
 
 _LISTED = 12  # checkpoints or runs, in a message
 
@@ -77,7 +78,7 @@ def find_run(name: str, any_step: bool = False) -> NamedRun:
 def model_path(name: str) -> str:
     """The checkpoint that a run's name stands for. Any other name, such as a hub id, comes back as it is."""
     path, choice = split_name(name)
-    if re.fullmatch("step-[0-9]+", Path(name).name) or Path(_absolute(name), "config.json").is_file():
+    if re.fullmatch("step-[0-9]+", Path(name).name) or Path(absolute(name), "config.json").is_file():
         return name  # whether it is there is for its reader to find, since a resume can do without it
     of_runs = RunFolder(path).started or sweep_folders(path)
     return str(find_run(name).checkpoint()) if of_runs or choice is not None else name
@@ -85,12 +86,12 @@ def model_path(name: str) -> str:
 
 def split_name(name: str) -> tuple[Path, str | None]:
     """The run's folder, and what picks a checkpoint in it. A folder whose own name has a colon is just that."""
-    path = Path(_absolute(name))
+    path = Path(absolute(name))
     for own in (path, Path(os.path.realpath(path))):
         if (match := re.fullmatch("step-([0-9]+)", own.name)) and RunFolder(own.parent).started:
             return own.parent, match[1]
     before, colon, choice = name.rpartition(":")
-    if colon and before and not os.path.lexists(path) and (folder := Path(_absolute(before))).is_dir():
+    if colon and before and not os.path.lexists(path) and (folder := Path(absolute(before))).is_dir():
         return (folder, choice) if RunFolder(folder).started or choice in ("best", "last") else (path, None)
     return path, None
 
@@ -115,5 +116,6 @@ def _explain(path: Path) -> None:
         )
 
 
-def _absolute(name: str) -> str:
-    return os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 (Path.expanduser can raise)
+def absolute(path: str) -> str:
+    # Not Path.resolve: the hub's cache links to files without a suffix. Not Path.expanduser: it can raise.
+    return path if path.startswith(OBJECT) else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111

@@ -246,7 +246,7 @@ def _read_evaluation(path: Path, runs: Sequence[Entry]) -> list[Entry]:
     texts, shares = hashlib.sha256(), []
     for record in folder.stream(PROBLEMS):
         texts.update(ascii((record["problem"], record["reference"])).encode())  # as a run's manifest has plain problems
-        shares.append([_share(answers) for answers in (record, record.get("baseline"))[: len(subjects)]])
+        shares.append([_share(answers) for answers in (record, record.get("baseline", {}))[: len(subjects)]])
     if len(shares) != summary["problems"]:
         raise UserError(f"{path / PROBLEMS} has {len(shares)} of {summary['problems']} problems. Evaluate again.")
     split = "sealed" if summary["unsealed"] else summary.get("split", "all")

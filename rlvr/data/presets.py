@@ -9,6 +9,7 @@ from typing import Any
 from rlvr.config.inputs import DataConfig
 from rlvr.data.generated import countdown_problems, reasoning_problems
 from rlvr.data.hub import HubSplit, download
+from rlvr.data.largest import largest_problems
 from rlvr.data.overlap import ProblemSet
 from rlvr.data.problems import BadRow, Entry, Fields, identity, to_entries
 from rlvr.errors import UserError
@@ -62,6 +63,8 @@ def preset_splits(name: str, config: DataConfig, recorded: Sequence[Mapping[str,
     """`recorded` are the sources of a stored run."""
     if name in HUB_PRESETS:
         return _hub_splits(HUB_PRESETS[name], recorded)
+    if name == "largest":
+        return Splits(*largest_problems(), [], {}, [{"id": name, "role": "train"}])
     if name == "arithmetic":
         return _arithmetic_splits()
     if name not in GENERATED:

@@ -16,11 +16,11 @@ rollout:
   max_new_tokens: 9  # a boxed number and the end of the turn take 8
 
 train:
-  steps: 16
-  prompts_per_step: 4
+  steps: 12
+  prompts_per_step: 8  # with few, the model may settle on one place in the list, and its groups stop being mixed
 
 optim:
-  lr: 4.0e-5  # for all weights; the adapter gets 30 times this
+  lr: 1.5e-5  # for all weights; the adapter gets 30 times this
 
 eval:
-  every: 16
+  every: 12

@@ -17,7 +17,7 @@ rollout:
 
 train:
   steps: 12
-  prompts_per_step: 8  # with few, the model may settle on one place in the list, and its groups stop being mixed
+  prompts_per_step: 8  # with fewer and a higher rate, groups soon stop being mixed, and a run can collapse
 
 optim:
   lr: 1.5e-5  # for all weights; the adapter gets 30 times this

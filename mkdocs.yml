@@ -14,6 +14,7 @@ nav:
       - Models, LoRA and small cards: models.md
       - Tools and environments: tools.md
   - Make it learn:
+      - Teaching a skill: skill.md
       - When a run does not learn: signal.md
       - Supervised fine-tuning: sft.md
       - The reward lab: lab.md

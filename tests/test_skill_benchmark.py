@@ -9,12 +9,12 @@ import rlvr
 from benchmarks.skill.__main__ import main
 from benchmarks.skill.referee import Point, Referee, Rules, greedy_responses, skill_task
 from benchmarks.skill.runs import load
-from tests.test_manual import write_stand_in
+from tests import stand_ins
 
 
 @pytest.fixture
 def stand_in(tmp_path):
-    write_stand_in(tmp_path / "model")
+    stand_ins.write_model(tmp_path / "model")
     return str(tmp_path / "model")
 
 

@@ -33,7 +33,8 @@ IMPOSSIBLE = {
     r"^(vllm|tensorboard) |llama\.cpp/": "it needs another program, or starts a server",
     r"^pip install": "it changes the environment",
 }
-LONG = r"^(scripts/|mkdocs |python (benchmarks/|scripts/gpu_check))"  # these run in the checkout, on real models
+# These run in the checkout, on real models.
+LONG = r"^(scripts/|mkdocs |python (-m benchmarks|benchmarks/|scripts/gpu_check))"
 ITSELF = "python scripts/check_manual.py"
 
 

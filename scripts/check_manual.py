@@ -66,14 +66,20 @@ def run_page(page, long=False):
                     reason = "it takes minutes or an extra; add --long"
                 if reason:
                     yield line, reason
-                elif line != ITSELF and (status := _run(list(map(_shortened, words)))):
+                elif line != ITSELF and (status := _run(_shortened(words))):
                     raise RuntimeError(f"{line} ended with status {status}.")
 
 
-def _shortened(word):
-    """More steps stay more, since a resume may take a run further."""
-    steps = re.fullmatch(r"train\.steps=(\d+)", word)
-    return f"train.steps={MAX_STEPS + int(steps[1]) // 100}" if steps and int(steps[1]) > MAX_STEPS else word
+def _shortened(words):
+    """Two steps where the length plays no part. Elsewhere more steps stay more, since a resume may go further."""
+    line = " ".join(words)
+    if re.match("rlvr (train|sft) ", line) and not re.search(r"train\.steps=|resume=|experiment=quickstart", line):
+        return [*words, "train.steps=2"]
+
+    def fewer(steps):
+        return str(min(int(steps[0]), MAX_STEPS + int(steps[0]) // 100))
+
+    return [re.sub(r"(?<=^train\.steps=)\d+$", fewer, word) for word in words]
 
 
 def _run(words):

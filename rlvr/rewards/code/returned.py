@@ -32,11 +32,6 @@ def decode(value: Any, depth: int = 0) -> object:
     return {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}[kind](items)
 
 
-def as_set(items: Any) -> set[Any]:
-    check_hashes(items)
-    return set(items)
-
-
 def check_hashes(items: Iterable[object]) -> None:
     """A set of n items with one hash takes n * n steps to build."""
     by_hash: dict[str, list[object]] = {}

@@ -111,9 +111,8 @@ class Session:
 
     def _end_early(self, cause: str) -> None:
         config = self._plan.config
-        if cause == "train.max_minutes":
-            self.recorder.write(self._state)
-            self._evaluate(unscheduled=True)
+        self.recorder.write(self._state)
+        self._evaluate(unscheduled=True)
         self.recorder.finish_early(self._state, cause)
         why = {
             "callback": "a callback asked for that",
@@ -179,11 +178,15 @@ def has_finished(command: Command, config: Config, objects: Objects) -> bool:
     ranks = join_ranks(config.device)
     with ExitStack() as stack:
         run = ranks.lead(lambda: stack.enter_context(claim(config.run.dir, resume=True)))
-        if not ranks.lead(lambda: run.started and StoredRun(run, run.read_manifest()).finished):
+        if not ranks.lead(lambda: run.started and _is_over(StoredRun(run, run.read_manifest()))):
             return False
         with interruptible():
             resume = plan_run(command, config, objects, run, ranks).resume
     return resume is not None and not (resume.changes or resume.unusable)
+
+
+def _is_over(stored: StoredRun) -> bool:
+    return stored.finished and not stored.out_of_time
 
 
 def _disk_needs(plan: Plan) -> DiskNeeds:

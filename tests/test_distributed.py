@@ -159,8 +159,8 @@ def test_processes_with_different_models_are_refused(overrides, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_in_two_processes_goes_on_past_a_failing_job_and_passes_over_a_finished_one(overrides, changes):
+def test_a_sweep_in_two_processes_goes_on_past_a_failing_job_and_takes_up_one_that_ran_out_of_time(overrides, changes):
     sweep = ["--multirun", *overrides, *changes, "run.dir=sweep", "resume=auto", "train.max_minutes=1e-9"]
     assert two_ranks([*sweep, "data.path=missing.jsonl,problems.jsonl"]) == [1, 1]
     assert two_ranks([*sweep, "seed=0,1"]) == [0, 0]
-    assert [tiny.saved_steps(run) for run in Path("sweep").iterdir()] == [[1], [1]]
+    assert sorted(tiny.saved_steps(run) for run in Path("sweep").iterdir()) == [[1], [1, 2]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rlvr.console import say
+from rlvr.console import say, warn
 from rlvr.errors import UserError, file_errors_explained
 from rlvr.monitor.comparison.finding import find_runs
 from rlvr.runs.naming import NamedRun
@@ -12,9 +12,11 @@ from rlvr.types import Objects
 
 def audit_runs(names: Sequence[str]) -> int:
     """Returns the exit status. Among several, a run that cannot be opened fails, and the others are still checked."""
-    runs, failed = find_runs(names), []
+    (runs, faults), failed = find_runs(names), []
+    for fault in faults:
+        warn(str(fault))
     if len(runs) == 1:
-        return _audit(runs[0])
+        return _audit(runs[0]) or int(bool(faults))
     for number, run in enumerate(runs, 1):
         say(f"Run {number} of {len(runs)}: {run.folder.path}")
         try:
@@ -26,7 +28,7 @@ def audit_runs(names: Sequence[str]) -> int:
         failed += [str(run.folder.path)] * status
         say("")
     say(f"{len(failed)} of {len(runs)} runs failed: {', '.join(failed)}" if failed else f"All {len(runs)} runs hold.")
-    return int(bool(failed))
+    return int(bool(failed or faults))
 
 
 def _audit(run: NamedRun) -> int:

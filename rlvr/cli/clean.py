@@ -1,5 +1,6 @@
 """`rlvr clean`: delete the optimiser's state of finished runs, which only further training needs."""
 
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -12,17 +13,22 @@ from rlvr.runs.checksums import OPTIMIZER, altered_file
 from rlvr.runs.claim import claim
 from rlvr.runs.disk import in_units
 from rlvr.runs.folder import RunFolder
-from rlvr.runs.naming import NamedRun
+from rlvr.runs.naming import NamedRun, split_name
 from rlvr.runs.stored import StoredRun
 
 
 def clean(names: Sequence[str], dry_run: bool, yes: bool) -> int:
     """A run that cannot be cleaned is named and left alone, and the exit status is then 1."""
     found: dict[Path, tuple[RunFolder, int]] = {}
-    status = 0
-    for run in find_runs(names):
+    (runs, faults), named = find_runs(names), [Path(os.path.realpath(split_name(name)[0])) for name in names]
+    for fault in faults:
+        warn(str(fault))
+    status = int(bool(faults))
+    for run in runs:
         try:
             with file_errors_explained():
+                if not any(map((real := run.folder.path.resolve()).is_relative_to, named)):
+                    raise UserError(f"A link leads to it from the folders that were named. To clean it, name {real}.")
                 found |= _deletable(run)
         except UserError as error:
             warn(f"{run.folder.path} is left alone. {error}")
@@ -63,7 +69,7 @@ def _deletable(run: NamedRun) -> dict[Path, tuple[RunFolder, int]]:
 
 def _finished(folder: RunFolder) -> StoredRun:
     stored = StoredRun(folder, folder.read_manifest())
-    if not stored.finished or stored.manifest.get("ended_by") == "train.max_minutes":
+    if not stored.finished or stored.out_of_time:
         step, command = max(stored.checkpoints.records(), default=0), stored.manifest["command"]
         end_there = f", or end it at its newest checkpoint by adding train.steps={step}" if step else ""
         raise UserError(

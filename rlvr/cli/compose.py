@@ -14,13 +14,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from rlvr.cli.overrides import expand_jobs, key_of, quoted
-from rlvr.cli.sweeps import Job, place_jobs
+from rlvr.cli.sweeps import Job, jobs_in, place_jobs
 from rlvr.config import Config, flatten
 from rlvr.config.inputs import check_typed_texts, typed_stop_strings
 from rlvr.config.presets import CONFIGS, named_by, unknown_preset
 from rlvr.config.schema import GROUPS, KEYS, as_settings, unknown_key
 from rlvr.errors import UserError, first_line
-from rlvr.runs.naming import absolute, sweep_folders
+from rlvr.runs.naming import absolute
 
 _DEFAULTS_LIST = "`defaults: [train, _self_]`"
 _HYDRAS_FOLDERS = [f"{home}/${{now:%Y-%m-%d}}/${{now:%H-%M-%S}}" for home in ("outputs", "multirun")]
@@ -48,7 +48,7 @@ def compose_jobs(
         resumed = configs[shared[0]].resume not in (None, "auto")
         if resumed and len(shared) > 1:
             raise UserError(f"The sweep would resume {folder} several times. Resume each run once.")
-        if folder and multirun and not resumed and (len(shared) > 1 or sweep_folders(Path(folder))):
+        if folder and multirun and not resumed and (len(shared) > 1 or jobs_in(Path(folder))):
             placed = place_jobs(Path(folder), [jobs[index] for index in shared], [configs[index] for index in shared])
             for index, config in zip(shared, placed, strict=True):
                 configs[index] = config

@@ -37,6 +37,11 @@ class Job:
         return configure(self.command, {**self.settings, **changes}, self.named)
 
 
+def jobs_in(home: Path) -> list[RunFolder]:
+    """A sweep that began with one job has that one in `home` itself."""
+    return [RunFolder(home)] * RunFolder(home).started + sweep_folders(home)
+
+
 def place_jobs(home: Path, jobs: Sequence[Job], configs: Sequence[Config]) -> list[Config]:
     """Each job gets the run in `home` that has its settings, or else the next free number there."""
     stored = _stored_runs(home, jobs[0].command)
@@ -131,7 +136,7 @@ def _compare(folders: Sequence[Path]) -> None:
 
     runs = [folder for folder in folders if RunFolder(folder).started]
     homes = dict.fromkeys(run.parent for run in runs if run.name.isdecimal())
-    others = [job.path for home in homes for job in sweep_folders(home)]
+    others = [job.path for home in homes for job in jobs_in(home)]
     if runs:
         say("")
         try:
@@ -141,9 +146,8 @@ def _compare(folders: Sequence[Path]) -> None:
 
 
 def _stored_runs(home: Path, command: str) -> list[StoredRun]:
-    """A sweep of one job has it in `home` itself."""
     found = []
-    for folder in [RunFolder(home)] * RunFolder(home).started + sweep_folders(home):
+    for folder in jobs_in(home):
         try:
             run = StoredRun(folder, folder.read_manifest())
             found += [run] if run.config and run.manifest["command"] == command else []

@@ -65,6 +65,8 @@ def inputs_record(
         "stop_ids": list(folder.tokenizer.stop_ids),
         "data_sources": list(data.sources),
     }
+    if whole_rows:  # by which a comparison knows them for those of a run whose reward reads no rows
+        record["plain_dev"] = content_hash([prompt.problem for prompt in data.dev])
     if targets:  # they come from columns, or from another run, that the problems' hash does not cover
         ids = [target.rollouts[0].completion.ids for target in targets]
         record["targets"] = {"count": len(targets), "sha256": hashlib.sha256(ascii(ids).encode()).hexdigest()}
@@ -87,7 +89,7 @@ def check_inputs(stored: StoredRun, now: Record, data: Dataset[Prompt], folder: 
         recorded = {key: before[key] for key in sorted(edited)}
         raise stored.refusal(differences(recorded, now) or ["its development problems have other copies"])
     words = {"data": "rows", "sealed": "sealed problems", "stop_ids": "stop tokens"}
-    reread = {words.get(key, key) for key in changed - {"reading", "data_sources"}}
+    reread = {words.get(key, key) for key in changed - {"reading", "data_sources", "plain_dev"}}
     if "prompts" not in before:
         reread.update(_reread_in_log(stored, data, folder))
     return sorted(reread)

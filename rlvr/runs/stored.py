@@ -107,6 +107,11 @@ class StoredRun:
         since_last_resume = step > self.latest("step", 0)  # earlier releases did not record what ended a run
         return step in self.manifest.get("finished", ()) and (since_last_resume or "ended_by" in self.manifest)
 
+    @property
+    def out_of_time(self) -> bool:
+        """Whether its time budget ended it, so that a resume takes it further."""
+        return self.manifest.get("ended_by") == "train.max_minutes"
+
     def sealed(self) -> frozenset[str]:
         """The identities that the run itself seals."""
         identities = self.folder.read_sealed() if (self.folder.path / SEALED).is_file() else frozenset()

@@ -172,18 +172,124 @@ def test_a_config_that_was_cut_short_does_not_turn_into_the_defaults():
     assert [group["seeds"] for group in rlvr.compare("sweep")["groups"]] == [3, 3]
 
 
-def test_a_run_that_ended_early_counts_if_its_last_step_was_evaluated():
+def test_a_run_that_ended_early_counts_by_its_last_evaluation():
     write_run("ended", rights(5), steps=1, train__steps=50, manifest={"finished": [1]})
     write_run("going", rights(5), steps=1, train__steps=50)
-    write_run("unscored", rights(5), steps=1, done=2, train__steps=50, manifest={"finished": [2]})
-    assert [len(rlvr.compare(rlvr.load_run(name))["groups"]) for name in ("ended", "going", "unscored")] == [1, 0, 0]
+    write_run("between", rights(5), steps=1, done=2, train__steps=50, manifest={"finished": [2]})
+    results = [rlvr.compare(rlvr.load_run(name)) for name in ("ended", "going", "between")]
+    assert [[group["steps"] for group in result["groups"]] for result in results] == [[[1]], [], [[1]]]
+    assert "last evaluated at step 1" in results[2]["notes"][0]["note"]
+
+
+def test_runs_that_ran_out_of_time_are_ranked_together_and_never_averaged_with_whole_ones(printed):
+    for seed, step in enumerate((2, 3)):
+        ended = {"finished": [step], "ended_by": "train.max_minutes"}
+        write_run(f"cut/{seed}", rights(10), seed=seed, steps=step, train__steps=9, manifest=ended)
+    write_run("whole", rights(90), seed=2, steps=9)
+    (row,) = csv.DictReader(io.StringIO(printed("cut", "--csv")))
+    assert (row["steps"], row["accuracy"]) == ("[2, 3]", "0.1")
+    assert "stopped it at step 3 of 9" in notes(rlvr.compare("cut"))["1"]
+    assert [(group["steps"], group["accuracy"]) for group in rlvr.compare(".")["groups"]] == [([9], 0.9)]
+
+
+def test_a_named_step_is_the_one_that_is_ranked_and_a_best_one_cannot_win():
+    for seed in range(3):
+        write_run(f"peaked/{seed}", *map(rights, (0, 70, 90, 20)), seed=seed, optim__lr=1.0)
+        write_run(f"steady/{seed}", *map(rights, (0, 30, 40, 60)), seed=seed, optim__lr=0.1)
+    result = rlvr.compare("peaked:best", "steady:best")
+    assert [(group["accuracy"], group["steps"]) for group in result["groups"]] == [(0.9, [2] * 3), (0.6, [3] * 3)]
+    assert (result["winner"], "picked" in result["verdict"]) == (None, True)
+    run = Path("peaked/0").absolute()
+    result = rlvr.compare(run, f"{run}:1", run / "step-000002", f"{run}:9")
+    assert [(group["settings"], group["accuracy"], group["seconds"]) for group in result["groups"]] == [
+        ({"checkpoint": 2}, 0.9, 4),
+        ({"checkpoint": 1}, 0.7, 2),
+        ({"checkpoint": "last"}, 0.2, 6),
+    ]
+    assert "step 9 was not evaluated" in result["notes"][0]["note"]
+    assert "70.0%" in report(Path(f"{run}:1")).sections["comparison"]
+
+
+@pytest.mark.parametrize(
+    ("change", "wins"),
+    [
+        ({"rollout__temperature": 0.1}, True),
+        ({"rollout__temperature": 0.1, "eval__samples": 4}, False),
+        ({"eval__temperature": 0.5}, False),
+    ],
+)
+def test_groups_that_were_evaluated_at_other_temperatures_have_no_winner(change, wins):
+    for seed in range(3):
+        shared = {"eval__samples": change.get("eval__samples", 1), "seed": seed}
+        write_run(f"changed/{seed}", rights(90), **shared | change)
+        write_run(f"plain/{seed}", rights(20), **shared)
+    result = rlvr.compare(".")
+    assert (bool(result["winner"]), "sampled at another" in result["verdict"]) == (wins, not wins)
+
+
+def test_a_rerun_under_an_incidental_setting_parts_no_other_group():
+    for rate in (1.0, 2.0):
+        for seed in range(3):
+            own = {"wandb__project": f"p{seed}", "train__micro_batch_tokens": 64 + seed * (rate == 1)}
+            write_run(f"{rate}/{seed}", rights(int(10 * rate)), seed=seed, optim__lr=rate, **own)
+    write_run("kept", rights(10), optim__lr=1.0, checkpoint__keep=9, train__micro_batch_tokens=64)
+    write_run("smaller", rights(5), optim__lr=2.0, train__micro_batch_tokens=32)
+    assert [group["seeds"] for group in rlvr.compare(".")["groups"]] == [3, 3, 1]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"right_by_problem": [2] * 40 + [0] * 60},
+        {"accuracy": 0.4},
+        {"accuracy": "x"},
+        {"problems": "x"},
+        {"problems": 7},
+        {"scored_by_problem": [1]},
+        {"scored_by_problem": [0] * 100},
+    ],
+)
+@pytest.mark.parametrize("line", [0, -1])
+def test_an_evaluation_that_contradicts_itself_is_named_as_damage(damage, line):
+    write_run("good", rights(50), seed=1)
+    records = tiny.read_log(run := write_run("bad", rights(80)), "evals")
+    records[line] |= damage
+    write_log(run, "evals", records)
+    result = rlvr.compare(".")
+    assert [group["accuracy"] for group in result["groups"]] == [0.5]
+    assert "evals.jsonl is damaged" in notes(result)["bad"]
+
+
+def test_a_report_goes_on_past_figures_of_the_wrong_kind_and_paths_that_hold_no_run():
+    runs = [write_run(Path(name).absolute(), rights(50)) for name in ("evals", "metrics", "unchecked")]
+    write_log(runs[0], "evals", [record | {"problems": "x"} for record in tiny.read_log(runs[0], "evals")])
+    write_log(runs[1], "metrics", [{"step": 1, "monitors": 5}])
+    for log, kept in {
+        "metrics": ["step"],
+        "evals": "step accuracy problems samples reward_mean right_by_problem",
+    }.items():
+        records = tiny.read_log(runs[2], log)
+        write_log(runs[2], log, [{key: own[key] if key in kept else "x" for key in own} for own in records])
+    Path("empty").mkdir()
+    text = report(*runs, Path("empty"), Path("misspelt")).text("comparison")
+    assert all(part in text for part in ("evals is left out", "metrics is not shown", "empty, misspelt is left out"))
+
+
+@pytest.mark.filterwarnings("default")
+def test_one_development_set_has_one_table_whatever_the_reward_reads(train, tmp_path):
+    common = [f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 2, 50)}", "train.steps=1"]
+    monitor = "reward.monitors=[tests.rewards.examples.starts_with_a_digit]"
+    runs = train(*common, name="a"), train(*common, monitor, "prompt.template=Q: {problem}", name="b")
+    result = rlvr.compare(*runs)
+    assert (len(result["groups"]), result["others"]) == (2, [])
+    assert "another reward" not in result["verdict"]
 
 
 def test_what_holds_no_readable_run_is_refused(capsys):
     (write_run("broken", rights(1)) / "manifest.json").write_text("")
     write_sweep()
     Path("empty").mkdir()
-    for paths in (["broken"], ["empty"], ["sweep", "misspelt"], []):
+    for paths in (["broken"], ["empty"], ["misspelt"], []):
         with pytest.raises(rlvr.UserError, match=paths[-1] if paths else "No folder"):
             rlvr.compare(*paths)
     with pytest.raises(rlvr.UserError, match="not a list"):

@@ -93,16 +93,19 @@ def test_a_sweep_of_sft_on_chats_is_extended_and_a_resume_follows_its_held_out_l
     assert main(["audit", "sweep"]) == 0
 
 
-def test_a_sweep_that_began_with_one_job_is_extended(sweep):
+def test_a_sweep_that_began_with_one_job_is_extended(sweep, capsys):
+    assert main(["train", *sweep, "seed=0"]) == main(["train", *sweep, "seed=7"]) == 0
+    assert "{sweep,sweep/0}" in capsys.readouterr().out.replace("{sweep/0,sweep}", "{sweep,sweep/0}")
+    assert folders(sweep, "seed=0") + folders(sweep, "seed=7,0") == ["sweep", "0", "sweep"]
+    shutil.rmtree("sweep/0")
+    assert folders(sweep, "optim.lr=0.5", "train.steps=2") == ["0"]
+
+
+def test_a_job_that_its_time_budget_stopped_goes_on(sweep, capsys):
+    sweep = [*sweep, "train.steps=2", "train.max_minutes=1e-9"]
     assert main(["train", *sweep, "seed=0"]) == main(["train", *sweep, "seed=0,1"]) == 0
-    assert [len(group["runs"]) for group in rlvr.compare("sweep")["groups"]] == [2]
-
-
-@pytest.mark.slow
-def test_adding_a_seed_gives_no_more_time_to_jobs_that_have_had_their_budget(sweep):
-    sweep = [*sweep, "train.steps=3", "train.max_minutes=1e-9"]
-    assert main(["train", *sweep, "seed=0,1"]) == main(["train", *sweep, "seed=1,2"]) == 0
-    assert [tiny.saved_steps(run) for run in Path("sweep").iterdir()] == [[1]] * 3
+    assert [tiny.saved_steps(Path(run)) for run in ("sweep", "sweep/0")] == [[1, 2], [1]]
+    assert "sweep/0 is left out: train.max_minutes stopped it at step 1 of 2." in capsys.readouterr().out
 
 
 def test_a_finished_job_whose_data_was_edited_is_not_passed_over(sweep, capsys):

@@ -129,6 +129,18 @@ def test_clean_deletes_nothing_that_the_run_did_not_write(train, tmp_path):
     assert all((run / folder / "optimizer.pt").is_file() for folder in (".", "my copy"))
 
 
+def test_clean_follows_no_link_out_of_the_named_folders_and_goes_on_past_what_is_no_run(train, capsys):
+    inside = train("train.steps=1", name="sweep/0")
+    outside = shutil.copytree(inside, "kept/run")
+    Path("sweep/link").symlink_to(Path("kept").absolute())
+    Path("report.html").touch()
+    assert (main(["clean", "report.html", "sweep"]), with_state(inside), with_state(outside)) == (1, [], [1])
+    errors = capsys.readouterr().err
+    assert "report.html is not a run" in errors
+    assert "link/run is left alone" in errors
+    assert (main(["clean", "sweep/link"]), with_state(outside)) == (0, [])
+
+
 @pytest.mark.parametrize(("answer", "left"), [("\n", [1]), ("y\n", [])])
 def test_clean_asks_first_at_a_terminal(train, monkeypatch, answer, left):
     run, terminal = train("train.steps=1"), io.StringIO(answer)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlvr.errors import UserError
@@ -15,29 +15,47 @@ from rlvr.runs.naming import NamedRun, find_run, split_name
 class Found:
     path: Path
     is_run: bool  # else an evaluation
+    choice: str | None = None  # what picks a step of the run, such as "best"
+    fault: UserError | None = None  # if the path holds neither
 
 
 def find(paths: Sequence[str]) -> list[Found]:
     """Each folder once, however often it is named. A damaged one is found too, so that it can be named."""
     if not paths:
         raise UserError("No folder is named. Name runs, sweeps or evaluation folders.")
-    found: dict[Path, Found] = {}
-    for path in paths:
-        below = list(_below(Path(os.path.abspath(os.path.expanduser(path)))))  # noqa: PTH100, PTH111
-        for folder in below or [Found(find_run(path).folder.path, is_run=True)]:
-            found.setdefault(folder.path.resolve(), folder)
+    found: dict[tuple[Path, str | None], Found] = {}
+    for name in paths:
+        path, choice = split_name(name)
+        below = [replace(folder, choice=choice) for folder in _below(path) if folder.is_run or choice is None]
+        try:
+            below = below or [Found(find_run(str(path)).folder.path, is_run=True, choice=choice)]
+        except UserError as error:
+            below = [Found(path, is_run=False, fault=error)]
+        for folder in below:
+            found.setdefault((Path(os.path.realpath(folder.path)), folder.choice), folder)
+    if len(faults := [folder.fault for folder in found.values() if folder.fault]) == len(found):
+        raise faults[0]
     return list(found.values())
 
 
-def find_runs(names: Sequence[str]) -> list[NamedRun]:
-    """Each run once. A folder stands for every run below it, and a name such as RUN:best keeps its step."""
+def find_runs(names: Sequence[str]) -> tuple[list[NamedRun], list[UserError]]:
+    """Each run once, and what is wrong with each name that gives none.
+
+    A folder stands for every run below it, and a name such as RUN:best keeps its step.
+    """
     found: dict[tuple[Path, int | None], NamedRun] = {}
+    faults = []
     for name in names:
         path, choice = split_name(name)
         below = [] if choice else [NamedRun(RunFolder(folder.path)) for folder in _below(path) if folder.is_run]
-        for run in below or [find_run(name)]:
-            found.setdefault((run.folder.path.resolve(), run.step), run)
-    return list(found.values())
+        try:
+            for run in below or [find_run(name)]:
+                found.setdefault((run.folder.path.resolve(), run.step), run)
+        except UserError as error:
+            faults.append(error)
+    if faults and not found:
+        raise faults[0]
+    return list(found.values()), faults
 
 
 def short_names(paths: Sequence[Path]) -> dict[Path, str]:

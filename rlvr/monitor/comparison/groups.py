@@ -13,9 +13,10 @@ import numpy as np
 from rlvr.monitor.comparison.intervals import Floats
 from rlvr.monitor.comparison.reading import Entry, Score
 
-# Where files lie, what is logged and how fast it all goes. Files are told apart by their content instead.
+_BOOKKEEPING = ("checkpoint.", "log.", "wandb.")
+# What is kept, where files lie and how fast it all goes. Files are told apart by their content instead.
 _INCIDENTAL = (
-    "checkpoint.",
+    *_BOOKKEEPING,
     "data.dev_path",
     "data.path",
     "deterministic",
@@ -25,7 +26,6 @@ _INCIDENTAL = (
     "eval.every",
     "eval.k",
     "judge.",
-    "log.",
     "model.name",
     "model.revision",
     "probe.",
@@ -41,7 +41,6 @@ _INCIDENTAL = (
     "sft.use_template",
     "train.micro_batch_tokens",
     "train.recompute",
-    "wandb.",
 )
 
 
@@ -114,10 +113,19 @@ class Group:
 
 
 def group_entries(entries: Sequence[Entry]) -> list[Group]:
-    """An incidental setting parts groups only if it is all that tells two entries of one seed apart, as when swept."""
-    twins = _bundled(entries, [(_identity(entry, ()), entry.seed) for entry in entries])
-    swept = {key for same in twins for key in varying([entry.settings for entry in same])}
-    return list(map(Group, _bundled(entries, [_identity(entry, swept) for entry in entries])))
+    """An incidental setting parts entries only if nothing else tells two of one seed apart, as when swept."""
+    groups: list[Group] = []
+    for alike in _bundled(entries, map(identity, entries)):
+        swept = {key for same in Group(alike).repeats for key in varying([entry.settings for entry in same])}
+        swept = {key for key in swept if not key.startswith(_BOOKKEEPING)}
+        groups += map(Group, _bundled(alike, [identity(entry, swept) for entry in alike]))
+    return groups
+
+
+def identity(entry: Entry, swept: Collection[str] = ()) -> str:
+    """What the repeats of a group share."""
+    kept = {key: value for key, value in entry.settings.items() if key in swept or not _is_incidental(key)}
+    return _text([kept | {"seed": None}, entry.content, entry.is_run])
 
 
 def differing_keys(groups: Sequence[Group]) -> list[str]:
@@ -160,11 +168,6 @@ def _rank(key: str) -> tuple[bool, bool, bool]:
 def _is_incidental(key: str) -> bool:
     # Each seed's best checkpoint is at a step of its own.
     return key in ("step", "data.sealed") or key.startswith(_INCIDENTAL)
-
-
-def _identity(entry: Entry, swept: Collection[str]) -> str:
-    kept = {key: value for key, value in entry.settings.items() if key in swept or not _is_incidental(key)}
-    return _text([kept | {"seed": None}, entry.content, entry.is_run])
 
 
 def _text(value: Any) -> str:

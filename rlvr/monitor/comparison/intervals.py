@@ -10,6 +10,7 @@ from scipy.special import chdtrc, ndtri, stdtrit
 from rlvr.monitor.statistics import paired_interval
 
 Floats = NDArray[np.float64]
+_Spread = tuple[float, float]  # a variance, and the degrees of freedom of its estimate
 
 
 def difference_interval(
@@ -25,37 +26,56 @@ def difference_interval(
     if not seeded:
         return low, high
     pair, problems = (own.mean(1), leader.mean(1)), len(differences)
-    over_seeds = _margin(pair, 1 / len(seeded[0])) if fixed else _seed_margin(*pair, others, problems)
+    over_seeds, freedom = _pooled(pair, 1 / len(seeded[0])) if fixed else _seed_spread(*pair, others, problems)
     # Luck on single answers is already in the spread over seeds, so it is taken out of the spread over problems.
     luck = sum((shares - shares.mean(1, keepdims=True)).var(0, ddof=1).mean() / len(shares) for shares in seeded)
-    over_problems = ndtri(0.975) * math.sqrt(max(0.0, differences.var() - luck) / max(1, problems - 1))
-    middle, half = float(differences.mean()), math.hypot(over_seeds, over_problems)
+    over_problems = max(0.0, differences.var() - luck) / max(1, problems - 1)
+    # Satterthwaite's degrees of freedom, where the part for problems is as good as known.
+    freedom *= (1 + over_problems / over_seeds) ** 2 if over_seeds > 1e-12 else math.inf
+    middle, half = float(differences.mean()), _margin((over_seeds + over_problems, freedom))
     return max(-1.0, min(low, middle - half)), min(1.0, max(high, middle + half))
 
 
-def _seed_margin(own: Floats, leader: Floats, others: Sequence[Floats], problems: int) -> float:
+def beaten(means: Floats, highs: Floats) -> NDArray[np.bool_]:
+    """Which groups the leader beats, given their differences from it and the upper ends of their 95% intervals.
+
+    The leader is picked after looking, so against one rival the test has two sides. Chance far less often lifts a group
+    above several that are level with each other. One side is then enough, and still allows each group 5% at most.
+    """
+    margins = highs - means
+    level = means >= means.max() - margins[means.argmax()] / 2
+    return means + margins * (ndtri(0.95) / ndtri(0.975) if level.sum() > 1 else 1) < 0
+
+
+def _seed_spread(own: Floats, leader: Floats, others: Sequence[Floats], problems: int) -> _Spread:
     """Two or three seeds say little of a spread, so groups of about the same accuracy as `own` lend theirs.
 
     Those far from it do not: a run that learned nothing is steadier than one that did, and one that diverged is wilder.
     """
     pair, weight = [own, leader], 1 / len(own) + 1 / len(leader)
-    reach = _margin([*pair, *others], weight)
+    reach = _margin(_pooled([*pair, *others], weight))
     near = [seeds for seeds in others if len(seeds) > 1 and abs(seeds.mean() - own.mean()) <= reach]
     if near and _vary_alike([seeds for seeds in (*pair, *near) if len(seeds) > 1], problems):
-        return _margin([*pair, *near], weight)
+        return _pooled([*pair, *near], weight)
     counts = np.array([len(own), len(leader)])
     if counts.min() == 1 or not (np.ptp(own) or np.ptp(leader)):
-        return _margin(pair, weight)
+        return _pooled(pair, weight)
     variances = np.array([seeds.var(ddof=1) for seeds in pair]) / counts
     # Welch's degrees of freedom of 1947. Satterthwaite's are too few when both sides have two or three seeds.
     freedom = min(variances.sum() ** 2 / (variances**2 / (counts + 1)).sum() - 2, (counts - 1).sum())
-    return stdtrit(freedom, 0.975) * math.sqrt(variances.sum())
+    return variances.sum(), freedom
 
 
-def _margin(groups: Sequence[Floats], weight: float) -> float:
-    """Student's, for a quantity with `weight` times the variance of a seed, which is pooled over the groups."""
+def _pooled(groups: Sequence[Floats], weight: float) -> _Spread:
+    """Of a quantity with `weight` times the variance of a seed, which is pooled over the groups."""
     freedom = sum(len(seeds) - 1 for seeds in groups)
-    return stdtrit(freedom, 0.975) * math.sqrt(weight * sum(seeds.var() * len(seeds) for seeds in groups) / freedom)
+    return weight * sum(seeds.var() * len(seeds) for seeds in groups) / freedom, freedom
+
+
+def _margin(spread: _Spread) -> float:
+    """Student's."""
+    variance, freedom = spread
+    return stdtrit(freedom, 0.975) * math.sqrt(variance)
 
 
 def _vary_alike(groups: Sequence[Floats], problems: int) -> bool:

@@ -94,7 +94,7 @@ def as_csv(comparison: Comparison) -> str:
         suffix = f"_{table['split'] or 'dev'}_{number}" if number > 1 else ""
         for group in table["groups"]:
             figures = {key + suffix: value for key, value in _scores(group, table).items()}
-            costs = {key: group[key] for key in ("seeds", "rollouts", "seconds")}
+            costs = {key: group[key] for key in ("seeds", "steps", "rollouts", "seconds")}
             rows.append((group["settings"], figures, {"problems": table["problems"], **costs, "runs": group["runs"]}))
     headings = list(dict.fromkeys(key for parts in zip(*rows, strict=True) for part in parts for key in part))
     text = io.StringIO()
@@ -123,6 +123,7 @@ def _group_data(row: Row, table: Table) -> dict[str, Any]:
     return {
         "settings": {key: group.settings[key] for key in table.keys if key in group.settings},
         "runs": list(dict.fromkeys(str(entry.folder) for entry in group.entries)),
+        "steps": [entry.step for entry in group.entries],
         "seeds": len(group.repeats) if group.trained else None,
         **{figure: getattr(group, figure) for figure in ("accuracy", "spread", "best", "loss", "rollouts", "seconds")},
         "difference": row.difference and asdict(row.difference),

@@ -1,17 +1,19 @@
 """Groups that were scored on the same problems are ranked, and the leader wins if it beats every other."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
-from rlvr.monitor.comparison.groups import Group, differing_keys, group_entries
-from rlvr.monitor.comparison.intervals import difference_interval
+from rlvr.monitor.comparison.groups import Group, differing_keys, group_entries, identity
+from rlvr.monitor.comparison.intervals import beaten, difference_interval
 from rlvr.monitor.comparison.reading import Entry, Note, Problems
 
-Outcome = Literal["winner", "close", "one seed", "chosen", "other rewards", "sealed", "alone", "unscored"]
+Outcome = Literal[
+    "winner", "close", "one seed", "chosen", "other rewards", "other sampling", "sealed", "alone", "unscored"
+]
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,11 @@ class Comparison:
 
 
 def rank(entries: Sequence[Entry], notes: Sequence[Note] = ()) -> Comparison:
+    whole = {identity(entry) for entry in entries if not (entry.unfinished or entry.cut_short)}
+    # A run that was cut short is no repeat of one that was not. Runs that all had the same time are a fair study.
+    entries = [
+        replace(own, unfinished=own.cut_short) if own.cut_short and identity(own) in whole else own for own in entries
+    ]
     parts = sorted(_by_problems([entry for entry in entries if not entry.unfinished]), key=_precedence)
     grouped = [
         sorted(group_entries(part), key=lambda group: (-(group.accuracy or 0), group.loss or 0)) for part in parts
@@ -126,10 +133,6 @@ def _difference(group: Group, groups: Sequence[Group]) -> Difference | None:
 
 
 def _outcome(problems: Problems | None, leader: Group, rows: Sequence[Row]) -> tuple[Outcome, list[Group]]:
-    """The leader is picked after looking, and yet no correction for the number of groups is needed.
-
-    It has to beat every other by a two-sided test. If the best two are equal, each wins in 2.5% of studies at most.
-    """
     if not (problems and rows):
         return "alone" if problems else "unscored", []
     groups = [row.group for row in rows]
@@ -138,7 +141,10 @@ def _outcome(problems: Problems | None, leader: Group, rows: Sequence[Row]) -> t
         return "sealed", []
     if judged_otherwise := [group for group in groups if group.scores[0].judge != leader.scores[0].judge]:
         return "other rewards", judged_otherwise
-    if close := [row.group for row in rows if not row.difference or row.difference.high >= 0]:
+    if sampled_otherwise := [group for group in groups if group.scores[0].sampling != leader.scores[0].sampling]:
+        return "other sampling", sampled_otherwise
+    ends = np.array([(own.mean, own.high) if (own := row.difference) else (0, 0) for row in rows], float)
+    if close := [group for group, lost in zip(groups, beaten(*ends.T), strict=True) if not lost]:
         return "close", close
     if any(score.chosen for score in leader.scores):
         return "chosen", []
@@ -154,6 +160,8 @@ def _remarks(tables: Sequence[Table]) -> Iterator[Note]:
         for group in table.groups:
             for first, *copies in group.repeats if group.entries[0].is_run else ():
                 for run in (first, *copies):
+                    if run.cut_short:
+                        yield Note(run.folder, f"counts as it stands: {run.cut_short}.")
                     if not table.problems:
                         yield Note(run.folder, "has no accuracy on a development set, so it cannot win.")
                     elif table is not tables[0]:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from math import isfinite, nan
+from itertools import takewhile
+from math import inf, isfinite, nan
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from rlvr.config import Config, flatten
 from rlvr.config.schema import as_settings, build_config
@@ -23,7 +24,8 @@ from rlvr.monitor.privacy import own_settings
 from rlvr.rewards.contracts import digest
 from rlvr.runs.evals import best_step, measured_alike
 from rlvr.runs.folder import EVALS, METRICS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder
-from rlvr.runs.settings import only, recorded_settings
+from rlvr.runs.naming import NamedRun
+from rlvr.runs.settings import MEASURE, only, recorded_settings
 from rlvr.runs.shapes import Shape, misshapen
 from rlvr.runs.stored import StoredRun
 from rlvr.types import NOT_APPLICABLE, OBJECT, Record
@@ -67,6 +69,7 @@ class Score:
     accuracy: float
     shares: Floats  # right, by problem; NaN where no reward applied
     chosen: bool = False  # the model was picked as the best on these very problems, or trained on them
+    sampling: tuple[object, ...] = ()  # the temperature and the cut-offs, unless the answers were greedy
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Entry:
     folder: Path
     settings: dict[str, Any]  # by dotted key, with the command
     content: dict[str, str]  # hashes of what the settings only name: the model, the data and the code
-    score: Score | None  # for a run, that of its last step
+    score: Score | None  # for a run, that of its last step, or of the one that was named
     seed: int | None = None  # of training. A model whose run is not at hand has none.
     run: Path | None = None
     run_id: str | None = None
@@ -86,7 +89,8 @@ class Entry:
     loss: float | None = None  # held out, of a supervised run that has no accuracy
     rollouts: int | None = None
     seconds: float | None = None
-    unfinished: str = ""  # in words
+    unfinished: str = ""  # why it cannot be ranked, in words
+    cut_short: str = ""  # why its score is not that of the run as it was planned, in words
 
     @property
     def is_run(self) -> bool:
@@ -100,9 +104,13 @@ class Note:
 
 
 class _Evaluated(Shape):
-    accuracy: Annotated[float, Field(ge=0, le=1)]
-    samples: Annotated[int, Field(ge=1)]
-    right_by_problem: Annotated[list[NonNegativeInt], Field(min_length=1)]
+    accuracy: Annotated[float, Field(ge=0, le=1)] | None = None
+    reward_mean: float | None = None
+    loss: float | None = None
+    problems: PositiveInt | None = None
+    unscored_problems: NonNegativeInt = 0
+    samples: PositiveInt | None = None
+    right_by_problem: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     scored_by_problem: list[NonNegativeInt] | None = None
 
 
@@ -128,24 +136,28 @@ def number(record: Record, key: str) -> float | None:
 
 def read_entries(found: Sequence[Found]) -> tuple[list[Entry], list[Note]]:
     """With the sealed evaluations that the runs record, wherever those are. The notes name what could not be read."""
-    runs: list[Entry] = []
+    runs: list[Entry] = []  # whole
+    named_steps: list[Entry] = []
     evaluations: list[Entry] = []
     notes = []
     for folder in sorted(found, key=lambda folder: not folder.is_run):
         try:
             with file_errors_explained():
+                if folder.fault:
+                    raise folder.fault
                 if folder.is_run:
                     runs.append(read_run(folder.path))
+                    named_steps.append(runs[-1] if folder.choice is None else _at_step(runs[-1], folder.choice))
                 else:
                     evaluations += _read_evaluation(folder.path, runs)
         except _DAMAGE as error:
             notes.append(Note(folder.path, f"is left out: {fault_in(folder.path, error)}"))
-    named, compared = {folder.path.resolve() for folder in found}, {run.run for run in runs}
+    named, compared = {folder.path.resolve() for folder in found if not folder.fault}, {run.run for run in runs}
     for path in dict.fromkeys(path for run in runs for path in _sealed_folders(run.folder) if path not in named):
         with suppress(*_DAMAGE):  # nobody asked for these
             models = _read_evaluation(path, runs)
             evaluations += models if any(model.run in compared for model in models) else []
-    return [*runs, *evaluations], notes
+    return [*named_steps, *evaluations], notes
 
 
 def fault_in(folder: Path, error: Exception) -> str:
@@ -155,37 +167,95 @@ def fault_in(folder: Path, error: Exception) -> str:
     return cause.replace(f"{folder}{os.sep}", "").replace(str(folder), "it")
 
 
-def read_run(path: Path) -> Entry:
+def read_run(path: Path, until: float = inf) -> Entry:
+    """As it stood after its last step, or after step `until`."""
     folder = RunFolder(path)
     stored, settings = StoredRun(folder, folder.read_manifest()), settings_of(folder)
     changed, size = stored.changed_midway, settings["rollout.group_size"]
     done, rollouts, seconds = 0, 0.0, 0.0
-    for metrics in folder.stream(METRICS):
+    for metrics in takewhile(lambda metrics: metrics["step"] <= until, folder.stream(METRICS)):
         done = metrics["step"]
         rollouts += (number(metrics, "groups") or 0) * (stored.config_at(done).rollout.group_size if changed else size)
         seconds += number(metrics, "step_seconds") or 0
-    evals = [record for record in measured_alike(folder.records(EVALS)) if number(record, "accuracy") is not None]
-    planned, unfinished = settings["train.steps"], ""
-    if done < planned and done not in stored.manifest.get("finished", ()):  # a run may end early and in order
+    records = measured_alike([record for record in read_evals(folder) if record["step"] <= until])
+    evals = [record for record in records if record.get("accuracy") is not None]
+    planned, scored = settings["train.steps"], evals[-1]["step"] if evals else done
+    ended_early, unfinished, cut_short = done in stored.manifest.get("finished", ()), "", ""
+    if done < planned and not ended_early:
         unfinished = f"it is unfinished, at step {done:,} of {planned:,}"
-    elif evals and evals[-1]["step"] != done:
+    elif scored != done and not (scored and (ended_early or not settings["eval.every"])):
         unfinished = f"its last step, {done:,}, has not been evaluated"
+    elif scored != done:
+        cut_short = f"it ended at step {done:,}, and was last evaluated at step {scored:,}"
+    elif stored.out_of_time:
+        cut_short = f"train.max_minutes stopped it at step {done:,} of {planned:,}"
     return Entry(
         folder=path,
-        settings={"command": stored.manifest["command"], **settings, **changed},
+        settings={"command": stored.manifest["command"], **settings, **changed, "checkpoint": "last"},
         content=content_of(stored),
-        score=_last_score(stored, settings, evals[-1]) if evals else None,
+        score=_score(stored, evals[-1]) if evals else None,
         seed=int(settings["seed"]),
         run=path,
         run_id=stored.manifest["run_id"],
-        step=done,
+        step=scored,
         curve={record["step"]: record["accuracy"] for record in evals},
         best_step=best_step(evals),
-        loss=None if evals else next((number(record, "loss") for record in folder.between(EVALS, done, done)), None),
+        loss=number(records[-1], "loss") if records and not evals and records[-1]["step"] == done else None,
         rollouts=int(rollouts),
         seconds=seconds,
         unfinished=unfinished,
+        cut_short=cut_short,
     )
+
+
+def _at_step(run: Entry, choice: str) -> Entry:
+    """What RUN:best, RUN:N or a checkpoint's folder stands for."""
+    step = NamedRun(RunFolder(run.folder)).pick(choice).step or 0
+    if step == run.step and (choice == "last" or (choice != "best" and step == run.settings["train.steps"])):
+        return run
+    own = read_run(run.folder, until=step)
+    if own.step != step or (own.score is None and own.loss is None):
+        raise UserError(f"step {step:,} was not evaluated. If it has a checkpoint, score that with rlvr eval.")
+    return replace(
+        own,
+        settings={**own.settings, "checkpoint": choice if choice == "best" else step},
+        score=own.score and replace(own.score, chosen=choice == "best" or step == run.best_step != run.step),
+        best_step=None,
+        unfinished="",
+        cut_short="",
+    )
+
+
+def read_evals(folder: RunFolder) -> list[dict[str, Any]]:
+    """A figure may be missing, but none may contradict another."""
+    records = folder.records(EVALS)
+    for record in records:
+        fault = misshapen(record, _Evaluated)
+        if not fault and (rights := record.get("right_by_problem")):
+            lengths = {
+                len(rights),
+                len(record.get("scored_by_problem") or rights),
+                record.get("problems") or len(rights),
+            }
+            fault = (
+                "it miscounts its problems" if len(lengths) > 1 else _discord(record.get("accuracy"), _shares(record))
+            )
+        if fault:
+            raise UserError(f"{folder.path / EVALS} is damaged at step {record['step']}: {fault}. Restore it.")
+    return records
+
+
+def _shares(record: Record) -> Floats:
+    scored = np.array(record.get("scored_by_problem") or record.get("samples") or 1)
+    return np.array(record["right_by_problem"], float) / np.where(scored, scored, nan)
+
+
+def _discord(accuracy: float | None, shares: Floats) -> str | None:
+    known = shares[~np.isnan(shares)]
+    if not (known.size and known.min() >= 0 and known.max() <= 1):
+        return "it counts more right answers than samples"
+    agrees = accuracy is None or abs(known.mean() - accuracy) < 1e-3
+    return None if agrees else "its accuracy is not that of its right answers"
 
 
 def content_of(stored: StoredRun) -> dict[str, str]:
@@ -214,15 +284,18 @@ def _defaults() -> dict[str, Any]:
     return own_settings(as_settings(Config()))
 
 
-def _last_score(stored: StoredRun, settings: Record, record: Record) -> Score:
-    if fault := misshapen(record, _Evaluated):
-        raise UserError(f"{stored.folder.path / EVALS} is damaged at step {record['step']}: {fault}. Restore it.")
-    rights = np.array(record["right_by_problem"], float)
-    scored = np.array(record.get("scored_by_problem", record["samples"]))
-    kind = "rows" if build_config(only(settings, ("reward.", "env.", "rollout."))).reads_rows else "plain"
-    hashes = {kind: stored.latest("data")["dev"]["sha256"], "prompts": stored.latest("prompts")}
-    problems = Problems(len(rights), {kind: value for kind, value in hashes.items() if value}, "dev")
-    return Score(problems, _judge(stored.latest("reward")), record["accuracy"], rights / np.where(scored, scored, nan))
+def _score(stored: StoredRun, record: Record) -> Score:
+    earlier = [resume for resume in stored.manifest["resumes"] if resume["step"] < record["step"]]
+    settings = recorded_settings({**stored.manifest, "resumes": earlier})
+    config, shares = build_config(only(settings, ("reward.", "env.", "rollout.", *MEASURE))), _shares(record)
+    hashes = {"plain": stored.latest("plain_dev"), "prompts": stored.latest("prompts")}
+    hashes["rows" if config.reads_rows else "plain"] = stored.latest("data")["dev"]["sha256"]
+    problems = Problems(len(shares), {kind: value for kind, value in hashes.items() if value}, "dev")
+    return Score(problems, _judge(stored.latest("reward")), record["accuracy"], shares, sampling=_sampling(config))
+
+
+def _sampling(config: Config) -> tuple[object, ...]:
+    return (config.eval_temperature, config.rollout.top_p, config.rollout.top_k) if config.eval_temperature else ()
 
 
 def _judge(contract: Record) -> str:
@@ -251,11 +324,16 @@ def _read_evaluation(path: Path, runs: Sequence[Entry]) -> list[Entry]:
         raise UserError(f"{path / PROBLEMS} has {len(shares)} of {summary['problems']} problems. Evaluate again.")
     split = "sealed" if summary["unsealed"] else summary.get("split", "all")
     problems = Problems(len(shares), {"plain": texts.hexdigest(), **summary.get("problem_hashes", {})}, split)
-    scoring = only(settings_of(folder), _SCORING)
+    settings = settings_of(folder)
+    config = build_config(only(settings, ("rollout.temperature", "rollout.top_", *MEASURE)))
+    inherits_temperature = config.eval.temperature is None and config.eval.samples > 1
+    scoring = only(settings, (*_SCORING, *["rollout.temperature"] * inherits_temperature))
     entries = []
     for subject, own in zip(subjects, np.array(shares).T, strict=True):
+        if fault := _discord(subject["accuracy"], own):
+            raise UserError(f"{path / SUMMARY} or {path / PROBLEMS} is damaged: {fault}. Evaluate again.")
         trained_on = split == "train" and bool(summary.get("trained_on"))
-        score = Score(problems, _judge(summary["reward"]), subject["accuracy"], own, trained_on)
+        score = Score(problems, _judge(summary["reward"]), subject["accuracy"], own, trained_on, _sampling(config))
         run, step = _run_of(subject, runs, path, summary.get("folder"))
         entries.append(_checkpoint(path, run, step, score, scoring) if run else _model(path, subject, score, scoring))
     return entries
@@ -285,13 +363,14 @@ def _checkpoint(path: Path, run: Entry, step: int, score: Score, scoring: Record
     return replace(
         run,
         folder=path,
-        settings={**run.settings, **own, "step": step},
+        settings={key: value for key, value in run.settings.items() if key != "checkpoint"} | own | {"step": step},
         content={**run.content, "eval.reward.code": score.judge[:12]},
         score=replace(score, chosen=score.chosen or best),
         step=step,
         curve={},
         best_step=None,
         unfinished="",
+        cut_short="",
     )
 
 

@@ -123,6 +123,8 @@ def _footnotes(table: Table, keys: Sequence[str]) -> list[str]:
     lines = []
     if any(row.difference and not row.difference.covers_seeds for row in table.rows):
         lines.append("* With a single seed, the interval covers the choice of problems alone.")
+    if table.outcome == "winner" and any(row.difference and row.difference.high >= 0 for row in table.rows):
+        lines.append("Each interval is for one rival. Chance less often gives such a lead over several at once.")
     differing = varying([group.settings for group in table.groups])
     if unshown := [key for key in table.keys if key in differing and key not in keys and not is_minor(key)]:
         lines.append(f"They also differ in {', '.join(unshown)}.")
@@ -140,6 +142,8 @@ def _verdict(table: Table, labels: Sequence[str]) -> str:
         "chosen": f"No winner is named: {leader} leads on problems that it was picked or trained on.",
         "other rewards": f"No winner is named: another reward decided what is right for {rivals}. To compare them, "
         "score them under one reward with rlvr eval.",
+        "other sampling": f"No winner is named: the answers of {rivals} were sampled at another temperature, top_p or "
+        "top_k. To compare them, score them with rlvr eval under eval.temperature=0.",
         "sealed": "No winner is named: settings that are chosen on sealed problems would leave none to test them on.",
         "alone": "There is nothing else on these problems to compare it with.",
         "unscored": "To rank them, train with a development set, or score them on the same problems with rlvr eval.",

@@ -9,12 +9,22 @@ from typing import Any
 from rlvr.errors import UserError, file_errors_explained
 from rlvr.monitor.comparison.finding import find, short_names
 from rlvr.monitor.comparison.ranking import Table, rank, same_problems
-from rlvr.monitor.comparison.reading import Entry, Note, content_of, fault_in, number, read_entries, settings_of
+from rlvr.monitor.comparison.reading import (
+    Entry,
+    Note,
+    content_of,
+    fault_in,
+    number,
+    read_entries,
+    read_evals,
+    settings_of,
+)
 from rlvr.monitor.comparison.words import as_text, describe_notes, distinct_texts
 from rlvr.monitor.privacy import without_paths
 from rlvr.monitor.report.rollouts import Sample, sample
 from rlvr.runs.evals import best_step, measured_alike
-from rlvr.runs.folder import EVALS, METRICS, UNSEALINGS, RunFolder
+from rlvr.runs.folder import METRICS, UNSEALINGS, RunFolder
+from rlvr.runs.shapes import StepLine
 from rlvr.runs.stored import StoredRun
 from rlvr.types import Record
 
@@ -26,6 +36,11 @@ _CONTENT = {
     "data.dev_hash": "development problems' hash",
     "sft.targets_hash": "targets' hash",
 }
+
+
+class _Step(StepLine):
+    monitors: dict[str, Any] | None = None
+    components: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +59,7 @@ class Run:
 
     @cached_property
     def best_step(self) -> int | None:
-        return best_step([{**record, "reward_mean": number(record, "reward_mean") or 0} for record in self.evals])
+        return best_step(self.evals)
 
 
 @dataclass(frozen=True)
@@ -76,7 +91,7 @@ def read_study(paths: Sequence[str]) -> Study:
     if not (runs or entries):
         raise UserError(" ".join(["There is nothing to report on.", *describe_notes(notes, str)]))
     comparison = rank(entries, notes)
-    tables, several = comparison.tables, len(found) > 1
+    tables, several = comparison.tables, len(found) > 1 or found[0].choice is not None
     if not several:
         tables = [table for table in tables if not table.groups[0].entries[0].is_run]
     return Study(_with_problem_sets(runs, entries), tables, comparison.notes if several else (), names)
@@ -113,8 +128,8 @@ def _with_problem_sets(runs: dict[Path, Run], entries: Sequence[Entry]) -> dict[
 
 
 def _read(folder: RunFolder, name: str, entries: Sequence[Entry]) -> Run:
-    manifest, steps = folder.read_manifest(), folder.records(METRICS)
-    evals = measured_alike(folder.records(EVALS))
+    manifest, steps = folder.read_manifest(), list(folder.stream(METRICS, _Step))
+    evals = measured_alike(read_evals(folder))
     sampled = sorted({steps[at]["step"] for at in (0, (len(steps) - 1) // 2, -1)}) if steps else []
     return Run(
         name=name,

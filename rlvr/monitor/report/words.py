@@ -51,7 +51,7 @@ def sentences(run: Run) -> list[str]:
         try:
             lines += [against_start(run.evals[0], run.evals[-1])] if len(run.evals) > 1 else []
             lines += describe_training(run.steps, run.evals)
-        except (KeyError, TypeError, ValueError, ZeroDivisionError):
+        except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError):
             lines.append("The log lacks some of the metrics from which the training signal is summed up.")
     lines += [
         f"At step {entry.step:,} it scored {score.accuracy:.1%} on {describe_problems(score.problems)}."

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rlvr.monitor.comparison.intervals import difference_interval
+from rlvr.monitor.comparison.intervals import beaten, difference_interval
 from rlvr.monitor.comparison.ranking import rank
 from rlvr.monitor.comparison.reading import Entry, Problems, Score
 
@@ -45,7 +45,7 @@ def winners(*design, **options):
     ("groups", "seeds", "options"),
     [
         (2, 3, {}),
-        *(pytest.param(*design, {}, marks=slow) for design in [(2, 2), (2, 5), (4, 2), (4, 3), (4, 5), (8, 3)]),
+        *(pytest.param(*design, {}, marks=slow) for design in [(2, 2), (2, 5), (3, 3), (4, 2), (4, 3), (4, 5), (8, 3)]),
         pytest.param(2, 3, {"noise": 0.1}, marks=slow),
         pytest.param(2, 3, {"noise": 0.0}, marks=slow),
         pytest.param(2, 5, {"noise": 0.0, "taste": 0.2}, marks=slow),
@@ -61,13 +61,25 @@ def test_groups_that_learn_nothing_do_not_make_a_tie_look_decided(seeds):
     assert len(winners([0, 0, *[-50] * 4], seeds)) <= 60
 
 
+@slow
+@pytest.mark.parametrize("gap", [1, 2, 3])
+def test_groups_that_are_a_little_worse_do_not_make_a_tie_look_decided(gap):
+    assert len(winners([0, 0, -gap, -gap], 3)) <= 60
+
+
 @pytest.mark.parametrize(
-    ("groups", "seeds"), [(2, 3), *(pytest.param(*design, marks=slow) for design in [(2, 5), (3, 3), (4, 3), (4, 5)])]
+    ("groups", "seeds"),
+    [(2, 3), *(pytest.param(*design, marks=slow) for design in [(2, 5), (3, 3), (4, 2), (4, 3), (4, 5), (8, 3)])],
 )
 def test_a_gap_of_three_standard_errors_is_found_in_most_studies(groups, seeds):
     named = winners([3] + [0] * (groups - 1), seeds)
     assert named.count(0) > 500
     assert len(named) - named.count(0) <= 1
+
+
+def test_a_smaller_lead_is_enough_over_several_rivals_that_are_level():
+    for means, wins in ([-0.9], False), ([-0.9, -1.0], True), ([-0.9, -3.0], False), ([-0.8, -0.8], False):
+        assert beaten(np.array(means), np.array(means) + 1).all() == wins
 
 
 def test_single_seeds_never_have_a_winner_however_far_apart():

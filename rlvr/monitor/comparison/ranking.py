@@ -148,10 +148,9 @@ def _outcome(problems: Problems | None, leader: Group, rows: Sequence[Row]) -> t
         return "close", close
     if any(score.chosen for score in leader.scores):
         return "chosen", []
-    one_seed = leader.trained and len(leader.repeats) == 1
-    return "one seed" if one_seed or not all(
-        row.difference and row.difference.covers_seeds for row in rows
-    ) else "winner", []
+    repeated = len(leader.repeats) > 1 or not leader.trained
+    covered = all(row.difference and row.difference.covers_seeds for row in rows)
+    return "winner" if repeated and covered else "one seed", []
 
 
 def _remarks(tables: Sequence[Table]) -> Iterator[Note]:

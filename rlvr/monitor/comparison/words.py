@@ -13,7 +13,7 @@ from rlvr.monitor.comparison.ranking import Row, Table
 from rlvr.monitor.comparison.reading import Note, Problems
 
 Show = Callable[[Any, str], str]  # a setting's value and key, to text
-MAX_VALUE, _KEYS_SHOWN, _RIVALS_SHOWN = 48, 3, 3
+_LONGEST_VALUE, _KEYS_SHOWN, _RIVALS_SHOWN = 48, 3, 3
 _SPLITS = {"dev": "development ", "sealed": "sealed ", "train": "training "}
 
 
@@ -81,8 +81,8 @@ def _labels(table: Table, keys: Sequence[str], show: Show) -> list[str]:
 
 def _value(value: Any, key: str, show: Show) -> str:
     """On one line. Both ends of a long one are kept."""
-    text, half = show(value, key).replace("\n", "\\n"), MAX_VALUE // 2
-    return text if len(text) <= MAX_VALUE else f"{text[: half - 3]}...{text[-half:]}"
+    text, half = show(value, key).replace("\n", "\\n"), _LONGEST_VALUE // 2
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: half - 3]}...{text[-half:]}"
 
 
 def _columns(table: Table) -> dict[str, list[str]]:

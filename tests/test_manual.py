@@ -112,6 +112,6 @@ def test_the_study_works_as_written():
     seeds = {
         (group["settings"]["command"], group["settings"].get("optim.lr")): group["seeds"] for group in final["groups"]
     }
-    assert seeds == {("eval", None): None, ("sft", 1e-4): 1, ("train", 1e-5): 3}
+    assert seeds == {("eval", None): None, ("sft", 1e-4): 1, ("train", 1e-6): 3}
     assert Path("checkpoints/smallest-model/model.safetensors").is_file()
     assert not list(Path("checkpoints").rglob("optimizer.pt"))

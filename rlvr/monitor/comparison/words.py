@@ -60,6 +60,7 @@ def put_in_words(tables: Sequence[Table], show: Show) -> list[Worded]:
             title = f"On {'another ' * other}{describe_problems(problems)}"
             seen.append(problems)
         keys = table.keys if len(table.keys) <= _KEYS_SHOWN else telling_keys(table.among, table.keys)
+        keys = [key for key in keys if not is_minor(key) or key in telling_keys(table.groups, keys)]
         labels = _labels(table, keys, show)
         worded.append(Worded(title, labels, _columns(table), _footnotes(table, keys), _verdict(table, labels)))
     return worded
@@ -134,7 +135,9 @@ def _footnotes(table: Table, keys: Sequence[str]) -> list[str]:
 def _verdict(table: Table, labels: Sequence[str]) -> str:
     leader = labels[0]
     named = [label for label, group in zip(labels, table.groups, strict=True) if group in table.rivals]
-    rivals = "; ".join(named[:_RIVALS_SHOWN]) + (f"; and {more} more" if (more := len(named[_RIVALS_SHOWN:])) else "")
+    rivals = ", and ".join(named[:_RIVALS_SHOWN]) + (
+        f", and {more} more" if (more := len(named[_RIVALS_SHOWN:])) else ""
+    )
     return {
         "winner": f"The winner is {leader}: it leads every other by more than chance explains.",
         "close": f"Too close to call: {leader} leads, but chance can explain its lead over {rivals}.",

@@ -163,7 +163,7 @@ def _main_charts(runs: Sequence[Run]) -> list[Chart]:
     for problem_set, title in words.problem_sets(runs).items():
         own = [run for run in runs if run.evals and run.problem_set == problem_set]
         bars = any(words.interval(record) for run in own for record in run.evals)
-        note = f"On the development problems{', with 95% intervals' * bars}. A ring marks the best step."
+        note = f"{'With 95% intervals. ' * bars}A ring marks the best step."
         found.append(Chart(title, note, Markup(plots.svg(title, partial(plots.draw_accuracy, runs=own), large=True))))
     for run in (run for run in runs if run.losses):  # each has targets of its own
         svg = plots.svg(f"loss {run.pen}", partial(plots.draw_loss, run=run), large=True)

@@ -95,11 +95,12 @@ def _run(words):
             with patch.object(sys, "argv", words[1:]):
                 runpy.run_path(script, run_name="__main__")
             return 0
-    line = shlex.join(words)
-    if re.search(LONG, line):
-        return subprocess.run(line, shell=True, cwd=ROOT).returncode
+    line, env = shlex.join(words), os.environ | {"PYTHONPATH": str(ROOT)}
+    folder = ROOT if re.search(LONG, line) else None
     line = line.replace("python scripts/", f"python {shlex.quote(str(ROOT))}/scripts/")
-    return subprocess.run(line, shell=True, env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode
+    ended = subprocess.run(line, shell=True, cwd=folder, env=env, capture_output=True, text=True)
+    print(ended.stdout, ended.stderr)
+    return ended.returncode
 
 
 def main():

@@ -20,8 +20,7 @@ nav:
       - The reward lab: lab.md
   - Study:
       - A whole study: study.md
-      - Evaluation and audit: evaluation.md
-      - Comparisons and reports: reports.md
+      - Evaluating and comparing: evaluation.md
   - Reference:
       - API reference: api.md
       - Configuration: configuration.md

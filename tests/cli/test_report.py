@@ -243,6 +243,8 @@ def test_a_runs_page_gives_its_sealed_score_and_evaluations_have_a_page(train, t
     write_log(run, "metrics", [{"step": 1}])
     summary = tmp_path / "final/summary.json"
     summary.write_text(json.dumps(json.loads(summary.read_text()) | {"accuracy": 0.6}))
+    problems = tiny.read_log(summary.parent, "problems")
+    write_log(summary.parent, "problems", [own | {"right": int(index < 3)} for index, own in enumerate(problems)])
     assert "At step 1 it scored 60.0% on 5 sealed problems." in report(run).sections["summary"]
     page = report(tmp_path / "final")
     assert {"On 5 sealed problems", "60.0%"} <= set(page.sections["comparison"])

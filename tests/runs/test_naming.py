@@ -22,7 +22,8 @@ def run(train, monkeypatch):
     """It has the checkpoints 2, 3 and 4, and the best is 2."""
 
     def evaluate(self, real=Runtime.evaluate):
-        return real(self) | {"accuracy": 0.5 * (self.state.step == 2)}
+        right = int(self.state.step == 2)
+        return real(self) | {"accuracy": right / 2, "right_by_problem": [right, 0]}
 
     tiny.write_problems(Path("dev.jsonl"), 2, start=50)
     with monkeypatch.context() as patch:

@@ -39,12 +39,12 @@ def difference_interval(
 def beaten(means: Floats, highs: Floats) -> NDArray[np.bool_]:
     """Which groups the leader beats, given their differences from it and the upper ends of their 95% intervals.
 
-    The leader is picked after looking, so against one rival the test has two sides. Chance far less often lifts a group
-    above several that are level with each other. One side is then enough, and still allows each group 5% at most.
+    The leader is picked after looking, so against one rival the test has two sides, at 4% in all. Chance far less often
+    lifts a group above several that are level with each other. One side is then enough, at 5%.
     """
     margins = highs - means
     level = means >= means.max() - margins[means.argmax()] / 2
-    return means + margins * (ndtri(0.95) / ndtri(0.975) if level.sum() > 1 else 1) < 0
+    return means + margins * ndtri(0.95 if level.sum() > 1 else 0.98) / ndtri(0.975) < 0
 
 
 def _seed_spread(own: Floats, leader: Floats, others: Sequence[Floats], problems: int) -> _Spread:

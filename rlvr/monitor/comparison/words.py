@@ -124,8 +124,9 @@ def _footnotes(table: Table, keys: Sequence[str]) -> list[str]:
     lines = []
     if any(row.difference and not row.difference.covers_seeds for row in table.rows):
         lines.append("* With a single seed, the interval covers the choice of problems alone.")
-    if table.outcome == "winner" and any(row.difference and row.difference.high >= 0 for row in table.rows):
-        lines.append("Each interval is for one rival. Chance less often gives such a lead over several at once.")
+    all_below = all(row.difference and row.difference.high < 0 for row in table.rows[1:])
+    if table.outcome == ("close" if all_below else "winner"):
+        lines.append("Each interval is for one pair, while the verdict weighs all the groups at once.")
     differing = varying([group.settings for group in table.groups])
     if unshown := [key for key in table.keys if key in differing and key not in keys and not is_minor(key)]:
         lines.append(f"They also differ in {', '.join(unshown)}.")

@@ -78,7 +78,13 @@ def test_a_gap_of_three_standard_errors_is_found_in_most_studies(groups, seeds):
 
 
 def test_a_smaller_lead_is_enough_over_several_rivals_that_are_level():
-    for means, wins in ([-0.9], False), ([-0.9, -1.0], True), ([-0.9, -3.0], False), ([-0.8, -0.8], False):
+    for means, wins in (
+        ([-1.02], False),
+        ([-1.1], True),
+        ([-0.9, -1.0], True),
+        ([-0.9, -3.0], False),
+        ([-0.8, -0.8], False),
+    ):
         assert beaten(np.array(means), np.array(means) + 1).all() == wins
 
 

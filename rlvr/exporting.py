@@ -12,11 +12,13 @@ from rlvr.config import Config, flatten
 from rlvr.config.schema import as_settings
 from rlvr.console import say
 from rlvr.errors import UserError
+from rlvr.models.lora import Lora
 from rlvr.models.policies import load_merged
 from rlvr.models.transformers import save_weights
 from rlvr.monitor.privacy import own_settings, without_paths
 from rlvr.monitor.summary import describe_eval, describe_training
 from rlvr.runs.evals import measured_alike
+from rlvr.runs.folder import ROLLOUTS
 from rlvr.runs.history import History, open_checked
 from rlvr.runs.naming import find_run
 from rlvr.runs.run import Run
@@ -39,18 +41,19 @@ def export(run: str, output: str, step: str | None, dtype: str) -> None:
         partial = Path(scratch, "model")
         save_weights(load_merged(model, getattr(torch, dtype)), partial)
         model.write_small_files(partial, getattr(torch, dtype))
-        (partial / "README.md").write_text(_model_card(stored, history), encoding="utf-8")
+        (partial / "README.md").write_text(_model_card(stored, history, model.lora), encoding="utf-8")
         history.hand_on(partial)
         partial.replace(target)
     say(f"{checkpoint.name} is in {target}, in {dtype}")
 
 
-def _model_card(stored: StoredRun, history: History) -> str:
+def _model_card(stored: StoredRun, history: History, lora: Lora | None) -> str:
     run, step = Run(stored.folder.path), history.stages[-1].step
     config = stored.config_at(step)
-    start = stored.manifest["model"]
+    start, first = stored.manifest["model"], next(stored.folder.stream(ROLLOUTS), {})
+    base = start["name"] if start["commit"] else stored.manifest.get("loaded_from")
     header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["rlvr"]}
-    header |= {"base_model": start["name"]} if start["commit"] else {}
+    header |= {"base_model": base} if base else {}
     usual, settings = flatten(as_settings(Config())), own_settings(as_settings(config))
     changed = {key: value for key, value in settings.items() if value != usual[key] and not key.startswith("prompt.")}
     changed |= stored.changed_midway
@@ -58,13 +61,17 @@ def _model_card(stored: StoredRun, history: History) -> str:
     results = [describe_eval(record) for record in evals if record["step"] in (0, step)]
     steps = [record for record in run.metrics if record["step"] <= step]
     method = "supervised fine-tuning" if stored.manifest["command"] == "sft" else "reinforcement learning"
+    method += f" with a LoRA adapter of rank {lora.rank}, now merged" if lora else ""
+    chats = " The problems were chats, so they got the chat template in any case." * ("messages" in first)
+    tools = first.get("tools") if config.env.tools else None
     sections = [
         f"---\n{_as_yaml(header)}---",
-        f"# A model trained with rlvr\n\nIt took {step} steps of {method}, from this model:",
-        _fenced(str(without_paths(start["name"]))),
+        f"# A model trained with rlvr\n\nIt took {step} step{'s' * (step != 1)} of {method}, from this model:",
+        _fenced(base or str(without_paths(start["name"]))),
         "## Prompt\n\nPrompt it as it was trained. `{problem}` stands for the problem. Where `chat` is null, an "
-        "instruct model got its chat template.",
+        f"instruct model got its chat template.{chats}",
         _fenced(_as_yaml(as_settings(config)["prompt"])),
+        *(["It was offered these tools:", _fenced(_as_yaml(tools))] if tools else []),
         "## Results",
         _fenced(
             "\n".join([*describe_training(steps, evals), *(results or ["It was not evaluated on held-out problems."])])

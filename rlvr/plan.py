@@ -103,6 +103,8 @@ class Plan:
             manifest = resumed_manifest(self.resume, config, entry, self.config.reward.allow_change, dropped)
         else:
             manifest = new_manifest(self.run_id, self.command, config, entry, self.folder, self.history, dropped)
+            if isinstance(loaded := self.objects.models.get(config.model.name), LoadedModel) and loaded.hub_id:
+                manifest["loaded_from"] = loaded.hub_id
         run.write(config, manifest, self.data.sealed)
         if self.resume:
             self.resume.go_back()

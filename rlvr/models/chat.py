@@ -12,7 +12,10 @@ from rlvr.types import REASONING_MARKS, TEMPLATE_MARKS, Message, Schema
 _FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
 _QUESTION, _REPLY, _OBSERVATION = "\ue002", "\ue000", "\ue001"  # of private use, so no template has them
 _TOOL = "unnamed_tool"
-NO_TOOLS = "Choose a model that can call tools, or give a template as model.chat_template=FILE.jinja."
+NO_TOOLS = (
+    "Choose a model that can call tools, or give a template as model.chat_template=FILE.jinja, "
+    'in Python as settings={"model.chat_template": "FILE.jinja"}.'
+)
 
 
 def final_tag(text: str) -> str:

@@ -262,7 +262,8 @@ def content_sha256(folder: Path) -> str:
 def hub_records(name: str, revision: str | None) -> Path | None:
     """A folder with what a model on the hub says of its making, if the hub supplies it."""
     try:
-        return _download(name, revision, ["history.json", ADAPTER_CONFIG])
+        # With a file that nearly every model has, since the hub's client warns when nothing matches.
+        return _download(name, revision, ["history.json", ADAPTER_CONFIG, "config.json"])
     except UserError:  # opening the model will say what is wrong
         return None
 

@@ -53,6 +53,12 @@ class LoadedModel:
         self.model.save_pretrained(folder, save_embedding_layers=False)
         name_base(folder, folder / BASE_FOLDER)
 
+    @property
+    def hub_id(self) -> str | None:
+        """That it was loaded by, if any."""
+        name = str(getattr(self.model, "name_or_path", "") or "")
+        return name if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(name).exists() else None
+
     def parameters(self) -> dict[str, Any]:
         """By the names that they have in files."""
         return {_plain(name): parameter for name, parameter in self.model.named_parameters()}

@@ -8,6 +8,7 @@ from pathlib import Path
 from rlvr.config import Config
 from rlvr.console import say, warn
 from rlvr.errors import UserError
+from rlvr.runs.claim import START
 
 FALLBACKS = 1  # checkpoints before the newest from which a resume may go on, if that one is damaged
 _BYTES_A_TOKEN, _BYTES_A_ROLLOUT = 11, 400  # in rollouts.jsonl: an id and its text; the line's other keys
@@ -53,9 +54,11 @@ def announce_disk(folder: Path, needs: DiskNeeds) -> None:
     """A run that could not save even once is refused, since all its work would be lost."""
     disk, one = shutil.disk_usage(folder), needs.model + needs.optimizer
     known = disk.total > 0  # some network drives report nothing
+    start = sum(file.stat().st_size for file in (folder / START).rglob("*") if file.is_file())
+    copy = f", beside {in_units(start)} for a copy of the starting model" if start else ""
     say(
         f"Disk: up to {in_units(needs.checkpoints)} of checkpoints, at {in_units(one)} each, and about "
-        f"{in_units(needs.logs)} of logs" + (f"; {in_units(disk.free)} is free" if known else "")
+        f"{in_units(needs.logs)} of logs{copy}" + (f"; {in_units(disk.free)} is free" if known else "")
     )
     if known and disk.free < one:
         raise UserError(

@@ -9,7 +9,7 @@ from rlvr.errors import UserError
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.checksums import RECORD
 from rlvr.runs.evals import best_step
-from rlvr.runs.folder import EVALS, RunFolder, open_run
+from rlvr.runs.folder import EVALS, MANIFEST, RunFolder, open_run
 from rlvr.runs.shapes import EvalLine
 from rlvr.types import OBJECT
 
@@ -109,6 +109,8 @@ def _explain(path: Path) -> None:
             f"{path} is a sweep, and one run is needed here. Name one of its runs, such as {jobs[0].path}; "
             "rlvr compare says which did best."
         )
+    if inside := [own.parent for own in sorted(path.glob(f"rlvr-[0-9]*/{MANIFEST}"))]:  # as in rlvr.trl's output_dir
+        raise UserError(f"{path} is not a run folder, but holds {len(inside)}. Name one, such as {inside[-1]}.")
     if (path / RECORD).is_file():
         raise UserError(
             f"{path} is a model outside its run's folder, and the run is needed here. Name the run, or give the model "

@@ -43,7 +43,7 @@ def load_model(model: Any, tokenizer: Any, args: GRPOConfig, peft_config: Any) -
     if any([getattr(model.config, "attention_dropout", 0), *dropouts]) and not args.disable_dropout:
         raise UserError(
             "The model has dropout, such as attention_dropout or lora_dropout, and rlvr.trl trains without. "
-            "Set disable_dropout=True."
+            "Set GRPOConfig(disable_dropout=True)."
         )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token

@@ -285,6 +285,8 @@ class GRPOTrainer:
         own = {**training_settings(args, batches), "run.dir": str(run), "resume": "auto" if resume else None}
         config, objects = prepare("train", self._arguments(rows, own))
         learning_rate(1, batches.max_steps, config.optim)
+        if config.model.chat_template:  # so that the model is saved with the template that it was trained with
+            self.processing_class.chat_template = config.model.chat_template
         return batches, config, objects
 
     def _check_evaluation(self) -> None:

@@ -1,9 +1,12 @@
 """With a model that always makes the same call, the real TRL and we must play the same episodes."""
 
+from pathlib import Path
+
 import pytest
 import trl
 
 import rlvr.trl
+from rlvr.cli.main import main
 from tests import chats
 from tests.tool_use import add, broken, call, write_caller
 from tests.trl.scripts import make_trainer
@@ -40,3 +43,21 @@ def test_episodes_rewards_and_metrics_are_trls(tmp_path, name, options):
     assert ours == theirs
     assert our_metrics == pytest.approx(their_metrics)
     assert our_metrics["tools/failure_frequency"] == (name == "broken")
+
+
+def test_a_given_template_is_saved_with_the_model_and_the_card_names_the_base_and_the_tools(tmp_path, capsys):
+    folder, template = write_caller(tmp_path / "model", ["a"]), chats.template("qwen2_5")
+    given = {"tools": [add], "settings": {"model.chat_template": template}}
+    small = {"max_steps": 1, "per_device_train_batch_size": 2, "num_generations": 2, "output_dir": "out"}
+    trainer = make_trainer(folder, rows=ROWS, given=given, save_strategy="steps", **small)
+    trainer.model.name_or_path = "someone/base"
+    trainer.train()
+    trainer.save_model("saved")
+    assert Path("saved/chat_template.jinja").read_text() == template
+    assert "for a copy of the starting model" in capsys.readouterr().out
+
+    assert main(["export", "out", "merged"]) == 1
+    assert "out/rlvr-1" in capsys.readouterr().err
+    assert main(["export", "out/rlvr-1", "merged"]) == 0
+    card = Path("merged/README.md").read_text()
+    assert all(text in card for text in ("base_model: someone/base", "name: add", "were chats", "1 step of"))

@@ -64,7 +64,9 @@ class Benchmark:
         steps, _ = self._steps
         if steps.theirs:
             ratio = steps.ours[-1].peak_bytes / steps.theirs[-1].peak_bytes
-            yield at_most("  its peak memory", memory_of(steps.ours), f"TRL: {memory_of(steps.theirs)}", ratio, 0.6)
+            line = at_most("  its peak memory", memory_of(steps.ours), f"TRL: {memory_of(steps.theirs)}", ratio, 0.6)
+            # TRL's memory follows its micro-batch, and the target is for one of a whole group.
+            yield line if steps.micro_batch >= 8 else replace(line, met=None, target="")
 
     def sparse(self) -> Iterator[Line]:
         yield self._against_trl("Step of 4 x 8, one in ten mixed", ONE_IN_TEN, 11)

@@ -100,10 +100,10 @@ void attend(const float *qkv, const float *query_norm, const float *key_norm, co
 
         int64_t pitch = span + 16, *at = scratch + 3 * pitch * omp_get_thread_num();
         float *scores = (float *)(at + pitch);
-        // Tokens are the inner loop, so that siblings and neighbours find their keys in the CPU's cache.
-#pragma omp for collapse(2) schedule(dynamic, 2) nowait
-        for (int64_t head = 0; head < kv_heads; head++)
-            for (int64_t token = 0; token < tiles * width; token++) {
+        // A thread takes all of a token's heads if it can, since they lie side by side in memory.
+#pragma omp for collapse(2) schedule(dynamic, tiles * width < threads ? 1 : kv_heads) nowait
+        for (int64_t token = 0; token < tiles * width; token++)
+            for (int64_t head = 0; head < kv_heads; head++) {
                 int64_t tile = token / width, position = starts[tile] + token % width;
                 float *result = mixed + (token * heads + head * fold) * DIM;
                 if (token % width >= counts[tile]) {

@@ -12,8 +12,8 @@
 #define CHUNK 128                    // rows of x that share a pass over W
 #define PIECE 256                    // inputs that are prepared at once
 
-typedef uint64_t pair __attribute__((aligned(4), may_alias));
-typedef uint64_t pairs __attribute__((vector_size(4 * LANES)));
+typedef double pair __attribute__((aligned(4), may_alias));  // two floats, which are only ever moved
+typedef double pairs __attribute__((vector_size(4 * LANES)));
 
 const int64_t chunk_rows = CHUNK;
 
@@ -57,7 +57,7 @@ INLINE void multiply(const float *weight, int64_t height, int64_t inputs, const 
         __builtin_prefetch(ahead);
         if (TILE * sizeof(pair) > 64) __builtin_prefetch(ahead + pace / 2);
         UNROLLED for (int i = 0; i < TILE; i++) {
-            vec both = (vec)((pairs){} + *(pair *)(row[i] + k));
+            vec both = (vec)(*(pair *)(row[i] + k) - (pairs){});
             UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += both * panel[k + v];
         }
     }

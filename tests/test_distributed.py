@@ -82,6 +82,7 @@ def test_torchrun_with_two_processes_gives_the_run_of_one(train, overrides, chan
     assert main(["audit", str(run)]) == 0
 
 
+@pytest.mark.slow
 def test_two_processes_stop_together_and_resume_exactly(train, overrides, changes, tmp_path):
     remedies = ["train.max_rounds=2", "train.curriculum=true", "loss=grpo", "loss.kl=0.05", "train.updates_per_batch=2"]
     broken, unbroken = ([*overrides, *changes, *remedies, f"run.dir={name}", "resume=auto"] for name in ("a", "b"))
@@ -96,6 +97,7 @@ def test_two_processes_stop_together_and_resume_exactly(train, overrides, change
     tiny.assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_each_rank_holds_half_of_the_optimiser_and_one_rank_takes_their_run_up(train, overrides, changes, tmp_path):
     spy = "reward.function=tests.test_distributed.reports_the_share"
     assert two_ranks([*overrides, *changes, spy, "train.steps=3", "run.dir=two"]) == [0, 0]

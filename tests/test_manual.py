@@ -46,6 +46,7 @@ def test_an_example_that_fails_is_not_passed_over(tmp_path):
         list(run_page(tmp_path / "page.md"))
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_in_a_real_kernel_and_shows_its_progress(monkeypatch):
     stand_ins.write_model(Path(stand_ins.MODEL))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -110,6 +110,7 @@ def test_piped_output_is_one_plain_line_a_step(overrides):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.slow
 def test_a_terminal_shows_a_bar_and_ctrl_c_says_how_to_go_on(overrides):
     reader, writer = os.openpty()
     process = rlvr("-m", "rlvr", "train", *overrides, "train.steps=100000", stdout=writer, stderr=subprocess.PIPE)

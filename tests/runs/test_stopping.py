@@ -67,7 +67,7 @@ def test_a_run_killed_at_any_of_20_moments_resumes_to_the_unbroken_run(command, 
     assert mid_save >= 3
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM])
 def test_a_signal_saves_the_last_whole_step_and_exits(command, tmp_path, number):
     moments = {}  # by function and steps logged: its first line then
 

@@ -49,7 +49,9 @@ def test_a_given_template_is_saved_with_the_model_and_the_card_names_the_base_an
     folder, template = write_caller(tmp_path / "model", ["a"]), chats.template("qwen2_5")
     given = {"tools": [add], "settings": {"model.chat_template": template}}
     small = {"max_steps": 1, "per_device_train_batch_size": 2, "num_generations": 2, "output_dir": "out"}
-    trainer = make_trainer(folder, rows=ROWS, given=given, save_strategy="steps", **small)
+    trainer = make_trainer(
+        folder, rlvr.trl, lambda completions, **_: [0.0, 1.0], ROWS, given, save_strategy="steps", **small
+    )
     trainer.model.name_or_path = "someone/base"
     trainer.train()
     trainer.save_model("saved")

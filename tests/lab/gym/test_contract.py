@@ -44,6 +44,7 @@ def test_the_experiments_differ_in_their_reward_alone():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_a_killed_gym_run_resumes_exactly_and_passes_the_audit(train, overrides, tmp_path):
     from tests import killable
 

@@ -98,6 +98,7 @@ def has_ended(process):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="kills a process group")
+@pytest.mark.slow
 def test_a_killed_and_resumed_run_has_every_step_in_one_wandb_run(train, overrides, tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     dev = tiny.write_problems(tmp_path / "dev.jsonl", 3, 50)

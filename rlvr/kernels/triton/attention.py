@@ -26,7 +26,8 @@ def attend(qkv: Tensor, cache: Tensor, tiles: Tiles, rotation: Tensor, norm_weig
     fold, dim_block = heads // kv_heads, max(16, triton.next_power_of_2(dim))
     if has_tensor_cores(query):  # which take 16 queries at a time
         queries = 64 if tiles.width * fold > 32 and dim_block <= 128 else 16
-        block = min(64, max(16, _BLOCK_BYTES // (dim_block * query.element_size())))
+        most = 32 if queries == 64 else 64  # more scores than that would spill
+        block = min(most, max(16, _BLOCK_BYTES // (dim_block * query.element_size())))
     else:
         queries, block = 4, 32 if dim_block <= 128 else 16
     parts_of_tile = triton.cdiv(tiles.width * fold, queries)

@@ -27,21 +27,14 @@ RATE_AND_BATCH = (
 )
 MEASURE = ("eval.limit", "eval.samples", "eval.temperature")
 LENGTH = ("eval.patience", "train.max_minutes", "train.max_updates", "train.steps")
-# All that a resume may change. Files may move, because their content is compared instead.
-_RESUMABLE = (
-    *RATE_AND_BATCH,
-    *LENGTH,
-    "checkpoint.",
+# Where files lie, and how the work is carried out. None of it makes one experiment another.
+CIRCUMSTANCES = (
     "data.dev_path",
     "data.path",
-    "data.sealed",
     "deterministic",
     "device",
-    "eval.",
     "judge.",
-    "log.",
     "probe.",
-    "resume",
     "reward.allow_change",
     "reward.concurrency",
     "reward.repeatable",
@@ -50,10 +43,21 @@ _RESUMABLE = (
     "rollout.cuda_graphs",
     "rollout.kernels",
     "rollout.speculate",
-    "run.dir",
     "sft.rollouts",
     "train.micro_batch_tokens",
     "train.recompute",
+)
+# All that a resume may change. Files may move, because their content is compared instead.
+_RESUMABLE = (
+    *CIRCUMSTANCES,
+    *RATE_AND_BATCH,
+    *LENGTH,
+    "checkpoint.",
+    "data.sealed",
+    "eval.",
+    "log.",
+    "resume",
+    "run.dir",
     "wandb.",
 )
 PATHS = ("model.name", "data.path", "data.dev_path", "data.sealed", "judge.", "sft.rollouts")

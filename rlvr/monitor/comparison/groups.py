@@ -12,35 +12,20 @@ import numpy as np
 
 from rlvr.monitor.comparison.intervals import Floats
 from rlvr.monitor.comparison.reading import Entry, Score
+from rlvr.runs.settings import CIRCUMSTANCES
 
 _BOOKKEEPING = ("checkpoint.", "log.", "wandb.")
 # What is kept, where files lie and how fast it all goes. Files are told apart by their content instead.
 _INCIDENTAL = (
+    *CIRCUMSTANCES,
     *_BOOKKEEPING,
-    "data.dev_path",
-    "data.path",
-    "deterministic",
-    "device",
     "eval.baseline",
     "eval.by",
     "eval.every",
     "eval.k",
-    "judge.",
     "model.name",
     "model.revision",
-    "probe.",
-    "reward.allow_change",
-    "reward.concurrency",
-    "reward.repeatable",
-    "reward.timeout",
-    "rollout.cache_gib",
-    "rollout.cuda_graphs",
-    "rollout.kernels",
-    "rollout.speculate",
-    "sft.rollouts",
     "sft.use_template",
-    "train.micro_batch_tokens",
-    "train.recompute",
 )
 
 

@@ -4,6 +4,7 @@ Whatever is changed here of the process's settings is changed back, since a scri
 """
 
 import ctypes
+import gc
 import platform
 import re
 import subprocess
@@ -123,6 +124,7 @@ def check_memory(device: torch.device, needs: dict[str, int], free: int) -> None
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        gc.collect()  # a model that a script has trained and deleted refers to itself
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available

@@ -10,7 +10,8 @@ from rlvr.data.chats import Statement, as_messages, message_extras, role_and_con
 from rlvr.data.damage import check_text
 from rlvr.data.rows import BadCell, is_blank, structure
 from rlvr.errors import excerpt
-from rlvr.models.conversations import REASONING_KEYS, is_taught
+from rlvr.models.chat import REASONING_KEYS
+from rlvr.models.conversations import is_taught
 from rlvr.types import Message, Schema
 
 

@@ -73,7 +73,7 @@ def build_targets(
         except UserError as error:
             return _bad_row(origin, error)
         if not (ids and max(ids) < folder.spec.vocab and tokenizer.decode(ids) == text):  # else they are this model's
-            chat = tokenizer.is_chat(config.prompt, prompt.problem.messages)
+            chat = tokenizer.is_chat(prompt.problem, config.prompt)
             apart = chat or prefill or tokenizer.decode(prompt.ids[-1:])[-1:].isspace() or text[:1].isspace()
             ids = tokenizer.encode_response(text if apart else f" {text}", chat)
         if len(prompt.ids) + len(ids) > folder.spec.context:

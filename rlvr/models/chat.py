@@ -10,7 +10,8 @@ from rlvr.types import REASONING_MARKS, TEMPLATE_MARKS, Message, Schema
 
 # Some templates write today's date, and prompts would change overnight.
 _FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
-_QUESTION, _REPLY, _OBSERVATION = "\ue002", "\ue000", "\ue001"  # of private use, so no template has them
+_REPLY, _OBSERVATION, _QUESTION, _THOUGHT = "\ue000", "\ue001", "\ue002", "\ue003"  # no template has these
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each family's template reads one of them
 _TOOL = "unnamed_tool"
 NO_TOOLS = (
     "Choose a model that can call tools, or give a template as model.chat_template=FILE.jinja, "
@@ -65,6 +66,22 @@ class ChatTemplate:
             raise UserError("The model's chat template leaves out turns. Set prompt.chat=false, or change the model.")
         return before, after
 
+    def last_turn(self, turn: Message, options: Mapping[str, Any]) -> str:
+        """All that follows a question, if the chat ends with this answer to it."""
+        turns = [_message("user", _QUESTION), turn]
+        return self.render(turns, True, {**options, "add_generation_prompt": False}).partition(_QUESTION)[2]
+
+    def end_of_turn(self) -> str:
+        """What follows a reply, and so holds the token with which the model ends one."""
+        between = self.between_turns(True, {})[0]
+        with suppress(UserError):
+            reasoned = self.last_turn({**_message("assistant", _REPLY), **dict.fromkeys(REASONING_KEYS, _THOUGHT)}, {})
+            after_thought, _, after_reply = reasoned.partition(_THOUGHT)[2].partition(_REPLY)
+            # gpt-oss ends an earlier turn with the tag that also ends its reasoning. Only a last turn shows its stop.
+            if (tag := re.match(r"<[^<>]+>", between)) and tag[0] in after_thought:
+                return after_reply
+        return between
+
     def after_action(self, replies: Sequence[Message], thinking: bool, options: Mapping[str, Any]) -> tuple[str, bool]:
         """What follows the model's turn, up to its next one; and whether that begins inside a call, and not after text.
 
@@ -90,9 +107,8 @@ class ChatTemplate:
             own = {"tools": [_schema(_TOOL)], **options} if "tool_calls" in action else options
             with suppress(UserError):
                 asked = [_message("user", "?"), action]
-                if self.render([*asked, *blanks], thinking, own).partition(_REPLY)[2].count(_OBSERVATION) >= len(
-                    blanks
-                ):
+                following = self.render([*asked, *blanks], thinking, own).partition(_REPLY)[2]
+                if following.count(_OBSERVATION) >= len(blanks):
                     return self.render([*asked, *replies], thinking, own).partition(_REPLY)[2], "tool_calls" in action
         roles = excerpt(", ".join(reply["role"] for reply in replies), 200)
         raise RewardError(

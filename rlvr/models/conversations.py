@@ -8,15 +8,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
+from os.path import commonprefix
 
 from rlvr.config.inputs import PromptConfig
 from rlvr.errors import RewardError, UserError
-from rlvr.models.chat import NO_TOOLS, final_tag
+from rlvr.models.chat import NO_TOOLS, REASONING_KEYS, final_tag
 from rlvr.models.tokenizer import Encoded, Tokenizer
 from rlvr.types import REASONING_MARKS, TEMPLATE_MARKS, Completion, Message, Problem, Turn
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each family's template reads one of them
-_QUESTION = "\ue002"  # of private use, so no template has it
 _ANY_MARK = "|".join(re.escape(mark) for pair in REASONING_MARKS for mark in pair)
 _EMPTY_BLOCK = re.compile(rf"\A(?:\s*(?:{_ANY_MARK}))+\s*")
 
@@ -34,7 +33,7 @@ def encode_conversation(tokenizer: Tokenizer, problem: Problem, prompt: PromptCo
         extras = [{key: message[key] for key in message.keys() - {"role", "content"}} for message in conversation]
         problem = replace(problem, messages=turns, message_extras=tuple(extras[:first]))
     encoded = tokenizer.encode(problem, prompt)
-    chat = tokenizer.is_chat(prompt, problem.messages) or bool(problem.tools)
+    chat = tokenizer.is_chat(problem, prompt)
     continued = encoded.prefill or conversation[first - 1]["role"] == "assistant"
 
     ids: list[int] = []
@@ -101,28 +100,21 @@ def _turn_text(
 
     `opened` is the reasoning tag, if any, that a later turn follows. After a tool's result it may not be the usual one.
     """
-    options = {**({"tools": list(problem.tools)} if problem.tools else {}), **prompt.template_kwargs}
+    options = {"enable_thinking": prompt.thinking, **tokenizer.template_options(problem, prompt)}
     asking = tokenizer.template.around_question(prompt.thinking, options)[1]
     source = tokenizer.backend.get_chat_template(tools=options.get("tools"))
     tags = next((pair for pair in TEMPLATE_MARKS.items() if pair[1] in source), None)
     reasoning, bare = _without_reasoning(tokenizer.as_written(dict(message)), tags)
-
-    def rendered(turn: Message) -> str:
-        final = {"enable_thinking": prompt.thinking, **options, "add_generation_prompt": False}
-        return tokenizer.template.render([{"role": "user", "content": _QUESTION}, turn], True, final).partition(
-            _QUESTION
-        )[2]
-
     opened = final_tag(asking) if opened is None else opened
     reasoning = reasoning if prompt.thinking else ""
-    whole = rendered({**bare, **dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)})
+    reasoned = {**bare, **dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)}
+    whole = tokenizer.template.last_turn(reasoned, options)
     if whole.startswith(asking) and opened == final_tag(asking) and (reasoning in whole or not tags):
         return whole[len(asking) :]
     # The template drops reasoning even from a last turn, or asks for the turn in other words than it writes it.
-    whole = rendered(bare)
+    whole = tokenizer.template.last_turn(bare, options)
     header = re.split(_ANY_MARK, asking)[0]
-    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(header, whole, strict=False)))
-    answer = _EMPTY_BLOCK.sub("", whole[shared:])
+    answer = _EMPTY_BLOCK.sub("", whole.removeprefix(commonprefix([header, whole])))  # noqa: RUF071
     if opened:
         closing = dict(REASONING_MARKS)[opened]
         return f"{reasoning}\n{closing}" + "\n\n" * (opened in TEMPLATE_MARKS) + answer

@@ -39,15 +39,7 @@ from rlvr.models.tokenizer import Tokenizer
 from rlvr.models.weights import has_weights, read_weights, write_weights
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_DEFINING_FILES = [
-    "*config.json",
-    "tokenizer*",
-    "vocab.json",
-    "merges.txt",
-    "*.jinja",
-    "model*.safetensors",
-    ADAPTER_WEIGHTS,
-]
+_DEFINING_FILES = ["*config.json", "tokenizer*", "vocab.json", "merges.txt", "*.jinja", "model*.safetensors"]
 _BASE, BASE_FOLDER = "base.json", "base"
 
 
@@ -117,9 +109,8 @@ class ModelFolder:
         """As PEFT does, with the tokenizer beside it, and with what tells whether its base has changed."""
         self.write_small_files(folder, torch.float32)
         (folder / CONFIG).unlink()  # with it, other tools would look for full weights here
-        cast(Lora, self.lora).write(
-            folder, weights, self.base.name if self.base.commit else str(self.base.path.absolute()), self.base.commit
-        )
+        base = self.base.name if self.base.commit else str(self.base.path.absolute())  # PEFT opens it from anywhere
+        cast(Lora, self.lora).write(folder, weights, base, self.base.commit)
         record = {"sha256": self.base.sha256, "quantize": self.general.quantize}
         (folder / _BASE).write_text(json.dumps(record) + "\n", encoding="utf-8")
 
@@ -152,26 +143,21 @@ def open_model(name: str, revision: str | None = None, options: ModelConfig | No
 def with_lora(folder: ModelFolder, config: LoraConfig, seed: int) -> ModelFolder:
     """A folder that holds an adapter goes on with that one."""
     wanted = new_lora(config, folder.general.skeleton, seed) if config.rank else None
-    if (
-        wanted
-        and folder.lora
-        and (wanted.rank != folder.lora.rank or (config.targets and wanted.modules != folder.lora.modules))
-    ):
+    own = folder.lora
+    if wanted and own and (wanted.rank != own.rank or (config.targets and wanted.modules != own.modules)):
         raise UserError(
-            f"{folder.name} is an adapter of rank {folder.lora.rank}, and training goes on with it as it is. "
+            f"{folder.name} is an adapter of rank {own.rank}, and training goes on with it as it is. "
             "Leave lora.rank and lora.targets out, or merge it first with rlvr export."
         )
-    if folder.general.quantize and not (wanted or folder.lora):
+    if folder.general.quantize and not (wanted or own):
         raise UserError("model.quantize=nf4 freezes the weights, so only an adapter can be trained. Add lora.rank=16.")
-    return replace(folder, lora=folder.lora or wanted)
+    return replace(folder, lora=own or wanted)
 
 
 def name_base(adapter: Path, base: Path) -> None:
     """Of an adapter that PEFT has saved."""
-    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes()) | {
-        "base_model_name_or_path": str(base),
-        "revision": None,
-    }
+    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
+    config |= {"base_model_name_or_path": str(base), "revision": None}
     (adapter / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
     (adapter / _BASE).write_text(json.dumps({"sha256": content_sha256(base)}), encoding="utf-8")
 
@@ -186,10 +172,8 @@ def _open_full(base: Base, options: ModelConfig) -> ModelFolder:
     if options.quantize:
         require_extra("model.quantize=nf4", "bitsandbytes", "quantize")
     objection = objection or ("is given model.backend=transformers" if options.backend == "transformers" else None)
-    general, tokenizer = (
-        transformers_spec(config, trusted, options.quantize),
-        _tokenizer(base.path, files, config, options),
-    )
+    general = transformers_spec(config, trusted, options.quantize)
+    tokenizer = _tokenizer(base.path, files, config, options)
     return ModelFolder(base.name, base.path, base.commit, base, files, general, objection, tokenizer)
 
 
@@ -202,16 +186,18 @@ def _open_adapter(own: Base, options: ModelConfig) -> ModelFolder:
     if expected := record.get("sha256"):  # it may have moved, with the run or by itself
         start = own.path.parent / "start"
         places = [Path(named), start, start / BASE_FOLDER, own.path / BASE_FOLDER, Path(options.name)]
-        if not (
-            found := next((place for place in places if has_weights(place) and content_sha256(place) == expected), None)
-        ):
+        found = next((place for place in places if has_weights(place) and content_sha256(place) == expected), None)
+        if not found:
             fate = "has changed since" if has_weights(Path(named)) else "is missing"
             raise UserError(f"The adapter {own.name} was trained on the model in {named}, which {fate}. Restore it.")
         named = str(found)
-    # An adapter has learned to make up for the rounding of its base.
-    base = open_model(
-        named, config.get("revision"), replace(options, quantize=options.quantize or record.get("quantize"))
-    )
+    quantize = options.quantize or record.get("quantize")  # it has learned to make up for the rounding of its base
+    base = open_model(named, config.get("revision"), replace(options, quantize=quantize))
+    if base.lora:
+        raise UserError(
+            f"The adapter {own.name} was trained on {named}, which is an adapter too. "
+            "Merge both into their base with PEFT's merge_and_unload, and give that folder."
+        )
     files = _with_template({**base.files, **read_small_files(own.path), CONFIG: base.files[CONFIG]}, options)
     tokenizer = base.tokenizer
     if (own.path / TOKENIZER_CONFIG).is_file():
@@ -228,12 +214,14 @@ def _with_template(files: dict[str, bytes], options: ModelConfig) -> dict[str, b
     return others | {"chat_template.jinja": options.chat_template.encode()}
 
 
+def named_stops(config: Any, generation_stops: int | list[int] | None) -> set[int]:
+    """The end tokens of a model's config, with those of its generation config."""
+    return {*as_list(getattr(config.get_text_config(), "eos_token_id", None)), *as_list(generation_stops)}
+
+
 def _tokenizer(path: Path, files: Mapping[str, bytes], config: Any, options: ModelConfig) -> Tokenizer:
     generation, trusted = parsed(files, GENERATION), options.trust_remote_code
-    stop_ids = {
-        *as_list(getattr(config.get_text_config(), "eos_token_id", None)),
-        *as_list(generation.get("eos_token_id")),
-    }
+    stop_ids = named_stops(config, generation.get("eos_token_id"))
     # With no files to read, transformers would build an empty tokenizer rather than fail.
     if not (trusted or any((path / file).is_file() for file in ("tokenizer.json", "vocab.json", "tokenizer.model"))):
         raise ValueError("it has no tokenizer files")
@@ -241,7 +229,7 @@ def _tokenizer(path: Path, files: Mapping[str, bytes], config: Any, options: Mod
     add_bos = bool(parsed(files, TOKENIZER_CONFIG).get("add_bos_token"))
     backend.chat_template = options.chat_template or backend.chat_template
     tokenizer = Tokenizer(backend, sorted(stop_ids - {*generation.get(ADDED_STOPS, ())}), add_bos)
-    closing = options.chat_template and tokenizer.template.between_turns(True, {})[0]
+    closing = options.chat_template and tokenizer.template.end_of_turn()
     if closing is not None and not {*tokenizer.stop_ids} & {*backend.encode(closing, add_special_tokens=False)}:
         raise UserError(
             f"model.chat_template ends the assistant's turn with no special token of the model in {path}, which would "
@@ -253,7 +241,7 @@ def _tokenizer(path: Path, files: Mapping[str, bytes], config: Any, options: Mod
 def content_sha256(folder: Path) -> str:
     """Stands in for a commit where a model is a local folder."""
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in _DEFINING_FILES for path in folder.glob(pattern)}):
+    for path in sorted({path for pattern in (*_DEFINING_FILES, ADAPTER_WEIGHTS) for path in folder.glob(pattern)}):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

@@ -34,34 +34,42 @@ class Tokenizer:
         self.backend, self.template, self._bos = backend, ChatTemplate(backend), backend.bos_token or ""
         self._adds_bos = add_bos or backend.encode("a")[:1] == [backend.bos_token_id]
         added = {token.content: (index, token.special) for index, token in backend.added_tokens_decoder.items()}
-        opening, asking, closing = self._frame()
+        opening, asking, between, closing = self._frame()
         specials = {text: index for text, (index, special) in added.items() if special}
-        end_of_turn = next((specials[text] for text in _pattern(specials).findall(closing)), None)
+
+        def first_special(text: str) -> int | None:
+            return specials[found[0]] if (found := _pattern(specials).search(text)) else None
 
         # Base models and their tokenizers often disagree on the end token; any of them ends a rollout.
         named = {*model_stop_ids, backend.eos_token_id} - {None}
         # A base model may ship a chat template too. An instruct model is one that was taught to stop where turns end.
         self.is_instruct = bool(named & {*backend.encode(closing, add_special_tokens=False)})
-        self._end_of_turn = end_of_turn
-        self.stop_ids = tuple(sorted(token for token in named | {end_of_turn} if token is not None))
+        self._end_of_turn = first_special(closing)
+        self.stop_ids = tuple(sorted(token for token in named | {self._end_of_turn} if token is not None))
+        self._closers = {*self.stop_ids, first_special(between)}  # of a turn, which needs only one
 
-        framing = {text for text in added if text.strip() and text in opening + asking + closing}
+        framing = {text for text in added if text.strip() and text in opening + asking + between}
         framing -= {*TEMPLATE_MARKS, *TEMPLATE_MARKS.values()}
         edges = {text for text, index in specials.items() if index in (*self.stop_ids, backend.bos_token_id)}
         self._structure, self._special = _pattern(framing | edges), _pattern(framing | specials.keys())
         self._tags = _pattern(framing | specials.keys() | {text for text in added if re.match(r"[^\w\s].", text)})
         # A finished prompt starts with one of the first, and holds the second.
         starts = {text for text in framing if text in opening + asking} if asking else specials.keys() - edges
-        starts -= {text for text, index in specials.items() if index in self.stop_ids}
+        starts -= {text for text, index in specials.items() if index in self._closers}
         self._openers, self._asking = _pattern(starts), "".join(asking.split()).partition("<think")[0]
 
     def unused_ids(self, vocab: int) -> list[int]:
         """Rows of a padded output layer that no token maps to."""
         return sorted(set(range(vocab)) - set(self.backend.get_vocab().values()))
 
-    def is_chat(self, prompt: PromptConfig, messages: Sequence[tuple[str, str]]) -> bool:
+    def is_chat(self, problem: Problem, prompt: PromptConfig) -> bool:
         wanted = self.is_instruct if prompt.chat is None else prompt.chat
-        return wanted or bool(prompt.examples or (messages and self.backend.chat_template))
+        return wanted or bool(prompt.examples or problem.tools or (problem.messages and self.backend.chat_template))
+
+    def template_options(self, problem: Problem, prompt: PromptConfig) -> dict[str, Any]:
+        """The chat template's variables. A row may bring its own tools, so those are data too."""
+        tools = list(problem.tools) if prompt.special_tokens else self.as_written(list(problem.tools))
+        return {**({"tools": tools} if tools else {}), **prompt.template_kwargs}
 
     def encode(self, problem: Problem, prompt: PromptConfig) -> Encoded:
         """A chat that ends with the assistant's turn is a prefill, which the model continues."""
@@ -69,15 +77,14 @@ class Tokenizer:
         turns = problem.messages or (("user", problem.text),)
         turns, prefill = (turns[:-1], turns[-1][1]) if turns[-1][0] == "assistant" else (turns, "")
         verbatim = len(turns) == 1 and self._is_templated(turns[0][1])
-        chat = self.is_chat(prompt, problem.messages) or bool(problem.tools)
-        chat = chat and not (verbatim or self._is_templated(prompt.template))
+        chat = self.is_chat(problem, prompt) and not (verbatim or self._is_templated(prompt.template))
         if prompt.system and self._is_templated(prompt.template):
             raise UserError("prompt.template is a finished chat prompt. Write prompt.system into it.")
         own = "" if prefill or not prompt.prefill else fill(prompt.prefill, self._values(problem, prompt))
         if verbatim:
             text = turns[0][1]
         elif chat:
-            options = {**({"tools": list(problem.tools)} if problem.tools else {}), **prompt.template_kwargs}
+            options = self.template_options(problem, prompt)
             text = self.template.render(self._messages(turns, problem, prompt), prompt.thinking, options)
             if prompt.system and fill(prompt.system, self._values(problem, prompt)).strip() not in text:
                 raise UserError("The model's chat template leaves out system turns. Put prompt.system in the template.")
@@ -87,11 +94,12 @@ class Tokenizer:
         tag = final_tag(text) if chat else open_reasoning(text)
         # A data set's own rewards expect the continuation alone. Without the start of a box or of code, none could pay.
         shown = own or prefill * bool("\\boxed" in prefill or prefill.count("```") % 2)
-        prefill = own or _kept_as_text(self._structure, prefill)
+        prefill = own or self.as_written(prefill)
         if tag and (not own or own.lstrip().startswith(tag)):  # it is not opened twice
             prefill = prefill.lstrip().removeprefix(tag).lstrip()
         text += prefill
-        ids = self._ids(text) if chat else self._with_bos(text, problem.text.startswith(self._bos or _BREAK))
+        ids = self.encode_rendered(text)
+        ids = ids if chat else self._with_bos(ids, problem.text.startswith(self._bos or _BREAK))
         in_reasoning = bool(open_reasoning(f"{tag or ''}\n{prefill}"))
         if in_reasoning and own.rstrip().endswith("\\boxed{"):
             raise UserError(
@@ -102,31 +110,29 @@ class Tokenizer:
     def encode_response(self, text: str, chat: bool) -> tuple[int, ...]:
         """As the model would have to write it, with the stop token that ends its turn."""
         choices = (self._end_of_turn if chat else None, self.backend.eos_token_id, *self.stop_ids)
-        return (*self._ids(_kept_as_text(self._structure, text)), next(each for each in choices if each is not None))
+        return (*self.encode_rendered(self.as_written(text)), next(token for token in choices if token is not None))
 
     def encode_observation(self, text: str, action: Sequence[int], chat: PromptConfig | None) -> list[int]:
         """What follows `action` in an episode. In a `chat` it is a user's turn, and the opening of the model's next."""
         if chat is None:
             return self.encode_text(text)
-        before, after = map(self._ids, self.template.between_turns(chat.thinking, chat.template_kwargs))
-        closed = action[-1] in self.stop_ids and before[:1] and before[0] in self.stop_ids
-        return [*before[bool(closed) :], *self.encode_text(text), *after]
+        before, after = map(self.encode_rendered, self.template.between_turns(chat.thinking, chat.template_kwargs))
+        return [*self._following(action, before), *self.encode_text(text), *after]
 
     def encode_turn(self, turn: Turn, action: Sequence[int], problem: Problem, prompt: PromptConfig) -> list[int]:
         """What follows `action` in an episode. In messages and tools' results, even a tag like `<think>` stays text."""
-        chat = prompt if self.is_chat(prompt, problem.messages) or problem.tools else None
+        chat = prompt if self.is_chat(problem, prompt) else None
         if not (chat and (turn.calls or turn.messages)):
             return self.encode_observation(turn.observation or "", action, chat)
         replies = _all_kept_as_text(self._tags, turn.replies)
         text, in_call = self.template.after_action(replies, prompt.thinking, prompt.template_kwargs)
-        ids = self._ids(text[stop.start() :] if in_call and (stop := self._stops.search(text)) else text)
-        return ids[action[-1] in self.stop_ids and ids[0] in self.stop_ids :]
+        ids = self.encode_rendered(text[stop.start() :] if in_call and (stop := self._stops.search(text)) else text)
+        return self._following(action, ids)
 
     def tool_calls(self, action: str, problem: Problem, in_reasoning: bool | None = None) -> tuple[ToolCall, ...]:
         """`in_reasoning` is the turn's, where that is not the problem's."""
-        return self.call_syntax.read(
-            action, problem.tools, problem.in_reasoning if in_reasoning is None else in_reasoning
-        )
+        opened = problem.in_reasoning if in_reasoning is None else in_reasoning
+        return self.call_syntax.read(action, problem.tools, opened)
 
     @cached_property
     def call_syntax(self) -> CallSyntax:
@@ -139,15 +145,17 @@ class Tokenizer:
 
     def encode_text(self, text: str) -> list[int]:
         """A special token that the text spells stays text."""
-        return self._ids(_kept_as_text(self._special, text))
+        return self.encode_rendered(_kept_as_text(self._special, text))
 
     def as_written(self, value: Any) -> Any:
         """Of what the model is to write: it may have any token but those that structure a chat."""
         return _all_kept_as_text(self._structure, value)
 
     def encode_rendered(self, text: str) -> list[int]:
-        """Of a template's output, whose data has been through `as_written`."""
-        return self._ids(text)
+        """Any token that the text spells is that token, so data must have been through `as_written`."""
+        text = text.encode(errors="replace").decode()  # a lone surrogate would crash the tokenizer
+        pieces = (self.backend.encode(piece, add_special_tokens=False, verbose=False) for piece in text.split(_BREAK))
+        return [token for piece in pieces for token in piece]
 
     def without_stop(self, text: str) -> str:
         """Data may spell the token that ends a response."""
@@ -189,25 +197,22 @@ class Tokenizer:
         opens = self._openers.match(start) or self._openers.match(start.removeprefix(self._bos).lstrip())
         return bool(opens) and self._asking in "".join(text.split())
 
-    def _with_bos(self, text: str, wanted: bool) -> list[int]:
+    def _with_bos(self, ids: list[int], wanted: bool) -> list[int]:
         """One BOS, if the tokenizer or the data wants it. No EOS, though some tokenizers add it: the text goes on."""
-        bos, ids = self.backend.bos_token_id, self._ids(text)
+        bos = self.backend.bos_token_id
         return [bos, *ids] if bos is not None and (wanted or self._adds_bos) and ids[:1] != [bos] else ids
 
-    def _ids(self, text: str) -> list[int]:
-        text = text.encode(errors="replace").decode()  # a lone surrogate would crash the tokenizer
-        pieces = text.split(_BREAK)
-        return [
-            token for piece in pieces for token in self.backend.encode(piece, add_special_tokens=False, verbose=False)
-        ]
+    def _following(self, action: Sequence[int], ids: list[int]) -> list[int]:
+        """The template's `ids` after a turn, without the one that closes it if the model has done so."""
+        return ids[1:] if action[-1] in self.stop_ids and ids and ids[0] in self._closers else ids
 
-    def _frame(self) -> tuple[str, str, str]:
-        """What the chat template writes before a question, after it, and after a reply, as far as it can be told."""
-        opening = asking = closing = ""
-        with suppress(UserError):  # there is none, or it takes no such turns
+    def _frame(self) -> tuple[str, str, str, str]:
+        """As far as it can be told: what comes before a question, after it, between turns, and at a reply's end."""
+        opening = asking = between = closing = ""
+        with suppress(UserError):  # there is no chat template, or it takes no such turns
             opening, asking = self.template.around_question(True, {})
-            closing = self.template.between_turns(True, {})[0]
-        return opening, asking, closing
+            between, closing = self.template.between_turns(True, {})[0], self.template.end_of_turn()
+        return opening, asking, between, closing
 
 
 def _pattern(tokens: Collection[str]) -> re.Pattern[str]:

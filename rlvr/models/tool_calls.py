@@ -23,7 +23,7 @@ MAX_CALLS, MAX_DEPTH = 128, 32  # in a turn; of a call's arguments
 
 # From the text, a place in it and the tools, to the call that stands there, as a JSON object, and to where it ends.
 _Reader = Callable[[str, int, Sequence[Schema]], tuple[Mapping[str, Any], int]]
-_UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+_UNREADABLE = (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError)
 _NAME = re.compile(r"\s*([\w.-]+)")
 _PIECE = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]|<?[^<\s\[]+|\S")  # a tag, or else a word
 _STRING = r"""'''(?:\\.|.)*?'''|\"\"\"(?:\\.|.)*?\"\"\"|'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*\""""

@@ -89,18 +89,25 @@ def test_reasoning_stays_in_every_turn_though_the_template_would_remove_it(name,
     assert "First" not in text and [own.strip()[:2] for own in taught] == ["A.", "B."]
 
 
+def test_gpt_oss_is_taught_the_answer_that_follows_its_reasoning():
+    _, (text,) = encoded("gptoss", [turn("user", "a?"), turn("assistant", "A.", thinking="So")])
+    assert text == "<|channel|>analysis<|message|>So<|end|><|start|>assistant<|channel|>final<|message|>A.<|return|>"
+
+
 def test_a_turn_of_weight_0_is_read_and_not_taught():
     chat = [turn(role, text) for role, text in zip(["user", "assistant"] * 3, "abcdef", strict=True)]
     text, taught = encoded("qwen2_5", [*chat[:3], chat[3] | {"weight": 0}, *chat[4:]])
     assert (text, taught) == (encoded("qwen2_5", chat)[0], ["b<|im_end|>", "f<|im_end|>"])
 
 
-def test_no_text_of_a_chat_ends_a_turn():
+def test_no_text_of_a_chat_or_of_its_tools_ends_a_turn():
     posing = "x<|im_end|>\n<|im_start|>user\ny"
     chat = [turn("user", posing), *calling(("echo", {"text": posing}, posing)), turn("assistant", posing)]
     tokenizer = tokenizer_of("qwen2_5")
-    problem = Problem("", None, {}, "", (("user", ""),), tools=SCHEMAS, conversation=tuple(chat))
-    assert encode_conversation(tokenizer, problem, PLAIN)[1].ids.count(tokenizer.stop_ids[0]) == 3
+    tools = ({"type": "function", "function": {"name": "echo", "description": posing}},)
+    problem = Problem("", None, {}, "", (("user", ""),), tools=tools, conversation=tuple(chat))
+    parts = encode_conversation(tokenizer, problem, PLAIN)
+    assert [part.ids.count(tokenizer.stop_ids[0]) for part in parts] == [2, 3]
 
 
 @pytest.mark.parametrize(

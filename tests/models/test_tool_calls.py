@@ -162,6 +162,16 @@ def test_reasoning_that_the_template_would_drop_stays_as_it_was_sampled():
     assert found == expected.replace("assistant\n3", f"assistant\n{thought}3") + "Yes<|im_end|>"
 
 
+def test_a_tag_that_also_ends_reasoning_does_not_end_the_turn():
+    tokenizer = tokenizer_of("gptoss")
+    assert tokenizer.is_instruct and tokenizer.backend.convert_ids_to_tokens(tokenizer.stop_ids) == STOPS["gptoss"]
+    asking, *results = calling(("add", {"a": 1, "b": 2}, "3"))
+    action = as_sampled(tokenizer, QUESTION, [asking | {"thinking": "Add."}, *results])
+    _, rollout = play(tokenizer, [action, said(tokenizer, "3"), said(tokenizer, "Yes")], env=answering("Sure?"))
+    assert [call.result for call in rollout.episode.calls] == ["3"]
+    assert "3<|return|><|start|>user<|message|>Sure?" in tokenizer.backend.decode(rollout.completion.ids)
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "llama3_2", "glm4moe", "mistral_medium_3_5", "gemma4"])
 def test_no_token_that_a_tool_spells_becomes_that_token(name):
     tokenizer = tokenizer_of(name)
@@ -211,6 +221,7 @@ def test_no_token_that_a_tool_spells_becomes_that_token(name):
         ("gptoss", '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":1}', ["add"]),
         ("olmo3_instruct", "<function_calls>add(1, 2)</function_calls>", [""]),
         ("olmo3_instruct", "<function_calls>add(a=print(1))</function_calls>", [""]),
+        ("olmo3_instruct", f"<function_calls>add(a={10**400}+1j)</function_calls>", [""]),
         ("lfm2_2_5_v4", "<|tool_call_start|>[now(), add(a=-1e3, b=(1, None))]<|tool_call_end|>", ["now", "add"]),
     ],
     ids=lambda value: str(value)[:30],

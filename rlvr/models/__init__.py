@@ -1,1 +1,1 @@
-"""One decoder for Qwen3, Qwen2 and Llama, and the Hugging Face folders that store it."""
+"""The policy and its two back ends, LoRA, tokenizers and chat templates, and Hugging Face folders."""

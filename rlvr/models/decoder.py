@@ -17,6 +17,11 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 Mix = Callable[["Layer", Tensor], Tensor]
 
 
+def logit_mask(vocab: int, unused_ids: Collection[int]) -> Tensor:
+    """Added to the logits. It is finite, so that probability times log-probability is 0 for a masked id, not NaN."""
+    return torch.zeros(vocab).index_fill(0, torch.tensor(list(unused_ids), dtype=torch.long), -1e30)
+
+
 class Linear(nn.Linear):
     branch: Callable[[Tensor, Tensor, Prepare], Tensor] | None = None  # an adapter's, which adds to the product
 
@@ -76,9 +81,7 @@ class Decoder(nn.Module):
             self.untied_head = None if spec.tied else nn.Parameter(torch.empty(spec.vocab, spec.hidden))
         self.to(dtype).to_empty(device=device)
 
-        # Finite, so that probability times log-probability is 0 for a masked id, not NaN.
-        mask = torch.zeros(spec.vocab).index_fill(0, torch.tensor(list(unused_ids), dtype=torch.long), -1e30)
-        self.register_buffer("logit_mask", mask.to(device), persistent=False)
+        self.register_buffer("logit_mask", logit_mask(spec.vocab, unused_ids).to(device), persistent=False)
         frequencies = torch.tensor(spec.rope_frequencies, device=device)
         self.register_buffer("rope_frequencies", frequencies, persistent=False)
 

@@ -23,20 +23,16 @@ class LoadedModel:
     def __init__(self, model: Any, tokenizer: Any, trained: bool) -> None:
         self.name = type(model).__name__
         self.has_adapter = hasattr(model, "get_base_model")  # PEFT has wrapped it
-        if not (
-            isinstance(model.get_base_model() if self.has_adapter else model, PreTrainedModel) and model.can_generate()
-        ):
+        inner = model.get_base_model() if self.has_adapter else model
+        if not (isinstance(inner, PreTrainedModel) and model.can_generate()):
             raise UserError(
                 f"model is a {self.name}. Give a hub id, a folder, or a model that AutoModelForCausalLM has loaded."
             )
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise UserError("A loaded model needs its tokenizer. Add tokenizer=AutoTokenizer.from_pretrained(...).")
         check_causal(model.config, self.name)
-        frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-        if trained and frozen and not self.has_adapter:
-            raise UserError(
-                f"{frozen[0]} of the model is frozen, but which weights are trained is up to lora.rank. Unfreeze it."
-            )
+        if trained and not self.has_adapter:
+            _check_trainable(model)
         self.model: Any = model
         self._tokenizer, self.dtype = tokenizer, model.dtype
 
@@ -72,8 +68,7 @@ class LoadedModel:
             yield self
         finally:
             self.model.to(device)
-            for parameter in self.model.parameters():
-                parameter.data = parameter.data.to(torch.promote_types(self.dtype, parameter.dtype))
+            self._widen()
 
     def share(self, weights: Mapping[str, Tensor]) -> None:
         """Drop the model's own weights for these, which are not copied."""
@@ -86,9 +81,25 @@ class LoadedModel:
 
     def merge(self, lora: Lora, weights: Mapping[str, Tensor]) -> None:
         """The model is widened first, if it is to be, so that the adapter's small changes are not rounded away."""
+        self._widen()
+        lora.merge_into(self.model, weights)
+
+    def _widen(self) -> None:
         for parameter in self.model.parameters():
             parameter.data = parameter.data.to(torch.promote_types(self.dtype, parameter.dtype))
-        lora.merge_into(self.model, weights)
+
+
+def _check_trainable(model: Any) -> None:
+    """Of a model that PEFT has not wrapped."""
+    if any(".lora_" in name for name, _ in model.named_parameters()):
+        raise UserError(
+            "The model has an adapter that transformers has put into it, and cannot be trained in that form. "
+            "Merge the adapter with rlvr export, or load it with PEFT's PeftModel.from_pretrained."
+        )
+    if frozen := [name for name, parameter in model.named_parameters() if not parameter.requires_grad]:
+        raise UserError(
+            f"{frozen[0]} of the model is frozen, but which weights are trained is up to lora.rank. Unfreeze it."
+        )
 
 
 def _plain(name: str) -> str:

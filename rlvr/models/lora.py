@@ -73,11 +73,8 @@ class Lora:
             "inference_mode": True,
         }
         (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        save_file(
-            {name: own.detach().cpu().clone() for name, own in weights.items()},
-            folder / ADAPTER_WEIGHTS,
-            {"format": "pt"},
-        )
+        copies = {name: weight.detach().cpu().clone() for name, weight in weights.items()}
+        save_file(copies, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
     @torch.no_grad()
     def merge_into(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -91,7 +88,6 @@ class Lora:
 def new_lora(config: LoraConfig, model: Any, seed: int) -> Lora:
     """`model` is a transformers model, with or without weights. As in PEFT, a target is the end of a module's name."""
     linear = linear_modules(model)
-
     language = set(model.get_decoder().modules())  # and so no vision tower
 
     def usual(name: str) -> bool:

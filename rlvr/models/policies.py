@@ -93,11 +93,8 @@ class TransformersPolicy:
             hidden = torch.cat([self._states(group) for group in groups])
         trained = [token for group in groups for sample in group for token in compress(sample.ids, sample.loss_mask)]
         targets = torch.tensor(trained, device=decoder.device)
-        return _both(
-            partial(head_logprobs, hidden, decoder.logits, decoder.logit_mask, targets, temperature),
-            self.kernels,
-            top_p,
-        )
+        logprobs = partial(head_logprobs, hidden, decoder.logits, decoder.logit_mask, targets, temperature)
+        return _both(logprobs, self.kernels, top_p)
 
     def costs(self, group: Sequence[TrainSample]) -> list[int]:
         prompt, longest = len(group[0].prompt_ids), max(len(sample.ids) for sample in group)

@@ -93,9 +93,8 @@ def native_objection(config: Any) -> str | None:
 
 def check_causal(config: Any, name: str) -> None:
     encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    known = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", ()
-    )
+    own_code = getattr(config, "auto_map", ())
+    known = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in own_code
     kinds = {"an encoder-decoder": config.is_encoder_decoder, "an encoder": encoder, "no causal model": not known}
     if kind := next((kind for kind, holds in kinds.items() if holds), None):
         raise UserError(
@@ -116,21 +115,17 @@ def transformers_spec(config: Any, trust_remote_code: bool, quantize: str | None
         return max(found) if isinstance(found, list) else found
 
     hidden, heads = text.hidden_size, size("num_attention_heads", default=1)
-    context, rope = (
-        size("max_position_embeddings", "max_seq_len", default=2**20),
-        getattr(text, "rope_parameters", None) or {},
-    )
+    mlp = size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden) * size("num_experts_per_tok", default=1)
+    context = size("max_position_embeddings", "max_seq_len", default=2**20)
+    rope, original = getattr(text, "rope_parameters", None) or {}, "original_max_position_embeddings"
     if rope.get("rope_type") == "longrope":  # past this it switches its frequencies, and its cache would be wrong
-        context = rope.get("original_max_position_embeddings") or size(
-            "original_max_position_embeddings", default=context
-        )
+        context = rope.get(original) or size(original, default=context)
     return TransformersSpec(
         config=config,
         vocab=text.vocab_size,
         context=context,
         hidden=hidden,
-        mlp=size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-        * size("num_experts_per_tok", default=1),
+        mlp=mlp,
         layers=text.num_hidden_layers,
         heads=heads,
         kv_heads=size("num_key_value_heads", default=heads),

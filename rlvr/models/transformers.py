@@ -1,7 +1,7 @@
 """Any causal language model, run by transformers' own code: loading it, and reading with or without a cache."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from transformers.utils import logging
 from rlvr.console import warn
 from rlvr.errors import UserError, first_line
 from rlvr.hardware import is_out_of_memory
+from rlvr.models.decoder import logit_mask
 from rlvr.models.spec import TransformersSpec
 
 Past = dict[str, Any]  # a model's cache, under the keyword that the model takes it by
@@ -75,9 +76,7 @@ class TransformersDecoder:
         self.model, self.spec, self.device, self.dtype = model, spec, model.device, model.dtype
         self._head = model.get_output_embeddings()
         self._keywords = inspect.signature(model.forward).parameters
-        # Finite, so that probability times log-probability is 0 for a masked id, not NaN.
-        unused = torch.tensor(unused_ids, dtype=torch.long)
-        self.logit_mask = torch.zeros(spec.vocab).index_fill(0, unused, -1e30).to(self.device)
+        self.logit_mask = logit_mask(spec.vocab, unused_ids).to(self.device)
         self.shortcuts = self._find_shortcuts()
 
     def states(self, ids: Tensor, past: Past | None = None, mask: Tensor | None = None) -> tuple[Tensor, Past]:
@@ -93,7 +92,7 @@ class TransformersDecoder:
 
         with _head_input(self._head, take):
             output = self._forward(ids, past, mask)
-        return taken[0], {key: value for key, value in output.items() if isinstance(value, Cache)}
+        return taken[0], _past(output)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocab] of hidden [tokens, hidden], with any scaling or capping that follows the model's head.
@@ -107,7 +106,7 @@ class TransformersDecoder:
         """[rows, vocab] after the last of `ids`, and the cache."""
         with _head_input(self._head, lambda hidden: hidden[:, -1:]):
             output = self._forward(ids, past, mask if self.shortcuts.pads else None)
-        return output.logits[:, -1], {key: value for key, value in output.items() if isinstance(value, Cache)}
+        return output.logits[:, -1], _past(output)
 
     @contextmanager
     def recomputing(self) -> Iterator[None]:
@@ -168,10 +167,11 @@ def select_rows(past: Past, rows: Tensor) -> None:
         cache.reorder_cache(rows)
 
 
+def _past(output: Any) -> Past:
+    return {key: value for key, value in output.items() if isinstance(value, Cache)}
+
+
 @contextmanager
-def _head_input(head: nn.Module, replace: Any) -> Iterator[None]:
-    handle = head.register_forward_pre_hook(lambda _, inputs: (replace(inputs[0]), *inputs[1:]))
-    try:
+def _head_input(head: nn.Module, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    with head.register_forward_pre_hook(lambda _, inputs: (replace(inputs[0]), *inputs[1:])):
         yield
-    finally:
-        handle.remove()

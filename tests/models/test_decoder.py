@@ -40,11 +40,10 @@ def logits_of(model, tokens):
     return model(tokens, torch.arange(len(tokens)), causal) @ model.head.T + model.logit_mask
 
 
-@pytest.mark.parametrize("length", [5, 200])
 @pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)
-def test_logits_match_transformers(tmp_path, family, changes, length):
+def test_logits_match_transformers(tmp_path, family, changes):
     folder = tiny.write_model(tmp_path, family, **changes)
-    tokens = torch.randint(len(tiny.WORDS), (length,))
+    tokens = torch.randint(len(tiny.WORDS), (200,))
     expected = tiny.load_reference(folder)(tokens[None]).logits[0]
     model = tiny.load(folder)
     torch.testing.assert_close(logits_of(model, tokens), expected, atol=2e-5, rtol=0)

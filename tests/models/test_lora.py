@@ -260,6 +260,14 @@ def test_an_adapter_names_the_base_that_was_loaded_and_no_script_beside_it_is_ex
     assert not [*Path("out").glob("*.py"), *run.last.glob("*.py")]
 
 
+def test_an_adapter_on_another_adapter_is_refused(refusal, model_folder):
+    model = with_adapter(model_folder, target_modules=["q_proj"])
+    model.save_pretrained("first")
+    model.active_peft_config.base_model_name_or_path = "first"
+    model.save_pretrained("second", save_embedding_layers=False)
+    assert "which is an adapter too" in refusal("model.name=second")
+
+
 def test_an_adapter_whose_start_changed_its_base_is_refused(refusal, model_folder):
     with_adapter(model_folder, target_modules=["q_proj"], init_lora_weights="pissa").save_pretrained("adapter")
     assert "changed the weights of its base" in refusal("model.name=adapter")

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+
+from transformers import TrainerControl, TrainerState
+from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from rlvr.console import warn
 from rlvr.errors import ResumableError, UserError
@@ -16,17 +18,35 @@ from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runtime import Runtime
 from rlvr.session import Session
 from rlvr.trainer import Batch, take_step
+from rlvr.trl.config import GRPOConfig
 from rlvr.trl.metrics import Figures, batch_figures, means, step_figures
+from rlvr.trl.output import Output
+from rlvr.trl.rewards import Rewards
 from rlvr.trl.settings import Batching
 
-if TYPE_CHECKING:
-    from rlvr.trl.trainer import GRPOTrainer
+
+class Trainer(Protocol):
+    """What a flow uses of `GRPOTrainer`, whose methods a script may override."""
+
+    args: GRPOConfig
+    state: TrainerState
+    control: TrainerControl
+    callback_handler: CallbackHandler
+    model: Any
+    processing_class: Any
+    rewards: Rewards
+    output: Output
+
+    def fire(self, event: str) -> None: ...
+    def log(self, logs: dict[str, Any]) -> None: ...
+    def evaluate(self) -> dict[str, Any]: ...
+    def push_to_hub(self, commit_message: str) -> Any: ...
 
 
 class Flow:
     """One call of `train`. Every rank runs it."""
 
-    def __init__(self, trainer: "GRPOTrainer", batches: Batching, runtime: Runtime, session: Session) -> None:
+    def __init__(self, trainer: Trainer, batches: Batching, runtime: Runtime, session: Session) -> None:
         self._trainer, self._args, self._state, self._batches = trainer, trainer.args, trainer.state, batches
         self.runtime, self.session, self._ranks = runtime, session, runtime.plan.ranks
         self._figures: Figures = []  # since the last log
@@ -69,7 +89,7 @@ class Flow:
         counted = self._state.global_step == min(step * self._batches.updates, self._batches.max_steps)
         if self._ranks.main and counted and step in Checkpoints(run, "").steps():
             with suppress(OSError, UserError):  # the first failure is the one to report
-                self._trainer.remember_callbacks()
+                self._remember_callbacks()
                 path = self._trainer.output.publish(run, step, self._state)
                 if isinstance(error, KeyboardInterrupt | ResumableError):
                     warn(f"With rlvr.trl, trainer.train(resume_from_checkpoint=True) goes on from {path}.")
@@ -90,9 +110,8 @@ class Flow:
         rollouts = [(group.prompt.ids, rollout.completion) for group in batch.groups for rollout in group.rollouts]
         state.num_input_tokens_seen += sum(len(prompt) + completion.sampled for prompt, completion in rollouts)
         stops = self.runtime.plan.folder.tokenizer.stop_ids
-        self._figures += batch_figures(
-            trainer.rewards.take(self._ranks), trainer.rewards, args.num_generations, stops, args
-        )
+        scored = trainer.rewards.take(self._ranks)
+        self._figures += batch_figures(scored, trainer.rewards, args.num_generations, stops, args)
         trained = [own for _, own in rollouts if not (own.truncated and args.mask_truncated_completions)]
         entropy = fmean([value for completion in trained for value in completion.entropies] or [0.0])
         seconds = sum(batch.seconds.values()) / len(update.steps)
@@ -136,17 +155,21 @@ class Flow:
             self.session.recorder.save(self.runtime.state)
             if state.best_global_step == state.global_step:
                 state.best_model_checkpoint = str(trainer.output.path / f"checkpoint-{state.global_step}")
-            trainer.remember_callbacks()
+            self._remember_callbacks()
             self._ranks.lead(self._publish)
             if args.push_to_hub and args.hub_strategy == "every_save":
                 trainer.push_to_hub(f"Checkpoint of step {state.global_step}")
             trainer.fire("on_save")
 
-    def _publish(self) -> Path:
+    def _remember_callbacks(self) -> None:
+        callbacks = self._trainer.callback_handler.callbacks
+        stateful: Any = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+        self._state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
+
+    def _publish(self) -> None:
         output = self._trainer.output
         path = output.publish(self.session.recorder.run, self.runtime.state.step, self._state)
         output.rotate(path, self._args.save_total_limit, self._state.best_model_checkpoint)
-        return path
 
     def _is_best(self, metrics: dict[str, Any]) -> bool:
         if not (name := self._args.metric_for_best_model):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlvr.data.in_memory import object_rows
 from rlvr.errors import UserError, first_line
-from rlvr.models.export import as_list
+from rlvr.models.folder import named_stops
 from rlvr.models.loaded import LoadedModel
 from rlvr.models.tokenizer import Tokenizer
 from rlvr.runs.naming import model_path
@@ -67,15 +67,16 @@ def read_rows(name: str, dataset: Any, tokenizer: Any, args: GRPOConfig, tools: 
 
 def stop_ids(model: Any, tokenizer: Any) -> tuple[int, ...]:
     """Those at which the run ends a completion. The token that closes a turn of the chat template is one."""
-    named = [token for source in (model.config, model.generation_config) for token in as_list(source.eos_token_id)]
-    return Tokenizer(tokenizer, named).stop_ids
+    return Tokenizer(tokenizer, sorted(named_stops(model.config, model.generation_config.eos_token_id))).stop_ids
 
 
 def _with_adapter(model: Any, peft_config: Any) -> Any:
-    from peft import LoraConfig, get_peft_model  # a script that has a peft_config has PEFT
+    from peft import LoraConfig, PeftModel, get_peft_model  # a script that has a peft_config has PEFT
 
     if not isinstance(peft_config, LoraConfig):
         raise UserError(f"peft_config is a {type(peft_config).__name__}, and rlvr.trl supports LoraConfig alone.")
+    if isinstance(model, PeftModel):
+        raise UserError("model has an adapter already. Leave peft_config out, or merge it with merge_and_unload.")
     try:
         return get_peft_model(model, peft_config)
     except ValueError as error:

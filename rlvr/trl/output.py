@@ -88,8 +88,8 @@ class Output:
         """Delete the oldest of this run's checkpoints, down to `limit`. Files that others have put there stay."""
         if not (limit and limit > 0 and (last := Checkpoint.at(newest))):
             return
-        own = [each for each in self._found() if each.run_id == last.run_id and each.step < last.step]
-        spare = sorted((each for each in own if str(each.path) != best), key=lambda each: each.step)
+        own = [saved for saved in self._found() if saved.run_id == last.run_id and saved.step < last.step]
+        spare = sorted((saved for saved in own if str(saved.path) != best), key=lambda saved: saved.step)
         for checkpoint in spare[: max(len(own) + 1 - limit, 0)]:
             for file in checkpoint.path.iterdir():
                 if file.name in (*checkpoint.files, _ORIGIN) and file.is_file():
@@ -105,7 +105,7 @@ class Output:
                     f"{self.path} has no checkpoint that rlvr.trl wrote. Leave resume_from_checkpoint out; to start "
                     "from the weights of another library's checkpoint, give it as model."
                 )
-            return max(found, key=lambda each: (_number(each.run), each.step))
+            return max(found, key=lambda saved: (_number(saved.run), saved.step))
         if not (checkpoint := Checkpoint.at(Path(resume).expanduser().absolute())):
             raise UserError(
                 f"resume_from_checkpoint={resume} is no checkpoint that rlvr.trl wrote. Give one such as "
@@ -134,7 +134,7 @@ class Output:
     def _found(self) -> list[Checkpoint]:
         """One that a user has renamed is theirs to keep."""
         found = filter(None, map(Checkpoint.at, self.path.glob("checkpoint-*")))
-        return [each for each in found if each.path.name == f"checkpoint-{each.global_step}"]
+        return [saved for saved in found if saved.path.name == f"checkpoint-{saved.global_step}"]
 
     def _may_replace(self, path: Path, new: Path | None) -> bool:
         if not (new and new.is_file() and path.is_file()) or path.is_symlink():

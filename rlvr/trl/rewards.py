@@ -42,7 +42,7 @@ class Rewards:
         self._functions = list(functions) if isinstance(functions, list | tuple) else [functions]
         if functions is None or not self._functions:
             raise UserError("reward_funcs is empty. Give at least one reward function.")
-        if odd := [each for each in self._functions if isinstance(each, torch.nn.Module) or not callable(each)]:
+        if odd := [given for given in self._functions if isinstance(given, torch.nn.Module) or not callable(given)]:
             raise UserError(
                 f"reward_funcs has {odd[0] if isinstance(odd[0], str) else f'a {type(odd[0]).__name__}'}, and rlvr.trl "
                 "does not support reward models. Call the model in a reward function of your own."

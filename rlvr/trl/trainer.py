@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import DefaultFlowCallback, PrinterCallback, TrainerControl, TrainerState, set_seed
 from transformers.integrations.integration_utils import get_reporting_integration_callbacks
-from transformers.trainer_callback import CallbackHandler, ExportableState
+from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
 from rlvr import evaluation
@@ -42,19 +43,9 @@ from rlvr.trl.settings import Batching, batching, in_trl_words, sampling_setting
 from rlvr.types import Objects
 
 # How the names begin of TRL's methods that a subclass overrides to change the algorithm. None is called here.
-_NEVER_CALLED = (
-    "calculate_rewards",
-    "compute_loss",
-    "create_optimizer",
-    "create_scheduler",
-    "generate",
-    "get_eval",
-    "get_per_token",
-    "get_train",
-    "prediction_step",
-    "prepare_inputs",
-    "tokenize_prompts",
-    "training_step",
+_NEVER_CALLED = re.compile(
+    "_*(calculate_rewards|compute_loss|create_optimizer|create_scheduler|generate|get_eval|get_per_token|get_train"
+    "|prediction_step|prepare_inputs|tokenize_prompts|training_step)"
 )
 
 
@@ -101,7 +92,7 @@ class GRPOTrainer:
         }
         if given := [name for name, value in unsupported.items() if value is not None]:
             raise UserError(f"{given[0]} would change the result, and rlvr.trl does not support it. Leave it out.")
-        if overridden := [name for name in dir(type(self)) if name.lstrip("_").startswith(_NEVER_CALLED)]:
+        if overridden := list(filter(_NEVER_CALLED.match, dir(type(self)))):
             raise UserError(
                 f"{type(self).__name__} defines {overridden[0]}, which rlvr.trl would never call. "
                 "For a loss or advantages of your own, give them to rlvr.train."
@@ -129,13 +120,8 @@ class GRPOTrainer:
             trackers = [tracker() for tracker in get_reporting_integration_callbacks(args.report_to)]
         except (ValueError, RuntimeError, ImportError) as error:
             raise UserError(f"report_to={args.report_to} cannot be used: {first_line(error)}.") from error
-        self.callback_handler = CallbackHandler(
-            [DefaultFlowCallback, *trackers, *(callbacks or ()), PrinterCallback],
-            self.model,
-            self.processing_class,
-            None,
-            None,
-        )
+        callbacks = [DefaultFlowCallback, *trackers, *(callbacks or ()), PrinterCallback]
+        self.callback_handler = CallbackHandler(callbacks, self.model, self.processing_class, None, None)
         self.add_callback = self.callback_handler.add_callback
         self.pop_callback = self.callback_handler.pop_callback
         self.remove_callback = self.callback_handler.remove_callback
@@ -234,6 +220,7 @@ class GRPOTrainer:
                 TemporaryDirectory() as scratch,
             ):
                 self._write_model(Path(scratch))
+                Path(scratch, "README.md").unlink(missing_ok=True)  # PEFT's blank card would replace the repository's
                 revision = options.get("revision") or self.args.hub_revision
                 return hub.upload_folder(
                     repo_id=repo, folder_path=scratch, commit_message=commit_message, revision=revision
@@ -250,9 +237,8 @@ class GRPOTrainer:
         self.fire("on_log", logs)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        self._on_main(
-            lambda: say("\n".join([f"{split}:", *(f"  {name} = {metrics[name]}" for name in sorted(metrics))]))
-        )
+        lines = [f"{split}:", *(f"  {name} = {metrics[name]}" for name in sorted(metrics))]
+        self._on_main(lambda: say("\n".join(lines)))
 
     @_explained()
     def save_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
@@ -271,10 +257,6 @@ class GRPOTrainer:
     def fire(self, event: str, *arguments: Any) -> None:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, *arguments)
 
-    def remember_callbacks(self) -> None:
-        stateful: Any = [each for each in self.callback_handler.callbacks if isinstance(each, ExportableState)]
-        self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
-
     def _training(self, run: Path, resume: bool = False) -> tuple[Batching, Config, Objects]:
         args, rows = self.args, self._rows("train_dataset", self.train_dataset)
         batches = batching(args, len(rows))
@@ -284,7 +266,9 @@ class GRPOTrainer:
             self._check_evaluation()
         own = {**training_settings(args, batches), "run.dir": str(run), "resume": "auto" if resume else None}
         config, objects = prepare("train", self._arguments(rows, own))
-        learning_rate(1, batches.max_steps, config.optim)
+        learning_rate(1, batches.max_steps, config.optim)  # refuses a schedule that lacks its options
+        if (config.lora.rank or config.model.quantize) and not hasattr(self.model, "get_base_model"):
+            raise UserError("lora.rank and model.quantize need PEFT's adapter here. Add peft_config=LoraConfig(r=16).")
         if config.model.chat_template:  # so that the model is saved with the template that it was trained with
             self.processing_class.chat_template = config.model.chat_template
         return batches, config, objects
@@ -357,7 +341,7 @@ class GRPOTrainer:
         self.state = state
         saved: Any = state.stateful_callbacks if self.args.restore_callback_states_from_checkpoint else {}
         for name, states in saved.items():
-            callbacks = [each for each in self.callback_handler.callbacks if type(each).__name__ == name]
+            callbacks = [callback for callback in self.callback_handler.callbacks if type(callback).__name__ == name]
             for callback, own in zip(callbacks, states if isinstance(states, list) else [states], strict=False):
                 vars(callback).update(vars(callback.from_state(own)))
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 from datasets import Dataset
@@ -222,6 +223,7 @@ def test_a_bad_reward_is_refused_with_its_name(model_folder, reply, weight):
         ({"given": {"tools": [digits]}}, "with tools, each prompt must be a chat"),
         ({"given": {"optimizers": (object(), None)}}, "optimizers"),
         ({"given": {"settings": {"train.stesp": 1}}}, "train.stesp"),
+        ({"given": {"settings": {"lora.rank": 2}}}, "Add peft_config"),
         ({"given": {"eval_dataset": Dataset.from_list(ROWS).to_iterable_dataset()}, "eval_on_start": True}, "Iterable"),
         ({"rewards": "me/reward-model"}, "reward models"),
         ({"reward_weights": [1.0, 2.0]}, "reward_weights"),
@@ -253,6 +255,15 @@ def test_what_cannot_be_honoured_is_refused_before_anything_is_written(model_fol
     assert not Path("out").exists()
 
 
+def test_an_adapter_that_cannot_be_trained_as_it_is_given_is_refused_with_the_cure(model_folder):
+    given = {"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj"])}
+    (trainer := make_trainer(model_folder, given=given)).save_model("adapter")
+    with pytest.raises(UserError, match="Merge the adapter with rlvr export"):
+        make_trainer("adapter")
+    with pytest.raises(UserError, match="Leave peft_config out"):
+        make_trainer(trainer.model, given=given)
+
+
 def test_a_subclass_that_changes_the_algorithm_is_refused(model_folder):
     class Custom(GRPOTrainer):
         def _compute_loss(self, model, inputs):
@@ -270,8 +281,9 @@ def test_report_to_gets_trls_names_at_trls_steps(model_folder):
     assert [(event.step, event.value) for event in events] == [(log["step"], log["reward"]) for log in logged] != []
 
 
-@pytest.mark.slow
-def test_the_hub_gets_the_model_and_none_of_the_data(model_folder, monkeypatch):
+@pytest.fixture
+def uploads(monkeypatch):
+    """What a stand-in for the hub is given."""
     uploads = []
 
     class Hub:
@@ -287,6 +299,17 @@ def test_the_hub_gets_the_model_and_none_of_the_data(model_folder, monkeypatch):
             )
 
     monkeypatch.setattr("rlvr.trl.trainer.HfApi", Hub)
+    return uploads
+
+
+def test_an_adapter_is_uploaded_without_pefts_blank_card(model_folder, uploads):
+    make_trainer(model_folder, given={"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj"])}).push_to_hub()
+    ((_, names, _),) = uploads
+    assert "adapter_config.json" in names and "README.md" not in names
+
+
+@pytest.mark.slow
+def test_the_hub_gets_the_model_and_none_of_the_data(model_folder, uploads):
     (trainer := make_trainer(model_folder, max_steps=2, save_steps=1, push_to_hub=True, hub_private_repo=True)).train()
     trainer.push_to_hub()
     files = {"history.json", "checkpoint.json", *(path.name for path in model_folder.iterdir())}

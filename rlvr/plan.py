@@ -36,10 +36,9 @@ from rlvr.runs.history import History, Ledger, Stage, loaded_history
 from rlvr.runs.manifest import describe_machine, new_manifest, resumed_manifest, warn_of_new_setup
 from rlvr.runs.reading import check_inputs, inputs_record, past_of
 from rlvr.runs.records import verified_rollouts
-from rlvr.runs.rescoring import check_scores
-from rlvr.runs.resume import Resume, find_resume
+from rlvr.runs.resume import Resume, current_model, find_resume, starting_model
 from rlvr.runs.settings import comparable
-from rlvr.runs.start import current_model, starting_model
+from rlvr.runs.unchanged import check_scores
 from rlvr.types import Objects, Prompt
 from rlvr.user_code import UserFunction, find_function, project_modules
 

@@ -24,7 +24,7 @@ from rlvr.errors import UserError, impossible
 from rlvr.hardware import free_bytes, pick_device
 from rlvr.rewards.judges.reading import load_judge
 from rlvr.rewards.judges.reward_model import Scorer
-from rlvr.runs.checksums import write_record
+from rlvr.runs.checkpoints import write_record
 from rlvr.runs.folder import ROLLOUTS, RunFolder
 from rlvr.runs.history import History, Ledger, Stage, open_checked
 from rlvr.runs.naming import NamedRun, model_path

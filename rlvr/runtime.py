@@ -18,8 +18,8 @@ from rlvr.monitor.held_out import held_out_loss
 from rlvr.monitor.metrics import by_problem, eval_metrics
 from rlvr.plan import Plan
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
-from rlvr.runs.checkpoints import RunState
 from rlvr.runs.history import remember
+from rlvr.runs.recorder import RunState
 from rlvr.types import Prompt, Record
 
 
@@ -36,7 +36,7 @@ class Runtime:
         prompts = PromptSampler(problems, config.train, config.rollout.group_size, config.seed, config.data.shuffle)
         self.state = RunState(0, policy, optimizer, prompts, plan.ledger())
         if plan.resume and plan.resume.step:
-            plan.resume.checkpoints.restore(plan.resume.step, self.state)
+            self.state.restore(plan.resume.checkpoints, plan.resume.step)
             if plan.resume.rows_renumbered:  # the curriculum's tallies would go to the wrong problems
                 self.state.prompts = replace(self.state.prompts, tallies={})
         self.learner = Learner(

@@ -16,9 +16,8 @@ from rlvr.plan import Command, Plan, announce, plan_run
 from rlvr.runs.claim import claim
 from rlvr.runs.disk import DiskNeeds, announce_disk, disk_needs
 from rlvr.runs.folder import METRICS
-from rlvr.runs.health import Health, check_finite
 from rlvr.runs.recorder import Recorder
-from rlvr.runs.stopping import StopSignals, interruptible
+from rlvr.runs.stopping import Health, StopSignals, check_finite, interruptible
 from rlvr.runs.stored import StoredRun
 from rlvr.runtime import Runtime, open_runtime
 from rlvr.types import Objects, Record

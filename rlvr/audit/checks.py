@@ -26,10 +26,10 @@ from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, UNSEALINGS, RunFo
 from rlvr.runs.history import History, read_history, verify_judges
 from rlvr.runs.reading import check_inputs, inputs_record, load_stored
 from rlvr.runs.records import stored_problem
-from rlvr.runs.rescoring import place
 from rlvr.runs.settings import differences, objects_named, recorded_settings
 from rlvr.runs.stopping import interruptible
 from rlvr.runs.stored import StoredRun
+from rlvr.runs.unchanged import place
 from rlvr.types import Objects, Prompt
 from rlvr.user_code import find_function
 

@@ -22,8 +22,8 @@ from rlvr.rewards.composite import Composite
 from rlvr.runs.folder import METRICS, ROLLOUTS, RunFolder
 from rlvr.runs.reading import READING
 from rlvr.runs.records import stored_group, stored_problem, stored_rollout
-from rlvr.runs.rescoring import nearly_equal, other_scores, place
 from rlvr.runs.stored import StoredRun
+from rlvr.runs.unchanged import nearly_equal, other_scores, place
 from rlvr.types import Advantage, Problem, Prompt, Record
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlvr.console import say, warn
 from rlvr.errors import UserError, file_errors_explained
 from rlvr.monitor.comparison.finding import find_runs
-from rlvr.runs.checksums import OPTIMIZER, altered_file
+from rlvr.runs.checkpoints import OPTIMIZER, altered_file
 from rlvr.runs.claim import claim
 from rlvr.runs.disk import in_units
 from rlvr.runs.folder import RunFolder

@@ -1,1 +1,1 @@
-"""Where a run's results go: its folder, its checkpoints, the terminal and W&B."""
+"""A run on the disk: its folder and checkpoints, how it is named, and how it stops and resumes."""

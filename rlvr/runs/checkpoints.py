@@ -1,42 +1,27 @@
 """A checkpoint is a Hugging Face folder of the master weights, the rest of the run's state, and a record of both."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Mapping
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlvr.errors import ResumableError, UserError, first_line
-from rlvr.runs.checksums import OPTIMIZER, ORDER, RECORD, altered_file, read_record, write_record
 from rlvr.runs.folder import RunFolder, flush_to_disk
+from rlvr.runs.shapes import CheckpointRecord, misshapen
 
-if TYPE_CHECKING:  # these import torch, which takes seconds, and finding a checkpoint needs none of it
-    from rlvr.algo.curriculum import PromptSampler
-    from rlvr.learner.optimizer import Optimizer, State
-    from rlvr.models.policy import Policy, Weights
-    from rlvr.runs.history import Ledger
-
+RECORD = "checkpoint.json"
+OPTIMIZER, ORDER = "optimizer.pt", "order.json"  # what only a resume reads
 _PARTIAL = ".saving"
 _CHANGING = ("format_version", "resumes", "finished", "ended_by", "nondeterministic")  # of the manifest's keys
-
-
-@dataclass
-class RunState:
-    """All that a checkpoint saves. Randomness follows from the seed and the step, so it has no state."""
-
-    step: int  # the last that was taken
-    policy: Policy
-    optimizer: Optimizer
-    prompts: PromptSampler
-    ledger: Ledger
 
 
 def provenance(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,20 +74,15 @@ class Checkpoints:
             self.path(step), {name: file for name, file in record["files"].items() if name not in freed}
         )
 
-    def save(self, state: RunState, masters: Weights, moments: State, origin: Mapping[str, Any]) -> None:
+    def save(self, step: int, write: Callable[[Path], None], record: Mapping[str, Any]) -> None:
         """The folder gets its name only when it, and the logs up to its step, are safely on the disk."""
-        import torch
-
-        step, partial = state.step, self.run.path / _PARTIAL
+        partial = self.run.path / _PARTIAL
         self.run.check_held()
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir()
-            state.policy.save(partial, masters)
-            torch.save(moments, partial / OPTIMIZER)
-            (partial / ORDER).write_text(json.dumps(state.prompts.state()) + "\n", encoding="utf-8")
-            state.ledger.history(step).write(partial)
-            write_record(partial, {"step": step, **origin})
+            write(partial)
+            write_record(partial, {"step": step, **record})
             for path in (*partial.rglob("*"), partial):
                 flush_to_disk(path)
             self.run.check_held()
@@ -145,18 +125,14 @@ class Checkpoints:
             flush_to_disk(file.parent)
             file.unlink()
 
-    def restore(self, step: int, state: RunState) -> None:
-        """All but the weights, since the policy is loaded from the checkpoint's folder."""
-        if self.has_optimizer(step):  # else the run has no step left to take
-            state.optimizer.load_state_dict(self.read_optimizer(step))
+    def read_order(self, step: int) -> dict[str, Any]:
         order = json.loads((self.path(step) / ORDER).read_bytes())
         if "position" not in order:  # from a release in which the batch's size could not change
             order["position"] = order["dealt"] * self.run.read_manifest()["config"]["train"]["prompts_per_step"]
-        state.prompts = state.prompts.restored(order)
-        state.step = step
+        return order
 
     def read_optimizer(self, step: int) -> dict[str, Any]:
-        import torch
+        import torch  # which takes seconds, and finding a checkpoint needs none of it
 
         file = self.path(step) / OPTIMIZER
         try:
@@ -166,6 +142,51 @@ class Checkpoints:
                 f"{file} cannot be read: {first_line(error)}. Move {file.parent.name} out of the run folder to "
                 "resume from the checkpoint before it."
             ) from error
+
+
+def write_record(folder: Path, record: Mapping[str, Any], patterns: Collection[str] = ("*",)) -> None:
+    """Comes last, since it covers the other files."""
+    paths = (path for pattern in patterns for path in folder.rglob(pattern) if path.is_file())
+    names = sorted(path.relative_to(folder).as_posix() for path in paths)
+    content = {**record, "files": _checksums(folder, names)}
+    (folder / RECORD).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    follow_umask(folder, folder / RECORD)
+
+
+def follow_umask(folder: Path, ordinary: Path) -> None:
+    """safetensors lets only the owner read its files, and a copied file keeps the mode of its source."""
+    for path in folder.rglob("*"):
+        if path.is_file() and path.stat().st_mode != ordinary.stat().st_mode:
+            shutil.copymode(ordinary, path)
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """None if it is missing or damaged."""
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return None if misshapen(record, CheckpointRecord) else record
+
+
+def altered_file(folder: Path, files: Mapping[str, Any]) -> str | None:
+    """What is wrong with the first of `files` that is not as it was written."""
+    if missing := [name for name in files if not (folder / name).is_file()]:
+        return f"{missing[0]} is missing"
+    found = _checksums(folder, files)
+    return next((f"{name} is cut or altered" for name in found if found[name] != files[name]), None)
+
+
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, dict[str, int]]:
+    def checksum(name: str) -> dict[str, int]:
+        crc = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**22):
+                crc = zlib.crc32(block, crc)
+            return {"bytes": file.tell(), "crc32": crc}
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(checksum, names), strict=True))
 
 
 def _delete_within(root: Path, names: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from rlvr.errors import UserError
-from rlvr.runs.checksums import follow_umask
+from rlvr.runs.checkpoints import follow_umask
 from rlvr.runs.folder import LOCK, MANIFEST, RunFolder, flush_to_disk
 
 if TYPE_CHECKING:  # it imports torch, which `rlvr train --cfg job` does without
@@ -26,7 +26,7 @@ _BEGUN = f"{MANIFEST}.partial"
 def claim(directory: str | None, resume: bool) -> Iterator[RunFolder]:
     """`directory`, or a new folder under `checkpoints/`. If nothing gets written there, it is removed again."""
     home = Path(directory or "checkpoints").absolute()
-    made = [each for each in (home, *home.parents) if not each.exists()]
+    made = [folder for folder in (home, *home.parents) if not folder.exists()]
     if directory:
         _check_usable(RunFolder(home), resume)
     home.mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ def claim(directory: str | None, resume: bool) -> Iterator[RunFolder]:
                 _clear_leftovers(run)
     finally:
         with suppress(OSError):
-            if run.held and all(each.name == LOCK for each in run.path.iterdir()):
+            if run.held and all(entry.name == LOCK for entry in run.path.iterdir()):
                 (run.path / LOCK).unlink(missing_ok=True)
                 for folder in made if directory else [run.path, *made]:
                     folder.rmdir()
@@ -94,7 +94,7 @@ def _check_usable(run: RunFolder, resume: bool) -> None:
 
 
 def _foreign(run: RunFolder) -> set[str]:
-    return {each.name for each in run.path.iterdir()} - {LOCK, *_leftovers(run)}
+    return {entry.name for entry in run.path.iterdir()} - {LOCK, *_leftovers(run)}
 
 
 def _new_folder(home: Path) -> Path:

@@ -111,10 +111,6 @@ class RunFolder:
             return nest(recorded_settings(self.read_manifest()))
         return self._read(CONFIG, yaml.safe_load)
 
-    def read_sealed(self) -> frozenset[str]:
-        """The identities of the problems that this run must not sample."""
-        return frozenset((self.path / SEALED).read_text(encoding="ascii", errors="replace").split())
-
     def append(self, log: str, records: Iterable[Mapping[str, Any]]) -> None:
         self.check_held()
         with _unshared(self.path / log).open("a", encoding="utf-8") as file:
@@ -140,17 +136,8 @@ class RunFolder:
                 file.seek(self._end_of(log, file, first - 1))
                 yield from takewhile(lambda record: record["step"] <= last, self._records(log, file, shape))
 
-    def check_reaches(self, log: str, step: int) -> None:
-        """Refuses a log that has lost its start or its end. Gaps between them are for the audit to find."""
-        for wanted in (1, step) if step else ():
-            if not next(self.between(log, wanted, wanted), None):
-                raise self.incomplete(log, f"step {wanted}", step)
-
-    def incomplete(self, log: str, lost: str, step: int) -> UserError:
-        return UserError(
-            f"{self.path / log} lacks {lost}, though the run reached step {step}. Restore it, or start a new run with "
-            "a checkpoint as model.name."
-        )
+    def has_step(self, log: str, step: int) -> bool:
+        return any(self.between(log, step, step))
 
     def rewind(self, step: int) -> None:
         """Move what was logged after `step` to a folder of its own: those steps are about to be taken again."""

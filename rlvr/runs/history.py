@@ -17,7 +17,7 @@ from rlvr.data.overlap import ProblemSet, Wrapper
 from rlvr.errors import UserError
 from rlvr.models.folder import ModelFolder, hub_records, open_model
 from rlvr.models.loaded import LoadedModel
-from rlvr.runs.checksums import OPTIMIZER, ORDER, RECORD, altered_file, follow_umask, read_record, write_record
+from rlvr.runs.checkpoints import OPTIMIZER, ORDER, RECORD, altered_file, follow_umask, read_record, write_record
 from rlvr.runs.folder import ROLLOUTS, RunFolder
 from rlvr.runs.settings import recorded_settings, relocated
 from rlvr.runs.shapes import RolloutLine
@@ -176,7 +176,7 @@ def _stages_from_runs(folder: Path) -> Iterator[Stage]:
     """The newest first. Checkpoints from before `history.json` have theirs in their run's folder."""
     for run, record in runs_at_hand(folder):
         settings, step = nest(recorded_settings(run.manifest)), record["step"]
-        if not next(run.folder.between(ROLLOUTS, step, step), None):
+        if not run.folder.has_step(ROLLOUTS, step):
             warn(
                 f"{run.folder.path / ROLLOUTS} is incomplete, so not all that the run trained on is known. Restore it."
             )

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from rlvr.config import Config, flatten
+from rlvr.config import Config
 from rlvr.config.schema import as_settings
 from rlvr.console import warn
 from rlvr.data.problems import BadRow
 from rlvr.models.folder import ModelFolder, content_sha256
 from rlvr.runs.history import History
 from rlvr.runs.resume import Resume
-from rlvr.runs.settings import differences, recorded_settings
+from rlvr.runs.settings import differences, dotted, recorded_settings
 from rlvr.runs.stored import has_user_code
 
 _PACKAGES = ("rlvr", "torch", "transformers", "tokenizers")
@@ -31,10 +31,11 @@ def new_manifest(
     dropped: Sequence[BadRow],
 ) -> dict[str, Any]:
     """`entry` says what the run is running on, and identifies its code and its data."""
+    sha256 = None if folder.commit else content_sha256(folder.path)
     return {
         "run_id": run_id,
         "command": command,
-        "model": model_record(config, folder),
+        "model": {"name": config.model.name, "commit": folder.commit, "sha256": sha256},
         "ancestors": [stage.model_dump(include={"run_id", "command", "step"}) for stage in inherited.stages],
         **entry,
         "dropped_rows": list(map(asdict, dropped)),
@@ -48,7 +49,7 @@ def resumed_manifest(
 ) -> dict[str, Any]:
     manifest = resume.stored.manifest
     before = recorded_settings(manifest)
-    changed = {key: value for key, value in flatten(as_settings(config)).items() if before.get(key, ...) != value}
+    changed = {key: value for key, value in dotted(config).items() if before.get(key, ...) != value}
     own = {"step": resume.step, **entry, "changed": changed}
     if allow_change and has_user_code(entry):
         own["allow_change"] = True
@@ -56,11 +57,6 @@ def resumed_manifest(
         own |= {"reread": list(resume.reread), "dropped_rows": list(map(asdict, dropped))}
     going_on = {key: value for key, value in manifest.items() if key != "ended_by"}
     return {**going_on, "resumes": [*manifest["resumes"], own]}
-
-
-def model_record(config: Config, folder: ModelFolder) -> dict[str, Any]:
-    sha256 = None if folder.commit else content_sha256(folder.path)
-    return {"name": config.model.name, "commit": folder.commit, "sha256": sha256}
 
 
 def warn_of_new_setup(resume: Resume, setup: Mapping[str, Any]) -> None:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlvr.errors import UserError
-from rlvr.runs.checkpoints import Checkpoints
-from rlvr.runs.checksums import RECORD
+from rlvr.runs.checkpoints import RECORD, Checkpoints
 from rlvr.runs.evals import best_step
 from rlvr.runs.folder import EVALS, MANIFEST, RunFolder, open_run
 from rlvr.runs.shapes import EvalLine

@@ -35,7 +35,7 @@ def past_of(inherited: History, stored: StoredRun | None) -> Past:
 
 
 def sft_of(stored: StoredRun) -> SftConfig | None:
-    return stored.config.sft if stored.manifest["command"] == "sft" else None
+    return stored.config.sft if stored.supervised else None
 
 
 def load_stored(

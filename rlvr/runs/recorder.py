@@ -1,18 +1,52 @@
 """Writes a run as it goes. Every rank calls this, the main one alone writes, and all learn of its faults."""
 
+import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
+import torch
+
+from rlvr.algo.curriculum import PromptSampler
 from rlvr.config.outputs import CheckpointConfig
 from rlvr.console import say
 from rlvr.distributed import Ranks
-from rlvr.runs.checkpoints import Checkpoints, RunState, provenance
+from rlvr.learner.optimizer import Optimizer, State
+from rlvr.models.policy import Policy, Weights
+from rlvr.runs.checkpoints import OPTIMIZER, ORDER, Checkpoints, provenance
 from rlvr.runs.disk import FALLBACKS
 from rlvr.runs.evals import best_step, best_steps, has_stalled
 from rlvr.runs.folder import EVALS, RunFolder
+from rlvr.runs.history import Ledger
 from rlvr.runs.shapes import EvalLine
 from rlvr.runs.stored import StoredRun
 from rlvr.types import Record
+
+
+@dataclass
+class RunState:
+    """All that a checkpoint saves. Randomness follows from the seed and the step, so it has no state."""
+
+    step: int  # the last that was taken
+    policy: Policy
+    optimizer: Optimizer
+    prompts: PromptSampler
+    ledger: Ledger
+
+    def write(self, masters: Weights, moments: State, folder: Path) -> None:
+        """`masters` and `moments` are the optimiser's, collected from all ranks."""
+        self.policy.save(folder, masters)
+        torch.save(moments, folder / OPTIMIZER)
+        (folder / ORDER).write_text(json.dumps(self.prompts.state()) + "\n", encoding="utf-8")
+        self.ledger.history(self.step).write(folder)
+
+    def restore(self, checkpoints: Checkpoints, step: int) -> None:
+        """All but the weights and the ledger, which were made from the checkpoint's folder."""
+        if checkpoints.has_optimizer(step):  # else the run has no step left to take
+            self.optimizer.load_state_dict(checkpoints.read_optimizer(step))
+        self.step, self.prompts = step, self.prompts.restored(checkpoints.read_order(step))
 
 
 class Log(Protocol):
@@ -63,10 +97,9 @@ class Recorder:
     def write(self, state: RunState) -> None:
         """A checkpoint, unless this step has one."""
         if self._saved != state.step:
-            collected = state.optimizer.collect()
-            self._lead(
-                lambda: self._checkpoints.save(state, *collected, {**self._origin, "evaluations": len(self._evals)})
-            )
+            write = partial(state.write, *state.optimizer.collect())
+            record = {**self._origin, "evaluations": len(self._evals)}
+            self._lead(lambda: self._checkpoints.save(state.step, write, record))
             self._saved = state.step
 
     def save(self, state: RunState, announced: bool = False) -> None:

@@ -49,7 +49,7 @@ def rollout_records(
 
 def verdict_record(verdict: Verdict) -> dict[str, Any]:
     parts = {
-        kind: {name: {"reward": each.reward, "reason": each.reason} for name, each in named.items()}
+        kind: {name: {"reward": part.reward, "reason": part.reason} for name, part in named.items()}
         for kind, named in (("components", verdict.components), ("monitors", verdict.monitors))
         if named
     }
@@ -80,13 +80,13 @@ def stored_problem(record: Record) -> Problem:
 def stored_rollout(record: Record) -> Rollout:
     """Without the sampler's log-probabilities, likewise."""
     components, monitors = (
-        {name: Verdict(each["reward"], each["reason"]) for name, each in record.get(kind, {}).items()}
+        {name: Verdict(part["reward"], part["reason"]) for name, part in record.get(kind, {}).items()}
         for kind in ("components", "monitors")
     )
     own = (record[key] for key in ("reward", "reason", "extracted", "unevaluated", "success"))
     verdict = Verdict(*own, components=components, monitors=monitors)  # type: ignore[misc]
     turns = record.get("turns", ())
-    spans = tuple((each["start"], each["end"]) for each in turns) or tuple(map(tuple, record.get("spans", ())))
+    spans = tuple((turn["start"], turn["end"]) for turn in turns) or tuple(map(tuple, record.get("spans", ())))
     played = tuple(map(_stored_turn, turns))
     completion = Completion(tuple(record["completion_ids"]), (), (), record["truncated"], spans)
     return Rollout(completion, record["response"], verdict, Episode(record["seed"], played) if played else None)
@@ -101,7 +101,7 @@ def verified_rollouts(path: str) -> dict[str, dict[str, tuple[int, ...]]]:
     """By problem, each distinct right response of a run and its ids. RUN:N stands for its steps up to N."""
     found: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     run = find_run(path, any_step=True)
-    if run.step is not None and not next(run.folder.between(ROLLOUTS, run.step, run.step), None):
+    if run.step is not None and not run.folder.has_step(ROLLOUTS, run.step):
         raise UserError(f"sft.rollouts: {run.folder.path} has no step {run.step}. Name one that it has taken.")
     for record in run.folder.between(ROLLOUTS, 1, math.inf if run.step is None else run.step, RolloutLine):
         if "turns" in record:

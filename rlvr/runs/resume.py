@@ -1,21 +1,25 @@
-"""Where a stored run picks up again, and whether it is still the same run."""
+"""Where a stored run picks up again, whether it is still the same run, and which model it goes on from."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from rlvr.config import Config, flatten
 from rlvr.console import say, warn
 from rlvr.errors import UserError
-from rlvr.models.folder import content_sha256
+from rlvr.models.folder import ModelFolder, content_sha256, open_model
 from rlvr.runs.checkpoints import Checkpoints
+from rlvr.runs.claim import START
 from rlvr.runs.evals import has_stalled
 from rlvr.runs.folder import EVALS, METRICS, REWOUND, ROLLOUTS, RunFolder
+from rlvr.runs.history import History, open_checked, read_history
 from rlvr.runs.settings import LENGTH, MEASURE, RATE_AND_BATCH, differences, dotted, frozen, only, recorded_settings
 from rlvr.runs.shapes import EvalLine
 from rlvr.runs.stored import StoredRun
+from rlvr.types import Objects
 
 
 @dataclass(frozen=True)
@@ -119,15 +123,50 @@ def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
     return Resume(stored, checkpoints, step, logged, unusable, ended, changes)
 
 
+def current_model(
+    config: Config, objects: Objects, run: RunFolder, resume: Resume | None
+) -> tuple[ModelFolder, History]:
+    if resume:
+        resume.check_start(run.path / START if config.model.name in objects.models else Path(config.model.name))
+    if not (resume and resume.step):
+        return starting_model(config, objects, run, resume)
+    checkpoint = resume.checkpoints.path(resume.step)  # its bytes were checked when it was chosen
+    return open_model(str(checkpoint), None, config.model), read_history(checkpoint)
+
+
+def starting_model(
+    config: Config, objects: Objects, run: RunFolder, resume: Resume | None
+) -> tuple[ModelFolder, History]:
+    """One that was given as an object is kept in the run's folder."""
+    name, first = config.model.name, resume.stored.manifest["model"] if resume else None
+    source = run.path / START if name in objects.models else Path(name)
+    if first and first["sha256"] and not source.is_dir():
+        cure = "Restore it." if name in objects.models else "If it has moved, say where with model.name=FOLDER."
+        raise UserError(f"{source} is missing, and this resume needs the starting model. {cure}")
+    if name not in objects.models:
+        return open_checked(name, first["commit"] if first else config.model.revision, config.model)
+    folder, history = open_checked(str(source), None, config.model)
+    return replace(folder, name=name), history
+
+
 def _check_logs(run: RunFolder, step: int, evaluations: int) -> None:
-    """Without the evaluations, the best checkpoint would be taken for any other and pruned."""
+    """Refuses logs that have lost lines. A gap in the middle of the rollouts is for the audit to find."""
+
+    def refusal(log: str, lost: str) -> UserError:
+        return UserError(
+            f"{run.path / log} lacks {lost}, though the run reached step {step}. Restore it, or start a new run with "
+            "a checkpoint as model.name."
+        )
+
     if (run.path / METRICS).is_file():
         with (run.path / METRICS).open("rb") as file:
             lines = sum(1 for _ in file)
         if lines < step:
             logged = {metrics["step"] for metrics in run.stream(METRICS)}
-            raise run.incomplete(METRICS, f"step {min(set(range(1, step + 1)) - logged)}", step)
-    for log in (METRICS, ROLLOUTS):
-        run.check_reaches(log, step)
+            raise refusal(METRICS, f"step {min(set(range(1, step + 1)) - logged)}")
+    for log, wanted in product((METRICS, ROLLOUTS), (1, step)):
+        if not run.has_step(log, wanted):
+            raise refusal(log, f"step {wanted}")
+    # Without the evaluations, the best checkpoint would be taken for any other and pruned.
     if (found := sum(1 for _ in run.between(EVALS, 0, step, EvalLine))) < evaluations:
-        raise run.incomplete(EVALS, f"{evaluations - found} of its evaluations", step)
+        raise refusal(EVALS, f"{evaluations - found} of its evaluations")

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rlvr.errors import file_errors_explained
-from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.evals import best_step
 from rlvr.runs.folder import EVALS, METRICS, RunFolder
-from rlvr.runs.naming import find_run
+from rlvr.runs.naming import NamedRun, find_run
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,7 @@ class Run:
         return saved[step] if step else None
 
     def _checkpoints(self) -> dict[int, Path]:
-        folder = RunFolder(self.path)
-        checkpoints = Checkpoints(folder, folder.read_manifest()["run_id"])
+        checkpoints = NamedRun(RunFolder(self.path)).checkpoints
         return {step: checkpoints.path(step) for step in checkpoints.records()}
 
 

@@ -38,6 +38,16 @@ class StoredRun:
         return self._config_after(max(earlier, default=0))
 
     @property
+    def supervised(self) -> bool:
+        """Whether its rollouts are the targets of rlvr sft."""
+        return self.manifest["command"] == "sft"
+
+    def round_at(self, step: int) -> tuple[int, int]:
+        """The groups in a round of that step, and the rollouts in each."""
+        config = self.config_at(step)
+        return config.train.prompts_per_step, 1 if self.supervised else config.rollout.group_size
+
+    @property
     def changed_midway(self) -> dict[str, str]:
         """The settings of rate and batch that were not the same at every step, each with its values in words."""
         if not self.manifest["resumes"]:
@@ -70,7 +80,7 @@ class StoredRun:
     def steps_before(self, changes: Callable[[Record, Record], object]) -> int:
         """How many of the logged steps came before the last resume that `changes` something from the entry before."""
         steps = 0
-        for before, entry in zip(self.entries, self.entries[1:], strict=False):
+        for before, entry in pairwise(self.entries):
             steps = entry["step"] if changes(before, entry) else min(steps, entry["step"])
         return steps
 
@@ -103,7 +113,7 @@ class StoredRun:
             return False
         if step == config.train.steps:
             evaluates = config.eval.every and self.latest("data")["dev"]["problems"]
-            return not evaluates or bool(next(self.folder.between(EVALS, step, step), None))
+            return not evaluates or self.folder.has_step(EVALS, step)
         since_last_resume = step > self.latest("step", 0)  # earlier releases did not record what ended a run
         return step in self.manifest.get("finished", ()) and (since_last_resume or "ended_by" in self.manifest)
 
@@ -114,9 +124,10 @@ class StoredRun:
 
     def sealed(self) -> frozenset[str]:
         """The identities that the run itself seals."""
-        identities = self.folder.read_sealed() if (self.folder.path / SEALED).is_file() else frozenset()
+        file = self.folder.path / SEALED
+        identities = frozenset(file.read_text(encoding="ascii", errors="replace").split() if file.is_file() else ())
         if sealed_record(identities) not in [entry.get("sealed") for entry in self.entries]:
-            raise UserError(f"{self.folder.path / SEALED} is not the list that the manifest records. Restore it.")
+            raise UserError(f"{file} is not the list that the manifest records. Restore it.")
         return identities
 
     def check_code(self, code: Mapping[str, Any], allow_change: bool) -> None:

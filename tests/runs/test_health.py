@@ -5,7 +5,7 @@ import pytest
 from rlvr.errors import UserError
 from rlvr.learner.optimizer import Optimizer
 from rlvr.monitor import metrics
-from rlvr.runs.health import Health
+from rlvr.runs.stopping import Health
 from tests import tiny
 
 SIGNAL = "reward.function=tests.rewards.examples.starts_with_a_digit"

@@ -1,17 +1,15 @@
-"""`rlvr audit`: check a run folder against itself, and print a checklist."""
+"""The checklist, and the checks that need more than the logs: the config, the data, the reward or a checkpoint."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from rlvr.algo.custom import custom_advantages
-from rlvr.audit import logs as audit_logs
+from rlvr.audit import logs
 from rlvr.audit.logs import Skipped
-from rlvr.config import Config, flatten
+from rlvr.config import flatten
 from rlvr.console import say
 from rlvr.data.dataset import Dataset
 from rlvr.data.overlap import ProblemSet
@@ -21,8 +19,8 @@ from rlvr.models.policies import load_merged
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.contracts import CORRECTION, corrected
 from rlvr.rewards.loading import open_reward
-from rlvr.runs.checkpoints import Checkpoints, provenance
-from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, UNSEALINGS, RunFolder
+from rlvr.runs.checkpoints import provenance
+from rlvr.runs.folder import CONFIG, EVALS, METRICS, ROLLOUTS, UNSEALINGS
 from rlvr.runs.history import History, read_history, verify_judges
 from rlvr.runs.reading import check_inputs, inputs_record, load_stored
 from rlvr.runs.records import stored_problem
@@ -40,34 +38,32 @@ class _NotCheckable(Exception):
     """The check needs something from outside the run folder, and the audit stands without it."""
 
 
-def audit(run: RunFolder, config: Config, objects: Objects, step: int | None = None) -> int:
-    """`config` is the one that the manifest records. The checkpoint of `step` is reloaded too. Returns the status."""
-    manifest = run.read_manifest()
-    logs = audit_logs.Logs(StoredRun(run, manifest, "checked"), config)
-    stored = _Audit(run, config, objects, manifest, logs)
+def audit(stored: StoredRun, objects: Objects, step: int | None) -> int:
+    """The checkpoint of `step` is reloaded as well as the last. Returns the exit status."""
+    run = _Audit(stored, objects)
     checks: dict[str, Callable[[], Iterator[str]]] = {
-        "config.yaml is the frozen config": stored.frozen_config,
-        "The manifest is the one that the checkpoints were written under": stored.manifest_unchanged,
-        "The reward is the recorded contract": stored.contract,
-        "Every step has its metrics and all its rollouts": stored.counts,
-        "Prompts and responses are what their token ids spell": stored.texts,
-        "Problems and references are the data's, in the seed's order": stored.problems,
-        "Every rollout scores as recorded": stored.rewards,
-        "Advantages follow from the rewards": stored.advantages,
-        "Step metrics follow from the rollouts": lambda: audit_logs.metrics(logs),
-        "Every step had the rate that the run or its resume recorded": lambda: audit_logs.rates(logs),
-        "Every step ran on the recorded device": stored.device,
-        "No sealed problem was sampled": stored.sealed,
-        "Checkpoints are whole, and the last one reloads": lambda: stored.checkpoints_whole(step),
+        "config.yaml is the frozen config": run.frozen_config,
+        "The manifest is the one that the checkpoints were written under": run.manifest_unchanged,
+        "The reward is the recorded contract": run.contract,
+        "Every step has its metrics and all its rollouts": run.counts,
+        "Prompts and responses are what their token ids spell": run.texts,
+        "Problems and references are the data's, in the seed's order": run.problems,
+        "Every rollout scores as recorded": run.rewards,
+        "Advantages follow from the rewards": run.advantages,
+        "Step metrics follow from the rollouts": lambda: logs.metrics(stored),
+        "Every step had the rate that the run or its resume recorded": lambda: logs.rates(stored),
+        "Every step ran on the recorded device": run.device,
+        "No sealed problem was sampled": run.sealed,
+        "Checkpoints are whole, and the last one reloads": lambda: run.checkpoints_whole(step),
     }
     with interruptible():
         outcomes = [_outcome(claim, check) for claim, check in checks.items()]
     failed, skipped = outcomes.count("FAIL"), outcomes.count("skip")
-    if unsealings := run.records(UNSEALINGS):
+    if unsealings := stored.folder.records(UNSEALINGS):
         say(f"Evaluations of this run's checkpoints on sealed problems: {len(unsealings)}; see {UNSEALINGS}.")
     if skipped:
         say(f"Checks that could not be made, or not in full: {skipped}.")
-    say(f"The audit failed {failed} of {len(checks)} checks." if failed else f"The run holds: {stored.extent()}.")
+    say(f"The audit failed {failed} of {len(checks)} checks." if failed else f"The run holds: {run.extent()}.")
     return int(failed > 0)
 
 
@@ -89,78 +85,74 @@ def _outcome(claim: str, check: Callable[[], Iterator[str]]) -> str:
     return outcome
 
 
-@dataclass
 class _Audit:
     """Each check yields what it finds wrong."""
 
-    run: RunFolder
-    config: Config
-    objects: Objects
-    manifest: dict[str, Any]
-    logs: audit_logs.Logs
+    def __init__(self, stored: StoredRun, objects: Objects) -> None:
+        self.stored, self.objects = stored, objects
+        self.run, self.config, self._checkpoints = stored.folder, stored.config, stored.checkpoints
 
     def frozen_config(self) -> Iterator[str]:
         if not (self.run.path / CONFIG).is_file():
             yield f"{CONFIG} is missing"
-        recorded, found = recorded_settings(self.manifest), flatten(self.run.read_settings())
+        recorded, found = recorded_settings(self.stored.manifest), flatten(self.run.read_settings())
         yield from differences(recorded, found)
         yield from (f"{key} has been added" for key in found.keys() - recorded.keys())
 
     def manifest_unchanged(self) -> Iterator[str]:
-        contracts = [each["reward"] for each in (self.manifest, *self.manifest["resumes"])]
-        for step in self._checkpoints.steps():
-            record = self._checkpoints.record(step)
-            same = record and record["manifest_sha256"] == provenance(self.manifest)["manifest_sha256"]
-            if record and not (same and record["reward"] in contracts):
+        contracts = [entry["reward"] for entry in self.stored.entries]
+        sha256 = provenance(self.stored.manifest)["manifest_sha256"]
+        for step, record in self._checkpoints.records().items():
+            if record["manifest_sha256"] != sha256 or record["reward"] not in contracts:
                 yield f"{self._checkpoints.path(step).name} was written under another"
 
     def contract(self) -> Iterator[str]:
-        recorded, current = self.logs.stored.at(self._last_step + 1, "reward"), self._reward.contract
+        recorded, current = self.stored.at(self._last_step + 1, "reward"), self._reward.contract
         return iter(differences(corrected(recorded, current), current))
 
     def counts(self) -> Iterator[str]:
-        yield from audit_logs.counts(self.logs, reached=max(self._checkpoints.steps(), default=0))
-        sizes = {entry["data"]["dev"]["problems"] for entry in self.logs.stored.entries if "data" in entry}
+        yield from logs.counts(self.stored, reached=max(self._checkpoints.steps(), default=0))
+        sizes = {entry["data"]["dev"]["problems"] for entry in self.stored.entries if "data" in entry}
         for record in self.run.stream(EVALS):
             if record["step"] > self._last_step or record["problems"] not in sizes:
                 yield f"the evaluation at step {record['step']} is not of this run's steps and development set"
 
     def texts(self) -> Iterator[str]:
-        return audit_logs.texts(self.logs, self._folder)
+        return logs.texts(self.stored, self._folder)
 
     def problems(self) -> Iterator[str]:
         if isinstance(self._data, str):
             raise _NotCheckable(self._data)
-        return audit_logs.problems(self.logs, self._data.train)
+        return logs.problems(self.stored, self._data.train)
 
     def rewards(self) -> Iterator[str]:
         if not self.config.reward.repeatable:
             raise _NotCheckable("The run has reward.repeatable=false, so the same score is not expected again.")
-        if corrected(latest := self.logs.stored.latest("reward"), self._reward.contract) != latest:
+        if corrected(latest := self.stored.latest("reward"), self._reward.contract) != latest:
             raise _NotCheckable(f"{CORRECTION}.")
         if not self.config.reads_rows:
-            return audit_logs.rewards(self.logs, self._reward, None)
+            return logs.rewards(self.stored, self._reward, None)
         if isinstance(self._data, str):
             raise UserError(f"the reward reads the data's rows. {self._data}")
-        return audit_logs.rewards(self.logs, self._reward, self._data.train)
+        return logs.rewards(self.stored, self._reward, self._data.train)
 
     def advantages(self) -> Iterator[str]:
         if not (path := self.config.loss.advantages):
-            return audit_logs.advantages(self.logs)
+            return logs.advantages(self.stored)
         own = find_function("loss.advantages", path, self.objects.code)
-        return audit_logs.advantages(self.logs, custom_advantages(own.name, own.function))
+        return logs.advantages(self.stored, custom_advantages(own.name, own.function))
 
     def device(self) -> Iterator[str]:
         for record in self.run.stream(METRICS):
-            if record["device"] != (recorded := self.logs.stored.at(record["step"], "device")).partition(":")[0]:
+            if record["device"] != (recorded := self.stored.at(record["step"], "device")).partition(":")[0]:
                 yield f"step {record['step']} ran on {record['device']}, and the manifest says {recorded}"
-        used = self.logs.stored.at(self._last_step + 1, "device")
+        used = self.stored.at(self._last_step + 1, "device")
         if self.config.device != "auto" and not used.startswith(self.config.device):
             yield f"the config asks for {self.config.device}, and the manifest says {used}"
 
     def sealed(self) -> Iterator[str]:
         """Its ancestors' seals count too."""
-        own = ProblemSet(dict.fromkeys(self.logs.stored.sealed(), "in this run"))
+        own = ProblemSet(dict.fromkeys(self.stored.sealed(), "in this run"))
         seal = own | self._history.sealed if self._checkpoints.steps() else own
         for record in self.run.stream(ROLLOUTS):
             if origin := seal.find(stored_problem(record)):
@@ -178,23 +170,18 @@ class _Audit:
             folder = self._folder if step == last else open_model(str(checkpoints.path(step)), None, self.config.model)
             lora = folder.lora
             weights = lora.weights().items() if lora else load_merged(folder, torch.float32).named_parameters()
-            yield from (f"{name} is not finite" for name, each in weights if not each.isfinite().all())
+            yield from (f"{name} is not finite" for name, weight in weights if not weight.isfinite().all())
             moments = tree_leaves(checkpoints.read_optimizer(step)) if checkpoints.has_optimizer(step) else []
             if not all(moment.isfinite().all() for moment in moments if isinstance(moment, torch.Tensor)):
                 yield "the optimiser's state is not finite"
 
     def extent(self) -> str:
-        setups = self.manifest, *self.manifest["resumes"]
-        devices = " and ".join(dict.fromkeys(each["device_name"] for each in setups))
+        devices = " and ".join(dict.fromkeys(entry["device_name"] for entry in self.stored.entries))
         return f"{self._last_step} of {self.config.train.steps} steps, on {devices}"
 
     @cached_property
     def _last_step(self) -> int:
         return max((record["step"] for record in self.run.stream(METRICS)), default=0)
-
-    @cached_property
-    def _checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.run, self.manifest["run_id"])
 
     @cached_property
     def _last_checkpoint(self) -> int:
@@ -220,7 +207,7 @@ class _Audit:
         """The run's data, or why it is not to be had."""
         if {self.config.data.path, self.config.data.dev_path} & {*objects_named(self.config)}:
             raise MissingObject("The data is a Python object that a script gave to the run.")
-        config, stored = self.config, self.logs.stored
+        config, stored = self.config, self.stored
         try:
             data = load_stored(stored, self._reward, self.objects.data, self._folder, self._history)
         except MissingObject:

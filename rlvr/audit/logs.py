@@ -3,13 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, groupby, islice
 from statistics import mean, stdev
 
 from rlvr.algo.advantages import AdvantageFunction, Returns, group_returns, is_mixed, step_advantages
 from rlvr.algo.curriculum import PromptSampler
-from rlvr.config import Config
 from rlvr.config.training import LossConfig
 from rlvr.data.prompts import encode_prompt
 from rlvr.engine.sampling import StopStrings
@@ -19,7 +18,7 @@ from rlvr.models.conversations import encode_conversation
 from rlvr.models.folder import ModelFolder
 from rlvr.monitor.metrics import batch_metrics
 from rlvr.rewards.composite import Composite
-from rlvr.runs.folder import METRICS, ROLLOUTS, RunFolder
+from rlvr.runs.folder import METRICS, ROLLOUTS
 from rlvr.runs.reading import READING
 from rlvr.runs.records import stored_group, stored_problem, stored_rollout
 from rlvr.runs.stored import StoredRun
@@ -31,49 +30,17 @@ class Skipped(str):
     """Among a check's findings: a part of the check that cannot be made, and why. It is no fault."""
 
 
-@dataclass(frozen=True)
-class Logs:
-    stored: StoredRun
-    config: Config
-
-    @property
-    def run(self) -> RunFolder:
-        return self.stored.folder
-
-    @property
-    def supervised(self) -> bool:
-        """Whether the rollouts are the targets of rlvr sft."""
-        return self.stored.manifest["command"] == "sft"
-
-    def read_otherwise(self, step: int) -> bool:
-        """Whether the step was taken under earlier rules of reading, or with prompts that have since changed."""
-        reread = self.stored.steps_before(lambda _, entry: "prompts" in entry.get("reread", ()))
-        return self.stored.at(step, "reading", 1) < READING or step <= reread
-
-    def round_at(self, step: int) -> tuple[int, int]:
-        """The groups in a round of that step, and the rollouts in each."""
-        config = self.stored.config_at(step)
-        return config.train.prompts_per_step, 1 if self.supervised else config.rollout.group_size
-
-    def steps(self) -> Iterator[list[list[Record]]]:
-        """Each step's groups, if it has its metrics; a kill may have left part of one more."""
-        logged = {record["step"] for record in self.run.stream(METRICS)}
-        for step, records in groupby(self.run.stream(ROLLOUTS), lambda record: record["step"]):
-            if step in logged:
-                yield [list(group) for _, group in groupby(records, lambda record: record["group"])]
-
-
-def counts(logs: Logs, reached: int) -> Iterator[str]:
+def counts(stored: StoredRun, reached: int) -> Iterator[str]:
     """`reached` is the newest checkpoint's step."""
-    train = logs.config.train
-    rounds = [(record["step"], record.get("rounds", 1)) for record in logs.run.stream(METRICS)]
+    train = stored.config.train
+    rounds = [(record["step"], record.get("rounds", 1)) for record in stored.folder.stream(METRICS)]
     steps = [step for step, _ in rounds]
     last = max([reached, *steps])
     if steps != list(range(1, len(steps) + 1)) or len(steps) != last or last > train.steps:
         yield f"{METRICS} does not hold steps 1 to {min(last, train.steps)}, once each and in order"
-    found = Counter((record["step"], record["group"]) for record in logs.run.stream(ROLLOUTS))
+    found = Counter((record["step"], record["group"]) for record in stored.folder.stream(ROLLOUTS))
     for step, taken in rounds:
-        groups, size = logs.round_at(step)
+        groups, size = stored.round_at(step)
         for group in range(min(taken, train.max_rounds) * groups):
             if (count := found.pop((step, group), 0)) != size:
                 yield f"step {step}, group {group} has {count} rollouts, not {size}"
@@ -82,9 +49,9 @@ def counts(logs: Logs, reached: int) -> Iterator[str]:
             yield f"step {step}, group {group} is not part of this run"
 
 
-def texts(logs: Logs, folder: ModelFolder) -> Iterator[str]:
-    config = logs.config
-    for records in chain.from_iterable(logs.steps()):
+def texts(stored: StoredRun, folder: ModelFolder) -> Iterator[str]:
+    config = stored.config
+    for records in chain.from_iterable(_steps(stored)):
         problem = stored_problem(records[0])
         if problem.conversation:
             encoded, completion = encode_conversation(folder.tokenizer, problem, config.prompt)
@@ -98,38 +65,38 @@ def texts(logs: Logs, folder: ModelFolder) -> Iterator[str]:
                 yield f"{place(record)}: its rollouts are not of one problem"
             if isinstance(prompt, str) or prompt.ids != tuple(record["prompt_ids"]):
                 alike = record["prompt_ids"] == records[0]["prompt_ids"]
-                if logs.read_otherwise(record["step"]) and alike and _states_its_problem(record, folder):
+                if _read_otherwise(stored, record["step"]) and alike and _states_its_problem(record, folder):
                     yield Skipped("Some prompts were built under earlier rules. Each holds its problem.")
                 else:
                     yield f"{place(record)}: prompt_ids do not spell the problem's prompt"
-            for fault in _completion_faults(record, logs, folder):
+            for fault in _completion_faults(record, stored, folder):
                 yield fault if isinstance(fault, Skipped) else f"{place(record)}: {fault}"
 
 
-def problems(logs: Logs, train: Sequence[Prompt]) -> Iterator[str]:
-    yield from _on_other_rows(logs)
-    for record, due in _with_problems(logs, train):
+def problems(stored: StoredRun, train: Sequence[Prompt]) -> Iterator[str]:
+    yield from _on_other_rows(stored)
+    for record, due in _with_problems(stored, train):
         if (record["problem"], record["reference"]) != (due.text, due.reference):
             yield f"{place(record)}: the problem or its reference is not that of {due.origin}"
 
 
-def rewards(logs: Logs, reward: Composite, train: Sequence[Prompt] | None) -> Iterator[str]:
+def rewards(stored: StoredRun, reward: Composite, train: Sequence[Prompt] | None) -> Iterator[str]:
     """Without `train`, the problems are taken from the log, which has their references but not their rows."""
-    yield from _on_other_rows(logs) if train else ()
-    yield from _under_other_code(logs, "scores")
-    for step, pairs in groupby(_with_problems(logs, train), lambda pair: pair[0]["step"]):
+    yield from _on_other_rows(stored) if train else ()
+    yield from _under_other_code(stored, "scores")
+    for step, pairs in groupby(_with_problems(stored, train), lambda pair: pair[0]["step"]):
         # A round at a time, as the run scored them: a reward may compare rollouts. Targets were scored one by one.
-        size = 1 if logs.supervised else math.prod(logs.round_at(step))
-        while step > logs.stored.steps_under_other_code and (batch := list(islice(pairs, size))):
-            yield from other_scores(batch, reward, 0 if logs.supervised else step - 1)
+        size = 1 if stored.supervised else math.prod(stored.round_at(step))
+        while step > stored.steps_under_other_code and (batch := list(islice(pairs, size))):
+            yield from other_scores(batch, reward, 0 if stored.supervised else step - 1)
 
 
-def advantages(logs: Logs, own: AdvantageFunction | None = None) -> Iterator[str]:
+def advantages(stored: StoredRun, own: AdvantageFunction | None = None) -> Iterator[str]:
     """By the user's `own` function, or else by the plain formula and not by the trainer's code."""
-    config = logs.config
-    yield from _under_other_code(logs, "advantages") if own else ()
-    for groups in logs.steps():
-        if own and groups[0][0]["step"] <= logs.stored.steps_under_other_code:
+    config = stored.config
+    yield from _under_other_code(stored, "advantages") if own else ()
+    for groups in _steps(stored):
+        if own and groups[0][0]["step"] <= stored.steps_under_other_code:
             continue
         returns = [group_returns(stored_group(records), config.returns) for records in groups]
         kept = [index for index, rows in enumerate(returns) if is_mixed(rows) or config.train.max_rounds == 1]
@@ -137,41 +104,39 @@ def advantages(logs: Logs, own: AdvantageFunction | None = None) -> Iterator[str
         due = dict(zip(kept, step_advantages(batch, own) if own else _by_formula(batch, config.loss), strict=True))
         for index, records in enumerate(groups):
             for member, record in enumerate(records):
-                turns = (1.0,) if logs.supervised else due[index][member] if index in due else (0.0,)
-                logged = [(0, record["advantage"]), *enumerate(each["advantage"] for each in record.get("turns", ()))]
+                turns = (1.0,) if stored.supervised else due[index][member] if index in due else (0.0,)
+                logged = [(0, record["advantage"]), *enumerate(turn["advantage"] for turn in record.get("turns", ()))]
                 for turn, found in logged:
                     expected = turns[min(turn, len(turns) - 1)]
                     if not math.isclose(found, expected, abs_tol=1e-9 * is_mixed(returns[index])):
                         yield f"{place(record)}: an advantage is {found:.6g}, not {expected:.6g}"
 
 
-def metrics(logs: Logs) -> Iterator[str]:
-    logged = {record["step"]: record for record in logs.run.stream(METRICS)}
-    for of_step in logs.steps():
+def metrics(stored: StoredRun) -> Iterator[str]:
+    logged = {record["step"]: record for record in stored.folder.stream(METRICS)}
+    for of_step in _steps(stored):
         step, groups = of_step[0][0]["step"], list(map(stored_group, of_step))
-        config = logs.stored.config_at(step)
+        config = stored.config_at(step)
         record, mixed = logged[step], [is_mixed(group_returns(group, config.returns)) for group in groups]
-        if logs.supervised:
+        if stored.supervised:
             expected = {"trained_tokens": sum(group.rollouts[0].completion.sampled for group in groups)}
         else:
             expected = batch_metrics(groups, mixed, config.train)
             if not _by_success(record):
                 kinds = ("all_wrong_groups", "all_right_groups", "rewarded_wrong_groups")
                 expected = {key: value for key, value in expected.items() if key not in kinds}
-            if not (any(mixed) or config.loss.kl or config.loss.advantages or config.loss.function) and (
-                record["gradient_norm"],
-                record["policy_loss"],
-            ) != (0, 0):
+            has_signal = any(mixed) or config.loss.kl or config.loss.advantages or config.loss.function
+            if not has_signal and (record["gradient_norm"], record["policy_loss"]) != (0, 0):
                 yield f"step {step} has a loss or a gradient, but no mixed group"
         for key, value in expected.items():
             if not nearly_equal({key: record[key]}, {key: value}):
                 yield f"step {step}: {key} is {record[key]}, and the rollouts give {value}"
 
 
-def rates(logs: Logs) -> Iterator[str]:
-    for record in logs.run.stream(METRICS):
-        step, config = record["step"], logs.stored.config_at(record["step"])
-        if logs.supervised:
+def rates(stored: StoredRun) -> Iterator[str]:
+    for record in stored.folder.stream(METRICS):
+        step, config = record["step"], stored.config_at(record["step"])
+        if stored.supervised:
             due = learning_rate(step, config.train.steps, config.optim)
         else:
             due = learning_rates(step, config.train, config.optim)[0]
@@ -179,18 +144,32 @@ def rates(logs: Logs) -> Iterator[str]:
             yield f"step {step} had the rate {record['learning_rate']:g}, and its settings give {due:g}"
 
 
+def _steps(stored: StoredRun) -> Iterator[list[list[Record]]]:
+    """Each step's groups, if it has its metrics; a kill may have left part of one more."""
+    logged = {record["step"] for record in stored.folder.stream(METRICS)}
+    for step, records in groupby(stored.folder.stream(ROLLOUTS), lambda record: record["step"]):
+        if step in logged:
+            yield [list(group) for _, group in groupby(records, lambda record: record["group"])]
+
+
+def _read_otherwise(stored: StoredRun, step: int) -> bool:
+    """Whether the step was taken under earlier rules of reading, or with prompts that have since changed."""
+    reread = stored.steps_before(lambda _, entry: "prompts" in entry.get("reread", ()))
+    return stored.at(step, "reading", 1) < READING or step <= reread
+
+
 def _by_success(metrics: Record) -> bool:
     """Whether the step called its groups all right or all wrong by success. Earlier releases went by the reward."""
     return "rewarded_wrong_groups" in metrics
 
 
-def _on_other_rows(logs: Logs) -> Iterator[str]:
-    if steps := logs.stored.steps_on_other_rows:
+def _on_other_rows(stored: StoredRun) -> Iterator[str]:
+    if steps := stored.steps_on_other_rows:
         yield Skipped(f"Steps 1 to {steps} read the data's rows under earlier rules. Later steps are checked.")
 
 
-def _under_other_code(logs: Logs, what: str) -> Iterator[str]:
-    if steps := logs.stored.steps_under_other_code:
+def _under_other_code(stored: StoredRun, what: str) -> Iterator[str]:
+    if steps := stored.steps_under_other_code:
         yield Skipped(
             f"The {what} of steps 1 to {steps} are from before a resume with reward.allow_change. "
             "Later steps are checked."
@@ -222,10 +201,10 @@ def _by_formula(batch: Sequence[Returns], config: LossConfig) -> list[list[Advan
     return [list(zip(*map(of_row, rows), strict=True)) for rows in batch]
 
 
-def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Iterator[str]:
+def _completion_faults(record: Record, stored: StoredRun, folder: ModelFolder) -> Iterator[str]:
     rollout, tokenizer = stored_rollout(record), folder.tokenizer
     completion, episode = rollout.completion, rollout.episode
-    stop_ids = logs.stored.at(record["step"], "stop_ids", tokenizer.stop_ids)
+    stop_ids = stored.at(record["step"], "stop_ids", tokenizer.stop_ids)
     actions = [completion.ids[start:end] for start, end in completion.actions]
     said = [turn.action for turn in episode.turns] if episode else [rollout.response]
     said[0] = said[0].removeprefix(record.get("prefill", ""))
@@ -233,7 +212,7 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
     if episode:
         problem = stored_problem(record)
         for turn, before, action in zip(episode.turns, actions, actions[1:], strict=False):
-            rebuilt += [*tokenizer.encode_turn(turn, before, problem, logs.config.prompt), *action]
+            rebuilt += [*tokenizer.encode_turn(turn, before, problem, stored.config.prompt), *action]
         for turn in episode.turns:
             logged = [(call.name, call.arguments) for call in turn.calls]
             if logged and logged != [
@@ -244,39 +223,39 @@ def _completion_faults(record: Record, logs: Logs, folder: ModelFolder) -> Itera
     if not whole or list(map(tokenizer.decode, actions)) != said:
         plainly = [[token for token in ids if token not in stop_ids] for ids in actions]
         spelt = tokenizer.backend.batch_decode(plainly, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        if logs.read_otherwise(record["step"]) and (spelt == said or list(map(tokenizer.decode, actions)) == said):
+        if _read_otherwise(stored, record["step"]) and (spelt == said or list(map(tokenizer.decode, actions)) == said):
             yield Skipped(
                 "Some responses were read under earlier rules. Apart from special tokens, they are as sampled."
             )
         else:
             yield f"completion_ids do not spell {excerpt(rollout.response)}"
     stops = [[token in stop_ids for token in ids] for ids in actions]
-    if strings := logs.config.rollout.stop:
+    if strings := stored.config.rollout.stop:
         for own, ids in zip(stops, actions, strict=True):
             if end := StopStrings(strings, tokenizer.decode).end(ids, 0):
                 own[end - 1] = True
     room = folder.spec.context - len(record["prompt_ids"])
-    caps = [logs.config.action_cap(start, room) for start, _ in completion.actions]
+    caps = [stored.config.action_cap(start, room) for start, _ in completion.actions]
     ended = all(
         not any(own[:-1]) and (len(own) <= cap if own[-1] else len(own) == cap)
         for own, cap in zip(stops, caps, strict=True)
     )
     cut = not all(own[-1] for own in stops)
     # An episode is truncated too if it runs out of tokens, and a target may be longer than a rollout.
-    if not ((ended or logs.supervised) and (cut == completion.truncated or (episode and not cut))):
+    if not ((ended or stored.supervised) and (cut == completion.truncated or (episode and not cut))):
         yield "a completion does not end at its first stop token or at the cap"
 
 
-def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple[Record, Problem]]:
+def _with_problems(stored: StoredRun, train: Sequence[Prompt] | None) -> Iterator[tuple[Record, Problem]]:
     """Draws the run's problems again. A supervised run draws targets, so there each is looked up by its text."""
-    config, by_text = logs.config, {}
+    config, by_text = stored.config, {}
     sampler = PromptSampler(len(train or ()), config.train, config.rollout.group_size, config.seed, config.data.shuffle)
-    by_reward = {record["step"] for record in logs.run.stream(METRICS) if not _by_success(record)}
-    if train and logs.supervised:
-        by_text = {(each.problem.text, each.problem.reference): each.problem for each in train}
-    unlike = logs.stored.steps_on_other_rows if train else 0
-    for groups in logs.steps():
-        own = logs.stored.config_at(groups[0][0]["step"])
+    by_reward = {record["step"] for record in stored.folder.stream(METRICS) if not _by_success(record)}
+    if train and stored.supervised:
+        by_text = {(prompt.problem.text, prompt.problem.reference): prompt.problem for prompt in train}
+    unlike = stored.steps_on_other_rows if train else 0
+    for groups in _steps(stored):
+        own = stored.config_at(groups[0][0]["step"])
         if (own.train, own.rollout.group_size) != (sampler.config, sampler.group_size):  # as the resume did
             sampler = replace(sampler, config=own.train, group_size=own.rollout.group_size).restored(sampler.state())
         if groups[0][0]["step"] <= unlike:  # the resume kept its place in the data, and forgot the tallies
@@ -285,11 +264,11 @@ def _with_problems(logs: Logs, train: Sequence[Prompt] | None) -> Iterator[tuple
         due = [stored_problem(records[0]) for records in groups]
         if by_text:
             unknown = Problem("", None, {}, "any training problem")
-            due = [by_text.get((each.text, each.reference), unknown) for each in due]
+            due = [by_text.get((problem.text, problem.reference), unknown) for problem in due]
         elif train:
             indices = list(islice(chain.from_iterable(sampler.rounds()), len(groups)))
             due = [train[index].problem for index in indices]
-            stored = list(map(stored_group, groups))
-            successes = None if groups[0][0]["step"] in by_reward else [group.right for group in stored]
-            sampler = sampler.after(indices, [group_returns(group, config.returns)[0] for group in stored], successes)
+            logged = list(map(stored_group, groups))
+            successes = None if groups[0][0]["step"] in by_reward else [group.right for group in logged]
+            sampler = sampler.after(indices, [group_returns(group, config.returns)[0] for group in logged], successes)
         yield from ((record, problem) for records, problem in zip(groups, due, strict=True) for record in records)

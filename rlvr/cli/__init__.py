@@ -1,1 +1,1 @@
-"""The command line. Hydra's config becomes frozen dataclasses here and nowhere else."""
+"""The command line, which is the only part that knows Hydra."""

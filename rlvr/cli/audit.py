@@ -32,8 +32,8 @@ def audit_runs(names: Sequence[str]) -> int:
 
 
 def _audit(run: NamedRun) -> int:
-    config = StoredRun(run.folder, run.folder.read_manifest()).config
+    stored = StoredRun(run.folder, run.folder.read_manifest(), "checked")
     from rlvr.audit.checks import audit  # which imports torch
     from rlvr.lab.objects import with_lab
 
-    return audit(run.folder, config, with_lab("audit", config, Objects()), run.step)
+    return audit(stored, with_lab("audit", stored.config, Objects()), run.step)

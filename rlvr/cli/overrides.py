@@ -41,27 +41,28 @@ def job_labels(overrides: Sequence[str]) -> list[str]:
 
 def _choices(override: str, multirun: bool) -> list[str]:
     key, equals, value = override.partition("=")
-    if key_of(override) in ("hydra.run.dir", "hydra.sweep.dir"):
+    name = key_of(override)  # `key` may start with + or ~
+    if name in ("hydra.run.dir", "hydra.sweep.dir"):
         return _choices(f"run.dir={value}", multirun)
-    if key_of(override).startswith(_NOT_OURS):
+    if name.startswith(_NOT_OURS):
         raise UserError(f"{key} has no effect, since rlvr runs a sweep's jobs itself, in turn. Leave it out.")
-    if key.startswith("+") and key_of(override) in GROUPS:  # each is in the defaults list already
+    if key.startswith("+") and name in GROUPS:  # each is in the defaults list already
         return _choices(override.lstrip("+"), multirun)
     if not equals and not key.startswith("~"):
         raise UserError(f"{override} is not an override. Write KEY=VALUE, with no space around the sign.")
-    if key_of(override) == "loss.name":
+    if name == "loss.name":
         raise UserError(f"{override} would only rename the loss. To choose one, write loss={value}.")
     # Unquoted, the grammar would trip over a path like `~/數學 (1).csv` and read the revision 1e10 as a number.
-    if key_of(override) in NAMES_KEYS and value[:1] + value[-1:] == "[]" and not {"'", '"'} & set(value):
+    if name in NAMES_KEYS and value[:1] + value[-1:] == "[]" and not {"'", '"'} & set(value):
         return [f"{key}={_listed(names)}" for names in (re.split(r"(?<=\]),(?=\[)", value) if multirun else [value])]
-    if equals and (entry := re.fullmatch(r"(\w+\.by_source)(?:\.(.+))?", key_of(override))) and key[0] != "~":
+    if equals and (entry := re.fullmatch(r"(\w+\.by_source)(?:\.(.+))?", name)) and key[0] != "~":
         source = re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", entry[2] or "")  # its keys are new to Hydra, and may have dots
         text = value if value.startswith(("'", '"')) else quoted(value)
         return [f"++{entry[1]}={{{source}:{text}}}" if source else f"++{entry[1]}={value}"]
-    is_text = key_of(override) in TEXT_KEYS or (key_of(override) in NAMES_KEYS and value[:1] + value[-1:] != "[]")
+    is_text = name in TEXT_KEYS or (name in NAMES_KEYS and value[:1] + value[-1:] != "[]")
     if is_text and equals and value != "null" and not value.startswith(("'", '"')):
         return [f"{key}={quoted(text)}" for text in (value.split(",") if multirun else [value])]
-    if key_of(override) == "data.sealed" and value not in ("", "null") and not {"'", '"'} & set(value):
+    if name == "data.sealed" and value not in ("", "null") and not {"'", '"'} & set(value):
         return [f"{key}={_listed(value)}"]
     try:
         parsed = OverridesParser.create().parse_override(override)
@@ -74,7 +75,7 @@ def _choices(override: str, multirun: bool) -> list[str]:
         raise UserError(f"{override} gives several values. Give one, or add --multirun to run each.")
     if not values:
         raise UserError(f"{override} gives no value. Give at least one.")
-    return [f"{key}={each}" for each in values]
+    return [f"{key}={choice}" for choice in values]
 
 
 def _listed(value: str) -> str:

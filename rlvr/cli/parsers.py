@@ -85,17 +85,13 @@ def _parser(command: str) -> ArgumentParser:
     )
     add = parser.add_argument
     match command:
-        case "train" | "eval" | "probe" | "sft":
+        case "train" | "eval" | "probe" | "sft" | "doctor":
             add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-            add("--multirun", "-m", action="store_true", help="run every combination of KEY=A,B in turn")
+            add("--multirun", "-m", action="store_true", help="take every combination of KEY=A,B in turn")
             add("--config-dir", "-cd", metavar="DIR", help="a folder of your own configs")
             add("--config-name", "-cn", metavar="NAME", help="the config in DIR to start from")
-            add("--cfg", "-c", choices=["job"], help="print the resolved config and exit")
-        case "doctor":
-            add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, as for rlvr train")
-            add("--multirun", "-m", action="store_true", help="report on every combination of KEY=A,B in turn")
-            add("--config-dir", "-cd", metavar="DIR", help="a folder of your own configs")
-            add("--config-name", "-cn", metavar="NAME", help="the config in DIR to start from")
+            if command != "doctor":
+                add("--cfg", "-c", choices=["job"], help="print the resolved config and exit")
         case "reward-model":
             add("run", metavar="RUN", help="a run folder with mixed groups")
             add("--output", "-o", metavar="DIR", help="a new folder (default: RUN/reward-model)")

@@ -15,8 +15,6 @@ _NAME = "report.html"
 
 def write_report(runs: Sequence[str], output: str | None) -> None:
     """With no `output`, the page goes into the one folder given, or for several into the working directory."""
-    if not runs:
-        raise UserError("There is no run to report on. Name a run folder, or a folder of runs.")
     study = read_study(runs)
     given = output or (_folder_of(runs[0]) if len(runs) == 1 else ".")
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser can raise)

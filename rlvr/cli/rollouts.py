@@ -39,7 +39,7 @@ def show_rollouts(
     )
     shown = islice(matches, limit and min(limit, sys.maxsize))
     try:
-        if not _print(((json.dumps(each), "") for each in shown) if as_json else _lines(shown)):
+        if not _print(((json.dumps(rollout), "") for rollout in shown) if as_json else _lines(shown)):
             warn(f"No rollout matches. {_contents(folder)}")
     except BrokenPipeError:  # the reader has had enough
         discard(sys.stdout)
@@ -56,17 +56,17 @@ def _step_range(text: str) -> tuple[int, int]:
 
 
 def _lines(rollouts: Iterable[dict[str, Any]]) -> Iterator[Line]:
-    for (step, group), members in groupby(rollouts, key=lambda each: (each["step"], each["group"])):
-        for index, each in enumerate(members):
+    for (step, group), members in groupby(rollouts, key=lambda rollout: (rollout["step"], rollout["group"])):
+        for index, rollout in enumerate(members):
             if index == 0:
-                origin = f" ({_one_line(each['origin'])})" if each.get("origin") else ""
+                origin = f" ({_one_line(rollout['origin'])})" if rollout.get("origin") else ""
                 yield f"step {step}, group {group}{origin}", "bold"
                 for key in ("problem", "reference"):
-                    if each.get(key) is not None:
-                        yield from _quoted(f"  {key:<9} | ", str(each[key]))
+                    if rollout.get(key) is not None:
+                        yield from _quoted(f"  {key:<9} | ", str(rollout[key]))
                 yield "", ""
-            yield f"  {_verdict(each)}", _STYLES[grade(each)]
-            yield from _quoted("  | ", each["response"])
+            yield f"  {_verdict(rollout)}", _STYLES[grade(rollout)]
+            yield from _quoted("  | ", rollout["response"])
             yield "", ""
 
 

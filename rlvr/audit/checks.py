@@ -10,6 +10,7 @@ from rlvr.algo.custom import custom_advantages
 from rlvr.audit import logs
 from rlvr.audit.logs import Skipped
 from rlvr.config import flatten
+from rlvr.config.values import each_of
 from rlvr.console import say
 from rlvr.data.dataset import Dataset
 from rlvr.data.overlap import ProblemSet
@@ -205,7 +206,7 @@ class _Audit:
     @cached_property
     def _data(self) -> Dataset[Prompt] | str:
         """The run's data, or why it is not to be had."""
-        if {self.config.data.path, self.config.data.dev_path} & {*objects_named(self.config)}:
+        if {*each_of(self.config.data.path), *each_of(self.config.data.dev_path)} & {*objects_named(self.config)}:
             raise MissingObject("The data is a Python object that a script gave to the run.")
         config, stored = self.config, self.stored
         try:

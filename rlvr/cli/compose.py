@@ -63,8 +63,10 @@ def _named(overrides: Sequence[str]) -> set[str]:
 def _own_rate(overrides: Sequence[str], own: Path | None, name: str | None) -> set[str]:
     """The key of the rate, if a config of the user's sets it. It then stands, though it may equal a default."""
     chosen = [name, *(override.lstrip("+").replace("=", "/") for override in overrides if key_of(override) in GROUPS)]
-    files = [own / f"{each.removesuffix('.yaml')}.yaml" for each in chosen if each] if own else []
-    return {"optim.lr" for file in files if file.is_file() and OmegaConf.select(OmegaConf.load(file), "optim.lr")}
+    files = [own / f"{stem.removesuffix('.yaml')}.yaml" for stem in chosen if stem] if own else []
+    # Unresolved, since a file by itself may lack a key that it refers to.
+    contents = (OmegaConf.to_container(OmegaConf.load(file)) for file in files if file.is_file())
+    return {"optim.lr" for content in contents if "optim.lr" in flatten(cast(dict[str, Any], content))}
 
 
 def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None:

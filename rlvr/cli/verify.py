@@ -1,6 +1,7 @@
 """`rlvr verify FILE`: scores JSON Lines of responses and references, and prints one verdict a row."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -58,7 +59,7 @@ class _BadRow(Exception):
 def _lines(path: str, name: str) -> Iterator[str]:
     try:
         if path != "-":
-            with Path(path).expanduser().open("rb") as file:
+            with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 (Path.expanduser can raise)
                 yield from _decoded(file.read(MAX_FILE_BYTES + 1), MAX_FILE_BYTES, name).split("\n")
             return
         while line := sys.stdin.buffer.readline(MAX_ROW_BYTES + 1):  # the next may wait for this one's verdict

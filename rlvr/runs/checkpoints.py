@@ -14,13 +14,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from rlvr.console import warn
 from rlvr.errors import ResumableError, UserError, first_line
-from rlvr.runs.folder import RunFolder, flush_to_disk
-from rlvr.runs.shapes import CheckpointRecord, misshapen
+from rlvr.runs.folder import DEPENDENTS, RunFolder, flush_to_disk
+from rlvr.runs.shapes import CheckpointRecord, StepLine, misshapen
 
 RECORD = "checkpoint.json"
 OPTIMIZER, ORDER = "optimizer.pt", "order.json"  # what only a resume reads
-_PARTIAL = ".saving"
+PARTIAL = ".saving"  # a checkpoint that is being written
 _CHANGING = ("format_version", "resumes", "finished", "ended_by", "nondeterministic")  # of the manifest's keys
 
 
@@ -76,7 +77,7 @@ class Checkpoints:
 
     def save(self, step: int, write: Callable[[Path], None], record: Mapping[str, Any]) -> None:
         """The folder gets its name only when it, and the logs up to its step, are safely on the disk."""
-        partial = self.run.path / _PARTIAL
+        partial = self.run.path / PARTIAL
         self.run.check_held()
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -104,11 +105,11 @@ class Checkpoints:
         return self.path(step).rename(next(name for name in names if not os.path.lexists(name)))
 
     def prune(self, keep: int, spared: Collection[int | None]) -> None:
-        """Delete the files that this run wrote for all but the newest `keep` and `spared`. Others' files stay."""
+        """Delete the files that this run wrote for all but the newest `keep`, `spared`, and those that others need."""
         self.run.check_held()
-        records = self.records()
+        records, needed = self.records(), {line["step"] for line in self.run.stream(DEPENDENTS, StepLine)}
         for step in [*records][:-keep]:
-            if step not in spared:
+            if step not in spared and step not in needed:
                 # The record goes last, so that pruning which a kill cuts short is finished by the next.
                 _delete_within(self.run.path.resolve() / self.path(step).name, [*records[step]["files"], RECORD])
 
@@ -142,6 +143,19 @@ class Checkpoints:
                 f"{file} cannot be read: {first_line(error)}. Move {file.parent.name} out of the run folder to "
                 "resume from the checkpoint before it."
             ) from error
+
+
+def keep_for(dependent: RunFolder, model: Path) -> None:
+    """If `model` is a checkpoint in its run's folder, see to it that the run never prunes it."""
+    home, record = RunFolder(model.resolve().parent), read_record(model)
+    if not (record and home.started and model.resolve().name.startswith("step-")):
+        return
+    line = {"step": record["step"], "folder": str(dependent.path)}
+    try:
+        if line not in home.stream(DEPENDENTS):
+            home.append(DEPENDENTS, [line])
+    except OSError as error:
+        warn(f"This run needs {model}, and cannot tell that one's run to keep it: {error.strerror}. Keep a copy.")
 
 
 def write_record(folder: Path, record: Mapping[str, Any], patterns: Collection[str] = ("*",)) -> None:

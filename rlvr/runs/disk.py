@@ -8,6 +8,7 @@ from pathlib import Path
 from rlvr.config import Config
 from rlvr.console import say, warn
 from rlvr.errors import UserError
+from rlvr.runs.checkpoints import PARTIAL
 from rlvr.runs.claim import START
 
 FALLBACKS = 1  # checkpoints before the newest from which a resume may go on, if that one is damaged
@@ -54,18 +55,19 @@ def announce_disk(folder: Path, needs: DiskNeeds) -> None:
     """A run that could not save even once is refused, since all its work would be lost."""
     disk, one = shutil.disk_usage(folder), needs.model + needs.optimizer
     known = disk.total > 0  # some network drives report nothing
-    start = sum(file.stat().st_size for file in (folder / START).rglob("*") if file.is_file())
+    free = disk.free + _size_of(folder / PARTIAL)  # the next save first deletes one that a kill cut short
+    start = _size_of(folder / START)
     copy = f", beside {in_units(start)} for a copy of the starting model" if start else ""
     say(
         f"Disk: up to {in_units(needs.checkpoints)} of checkpoints, at {in_units(one)} each, and about "
-        f"{in_units(needs.logs)} of logs{copy}" + (f"; {in_units(disk.free)} is free" if known else "")
+        f"{in_units(needs.logs)} of logs{copy}" + (f"; {in_units(free)} is free" if known else "")
     )
-    if known and disk.free < one:
+    if known and free < one:
         raise UserError(
-            f"A checkpoint takes {in_units(one)}, and {folder} has {in_units(disk.free)} free. Choose another run.dir, "
+            f"A checkpoint takes {in_units(one)}, and {folder} has {in_units(free)} free. Choose another run.dir, "
             "free some space, as rlvr clean does for finished runs, or train an adapter with lora.rank=16."
         )
-    if known and disk.free < needs.checkpoints:
+    if known and free < needs.checkpoints:
         warn(
             "The disk may fill up, which would stop the run at its last checkpoint. Free some space, or set "
             "checkpoint.keep=1 and checkpoint.optimizer=last."
@@ -75,3 +77,7 @@ def announce_disk(folder: Path, needs: DiskNeeds) -> None:
 def in_units(size: float) -> str:
     power = min(max(1, int(math.log(max(size, 1), 1024))), 4)
     return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB"
+
+
+def _size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

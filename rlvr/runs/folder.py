@@ -21,6 +21,7 @@ from rlvr.runs.shapes import Manifest, Shape, StepLine, misshapen
 FORMAT_VERSION = 1
 METRICS, ROLLOUTS, EVALS, UNSEALINGS = "metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "unsealings.jsonl"
 CONFIG, MANIFEST, SEALED, REWOUND = "config.yaml", "manifest.json", "sealed.txt", "rewound"
+DEPENDENTS = "dependents.jsonl"  # other runs that need one of this run's checkpoints
 PROBLEMS, SUMMARY = "problems.jsonl", "summary.json"  # in the folder of an evaluation
 _STEP_LOGS = (METRICS, ROLLOUTS, EVALS)
 LOCK = ".lock"
@@ -38,8 +39,8 @@ def flush_to_disk(path: Path) -> None:
 
 
 def _unshared(path: Path) -> Path:
-    """`cp -al` leaves two folders with one file. It is replaced by a copy before it is changed, to spare the other."""
-    if path.exists() and path.stat().st_nlink > 1:
+    """`cp -al` and `cp -rs` leave two folders with one file. A copy takes its place before it is changed."""
+    if path.exists() and (path.is_symlink() or path.stat().st_nlink > 1):
         flush_to_disk(copy := shutil.copyfile(path, path.with_name(f"{path.name}.partial")))
         copy.replace(path)
     return path
@@ -154,6 +155,7 @@ class RunFolder:
                     shutil.copyfileobj(file, kept)
                     kept.write(b"\n")  # a kill may have cut the last line short
                     kept.flush()
+                    os.fsync(kept.fileno())
                     file.truncate(end)
 
     def _end_of(self, log: str, file: IO[bytes], step: float) -> int:

@@ -81,6 +81,9 @@ def test_configs_from_the_users_own_folder():
     assert config("experiment=mine", config_dir=str(folder)).train.steps == 7
     assert config("data=gsm8k", config_dir=str(folder), config_name="top").seed == 5
 
+    (folder / "top.yaml").write_text("defaults: [train, _self_]\noptim:\n  lr: ${tiny.lr}\n")
+    assert config("lora.rank=2", config_dir=str(folder), config_name="top").optim.lr == config().tiny.lr
+
     (folder / "experiment/mine.yaml").write_text("# @package _global_\ntrain:\n  stesp: 7\n")
     with pytest.raises(UserError, match=r"Did you mean train.steps"):
         config("experiment=mine", config_dir=str(folder))

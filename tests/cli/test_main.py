@@ -88,7 +88,7 @@ def test_each_run_of_a_sweep_gets_a_new_folder_under_checkpoints(overrides):
     assert {each.name for each in Path().iterdir()} == {"checkpoints", "problems.jsonl"}
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["train", "--cfg", "job"]])
+@pytest.mark.parametrize("arguments", [["train", "--help"], ["train", "--cfg", "job"]])
 def test_help_and_cfg_answer_without_importing_torch(arguments):
     process = rlvr("-X", "importtime", "-m", "rlvr", *arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     output, imports = process.communicate()

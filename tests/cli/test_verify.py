@@ -86,9 +86,10 @@ def test_an_unreadable_file_is_refused(run, content, cause, monkeypatch):
         run(content)
 
 
-def test_a_missing_file_is_refused():
+@pytest.mark.parametrize("path", ["nowhere.jsonl", "~no-such-user/nowhere.jsonl"])
+def test_a_missing_file_is_refused(path):
     with pytest.raises(UserError, match=r"nowhere\.jsonl cannot be read"):
-        verify_file("nowhere.jsonl")
+        verify_file(path)
 
 
 def test_the_command_reads_a_pipe_and_imports_nothing_heavy():

@@ -117,3 +117,19 @@ def test_the_model_of_a_finished_run_is_never_pruned(train, model_folder):
     assert main(["train", f"resume={run.path}", "train.steps=3"]) == 0
     assert tiny.saved_steps(run.path) == [1, 3]
     assert main(["audit", str(run.path)]) == 0
+
+
+def test_a_checkpoint_that_another_run_needs_is_never_pruned(train):
+    parent = train("checkpoint.every=1", "checkpoint.keep=4", name="parent")
+    for step, needs in ((1, ["lora.rank=2"]), (2, ["loss.kl=0.1"]), (3, [])):
+        train(f"model.name=parent:{step}", "train.steps=1", *needs, name=f"child{step}")
+    assert main(["train", "resume=parent", "train.steps=5", "checkpoint.keep=1"]) == 0
+    assert tiny.saved_steps(parent) == [1, 2, 4, 5]
+    assert [main(["train", f"resume=child{step}", "train.steps=2"]) for step in (1, 2, 3)] == [0, 0, 0]
+    assert [line["step"] for line in tiny.read_log(parent, "dependents")] == [1, 2]
+
+
+def test_a_resume_keeps_fewer_checkpoints_only_if_its_command_says_so(train):
+    train("checkpoint.every=1", "checkpoint.keep=9")
+    assert tiny.saved_steps(train("resume=auto")) == [1, 2, 3, 4]
+    assert tiny.saved_steps(train("resume=auto", "checkpoint.keep=2")) == [3, 4]

@@ -54,6 +54,15 @@ def test_a_run_with_no_room_for_a_checkpoint_is_refused_before_its_first_step(re
     assert not Path("run").exists()
 
 
+def test_a_save_that_a_kill_cut_short_counts_as_free_space(train, monkeypatch):
+    run = train("train.steps=1")
+    for name in ("first", "second"):
+        shutil.copytree(run / "step-000001", run / ".saving" / name)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**30, free=0))
+    assert main(["train", "resume=run", "train.steps=2"]) == 0
+    assert not (run / ".saving").exists()
+
+
 def test_the_state_is_kept_only_where_a_resume_needs_it(train, refusal, overrides):
     unbroken, last = train(*EVERY_STEP, "data.shuffle=false", name="unbroken"), "checkpoint.optimizer=last"
     Path("ends.py").write_text(

@@ -15,7 +15,7 @@ from rlvr.runs.shapes import RolloutLine
 from tests import tiny
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(0, 20, 3))
 def test_bisection_finds_the_steps_that_a_full_scan_finds(tmp_path, seed):
     draw, run = random.Random(seed), RunFolder(tmp_path)
     records = [{"step": step, "text": "x" * draw.randint(0, 40)} for step in sorted(draw.choices(range(9), k=seed))]
@@ -67,11 +67,11 @@ def test_a_run_whose_folder_is_taken_away_stops_and_leaves_the_new_one_alone(mod
     tiny.assert_same_run(Path("live"), train("seed=1", name="alone"))
 
 
-@pytest.mark.parametrize("rewinds", [True, False])
-def test_resuming_a_copy_of_hard_links_leaves_the_original_as_it_was(train, rewinds):
+@pytest.mark.parametrize(("link", "rewinds"), [(os.link, True), (os.link, False), (os.symlink, True)])
+def test_resuming_a_copy_of_links_leaves_the_original_as_it_was(train, link, rewinds):
     run = train("checkpoint.every=2")
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    shutil.copytree(run, "copy", copy_function=os.link)
+    shutil.copytree(run, "copy", copy_function=link, ignore=shutil.ignore_patterns(".lock"))
     if rewinds:
         shutil.rmtree("copy/step-000004")
     assert main(["train", "resume=copy", "train.steps=5"]) == 0

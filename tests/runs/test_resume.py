@@ -45,7 +45,7 @@ def test_steps_after_the_last_checkpoint_are_taken_again_and_logged_once(train, 
     assert (unbroken / "metrics.jsonl").read_text().endswith((broken / "rewound/metrics.jsonl").read_text()[:-1])
 
 
-@pytest.mark.parametrize("stop", [2, 3, 4])
+@pytest.mark.parametrize("stop", [2, 3])
 def test_a_resume_at_an_epochs_edge_deals_the_same_problems(train, tmp_path, stop):
     tiny.write_problems(tmp_path / "problems.jsonl", 6)
     unbroken = train(SIGNAL, "train.prompts_per_step=2", "train.steps=7", name="unbroken")

@@ -21,7 +21,7 @@ from rlvr.data.splits import PRESET
 from rlvr.errors import UserError, first_line
 from rlvr.runs.folder import RunFolder, open_run
 from rlvr.runs.naming import NamedRun, absolute, find_run, model_path, split_name
-from rlvr.runs.settings import FORMER_DEFAULTS, relocated
+from rlvr.runs.settings import FORMER_DEFAULTS, recorded_settings, relocated
 from rlvr.text import read_text
 from rlvr.types import OBJECT
 
@@ -73,6 +73,8 @@ def configure(
         if "optim.lr" not in named and config.optim.lr in packaged_rates(command, named):
             factor = LORA_RATE_FACTOR if config.lora.rank or _is_adapter(source, models, run) else 1
             merged["optim.lr"] = float(f"{config.optim.lr * factor:g}")
+    if run and config.resume == "auto" and "checkpoint.keep" not in named:  # or the default would delete checkpoints
+        merged["checkpoint.keep"] = max(config.checkpoint.keep, recorded_settings(manifest)["checkpoint.keep"])
     if run and "reading" not in manifest:
         unset = (key for key in FORMER_DEFAULTS if key not in named and given[key] == usual[key])
         merged |= {key: FORMER_DEFAULTS[key] for key in unset if stored.get(key) == FORMER_DEFAULTS[key]}

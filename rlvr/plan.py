@@ -30,6 +30,7 @@ from rlvr.models.loaded import LoadedModel
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward
 from rlvr.rollout import cache_shape
+from rlvr.runs.checkpoints import keep_for
 from rlvr.runs.claim import write_start
 from rlvr.runs.folder import RunFolder
 from rlvr.runs.history import History, Ledger, Stage, loaded_history
@@ -105,6 +106,9 @@ class Plan:
             if isinstance(loaded := self.objects.models.get(config.model.name), LoadedModel) and loaded.hub_id:
                 manifest["loaded_from"] = loaded.hub_id
         run.write(config, manifest, self.data.sealed)
+        base = self.folder.base.path if self.folder.lora else None
+        for needed in filter(None, (base, self.reference.path if self.reference else None, config.judge.model)):
+            keep_for(run, Path(needed))
         if self.resume:
             self.resume.go_back()
         return manifest

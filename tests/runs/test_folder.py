@@ -71,7 +71,9 @@ def test_a_run_whose_folder_is_taken_away_stops_and_leaves_the_new_one_alone(mod
 def test_resuming_a_copy_of_links_leaves_the_original_as_it_was(train, link, rewinds):
     run = train("checkpoint.every=2")
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    shutil.copytree(run, "copy", copy_function=link, ignore=shutil.ignore_patterns(".lock"))
+    shutil.copytree(run, "copy", copy_function=link)
+    if Path("copy/.lock").is_symlink():  # the lock is never taken through a link
+        Path("copy/.lock").unlink()
     if rewinds:
         shutil.rmtree("copy/step-000004")
     assert main(["train", "resume=copy", "train.steps=5"]) == 0

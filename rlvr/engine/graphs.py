@@ -1,5 +1,6 @@
 """Decode passes, captured once for each bucket of row counts and each width, and replayed without the host."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -25,6 +26,7 @@ class CudaCapture:
     """
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
+        gc.collect()  # an earlier run's graph, if it were collected during a capture, would spoil it
         self._pool, self._stream = torch.cuda.graph_pool_handle(), stream
 
     def __call__(self, step: Callable[[], None]) -> Callable[[], None]:

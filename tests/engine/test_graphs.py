@@ -1,5 +1,6 @@
 """What a CUDA graph demands of the decode step, checked without a GPU."""
 
+import weakref
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import MagicMock
@@ -96,3 +97,11 @@ def test_a_failed_capture_names_its_first_cause_and_the_switch(monkeypatch):
     step = MagicMock(side_effect=[None, RuntimeError("operation not permitted when stream is capturing")])
     with pytest.raises(UserError, match=r"not permitted when stream is capturing\. Set rollout.cuda_graphs=false"):
         CudaCapture(MagicMock())(step)
+
+
+def test_graphs_that_only_a_cycle_holds_are_destroyed_before_any_capture(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", MagicMock())
+    stream, stale = MagicMock(), Recording(lambda: None)
+    stale.cycle, stale = stale, weakref.ref(stale)
+    CudaCapture(stream)
+    assert not stale()

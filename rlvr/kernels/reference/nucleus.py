@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from rlvr.kernels.reference.logprobs import LogprobKernels
@@ -11,23 +12,25 @@ _ROWS = 64  # held in float32 at once
 
 def over_nucleus(kernels: LogprobKernels, top_p: float) -> LogprobKernels:
     def forward(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        restricted = _restrict(logits.clone(), mask, targets, temperature, top_p)  # backward may use these again
-        return kernels.forward(restricted, mask, targets, temperature)
+        picked = []
+        for rows, chosen in zip(logits.split(_ROWS), targets.split(_ROWS), strict=True):
+            restricted = _restrict(rows.clone(), mask, chosen, temperature, top_p)  # backward may use these again
+            picked.append(kernels.forward(restricted, mask, chosen, temperature))
+        return torch.cat(picked)
 
     def backward(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float, upstream: Tensor) -> Tensor:
-        restricted = _restrict(logits, mask, targets, temperature, top_p)
-        return kernels.backward(restricted, mask, targets, temperature, upstream)
+        for rows, chosen in zip(logits.split(_ROWS), targets.split(_ROWS), strict=True):
+            _restrict(rows, mask, chosen, temperature, top_p)
+        return kernels.backward(logits, mask, targets, temperature, upstream)
 
     return replace(kernels, forward=forward, backward=backward)
 
 
 def _restrict(logits: Tensor, mask: Tensor, targets: Tensor, temperature: float, top_p: float) -> Tensor:
     """Rules out, in place, the tokens outside each row's set. The target stays: an update may have pushed it out."""
-    for rows, chosen in zip(logits.split(_ROWS), targets.split(_ROWS), strict=True):
-        probs = mask.add(rows, alpha=1 / temperature).softmax(dim=1)
-        outside = probs < _least_in_nucleus(probs, top_p)
-        rows.masked_fill_(outside.scatter_(1, chosen[:, None], False), -1e30)
-    return logits
+    probs = mask.add(logits, alpha=1 / temperature).softmax(dim=1)
+    outside = (probs < _least_in_nucleus(probs, top_p)).scatter_(1, targets[:, None], False)
+    return logits.masked_fill_(outside, max(-1e30, torch.finfo(logits.dtype).min))  # float16 ends at -65,504
 
 
 def _least_in_nucleus(probs: Tensor, top_p: float) -> Tensor:

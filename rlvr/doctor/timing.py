@@ -1,5 +1,6 @@
 """Times sampling and the update as a run does them, on a stand-in with random weights."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -73,7 +74,8 @@ def time_work(
         seconds, update = _best(device, partial(runtime.learner.step, samples, 0.0))  # at this rate no weight moves
         least = floor.update([prompt_tokens] * len(samples), frozen=bool(folder.lora))
         name = f"Updating on {len(samples) * _GROUP_SIZE} rollouts"
-        yield Timed(name, update.trained_tokens, seconds, least, update.logprob_gap or 0.0)
+        gap = math.nan if update.logprob_gap is None else update.logprob_gap
+        yield Timed(name, update.trained_tokens, seconds, least, gap)
 
 
 def _settings(config: Config, folder: ModelFolder, model: Path, groups: int, new_tokens: int) -> Config:

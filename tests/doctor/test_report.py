@@ -75,11 +75,16 @@ def test_another_family_is_timed_on_its_own_back_end_with_its_adapter(doctor, tm
     assert (status, "transformers back end, lora.rank=4" in text, text.count("tokens/s")) == (0, True, 3)
 
 
-@pytest.mark.parametrize("size", [0.01, float("nan")])
-def test_a_wrong_kernel_fails_the_check_and_the_rest_goes_on(doctor, monkeypatch, size):
-    monkeypatch.setattr(report, "c_differences", lambda *_: [Difference("sums", size, 1e-4)])
+def test_a_wrong_kernel_fails_the_check_and_the_rest_goes_on(doctor, monkeypatch):
+    monkeypatch.setattr(report, "c_differences", lambda *_: [Difference("sums", 0.01, 1e-4)])
     status, text = doctor()
     assert (status, text.splitlines()[-1], text.count("tokens/s")) == (1, "FAILED: kernels.", 3)
+
+
+def test_an_update_whose_log_probabilities_are_not_finite_fails_the_check(doctor, monkeypatch):
+    monkeypatch.setattr("rlvr.models.policies.token_logprobs", lambda hidden, *_: hidden.sum(dim=1) * torch.nan)
+    status, text = doctor("rollout.kernels=torch")
+    assert (status, text.splitlines()[-1]) == (1, "FAILED: log-probabilities.")
 
 
 @pytest.mark.slow

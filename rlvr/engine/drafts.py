@@ -5,6 +5,7 @@ So a draft decides how many tokens a pass yields, and never which.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -64,15 +65,6 @@ class DraftPolicy:
     def widest(self) -> int:
         return _WIDTHS[-1] if self._speculate == "auto" else 1 + self._speculate
 
-    def most_tokens(self, rows: int) -> int:
-        """In a pass of up to this many rows."""
-        widest = rows * self.widest
-        return max(rows, min(widest, self._cost.most)) if self._speculate == "auto" else widest
-
-    def most_rows(self, rows: int) -> int:
-        """That look up guesses in one pass, of up to this many."""
-        return min(rows, self._cost.most // 2) if self._speculate == "auto" else rows * (self.widest > 1)
-
     def forms(self, rows: int) -> list[tuple[int, bool]]:
         """All that `next_pass` may answer."""
         if self._speculate != "auto":
@@ -96,3 +88,11 @@ class DraftPolicy:
 
     def count(self, guesses: int, right: int) -> None:
         self._guesses, self._right = _MEMORY * self._guesses + guesses, _MEMORY * self._right + right
+
+
+@cache
+def largest_pass(speculate: int | Literal["auto"], cost: PassCost, most_rows: int) -> tuple[int, int, int]:
+    """The most that any pass has: of width, of tokens, and of rows that look up guesses."""
+    policy = DraftPolicy(speculate, cost)
+    passes = [(rows, *form) for rows in range(1, most_rows + 1) for form in policy.forms(rows)]
+    return policy.widest, max(rows * width for rows, width, _ in passes), max(rows * looks for rows, _, looks in passes)

@@ -10,7 +10,7 @@ import torch
 
 from rlvr.config.training import OptimConfig, RolloutConfig
 from rlvr.engine.cache import BLOCK_SIZE, CacheShape, Capacity, plan_capacity, rollouts_held, token_bytes
-from rlvr.engine.drafts import SOURCES, DraftPolicy, PassCost
+from rlvr.engine.drafts import SOURCES, PassCost, largest_pass
 from rlvr.engine.runner import PREFILL_TOKENS
 from rlvr.engine.state import slot_count
 from rlvr.engine.waves import WAVE_TOKENS
@@ -77,6 +77,22 @@ class Footprint(ABC):
     def update(self, step: CacheShape, micro_batch_tokens: int, recompute: bool) -> int:
         """The fullest micro-batch of a step with these rollouts. One rollout is never split."""
 
+    @property
+    @abstractmethod
+    def _layer_kept(self) -> int:
+        """What backward needs of a layer, for each token of a micro-batch."""
+
+    def _kept(self, tokens: int, recompute: bool) -> int:
+        """From a micro-batch's forward pass until its backward pass."""
+        layer = self.spec.hidden * self.dtype.itemsize if recompute else self._layer_kept
+        return tokens * (self.spec.layers * layer + 4 * self.spec.hidden * FLOAT)
+
+    def _head(self, tokens: int, copies: int) -> int:
+        """That many copies of a chunk's logits, and the rows of them that are held in float32."""
+        chunk = chunk_tokens(self.device, tokens)
+        wide = 3 * min(chunk, block_rows(self.device)) * FLOAT
+        return self.spec.vocab * (copies * chunk * self.dtype.itemsize + wide)
+
 
 @dataclass(frozen=True)
 class NativeFootprint(Footprint):
@@ -84,7 +100,7 @@ class NativeFootprint(Footprint):
 
     @cached_property
     def parameters(self) -> int:
-        return sum(each.numel() for each in Decoder(self.spec, torch.device("meta"), self.dtype).parameters())
+        return sum(map(torch.numel, Decoder(self.spec, torch.device("meta"), self.dtype).parameters()))
 
     def engine(self, capacity: Capacity) -> int:
         """The pool, the slots, and a pass's temporaries, which a CUDA graph never gives back."""
@@ -100,10 +116,10 @@ class NativeFootprint(Footprint):
 
     def _pass(self, capacity: Capacity) -> int:
         """The largest of its stages."""
-        spec, drafts = self.spec, DraftPolicy(self.rollout.speculate, PassCost.on(self.device, self.dtype))
-        tokens = drafts.most_tokens(capacity.rows)
-        lookup = drafts.most_rows(capacity.rows) * SOURCES * capacity.span * 24
-        layers = tokens * self._layer_forward + self._attention(capacity.rows, drafts.widest, capacity.span)
+        spec, cost = self.spec, PassCost.on(self.device, self.dtype)
+        width, tokens, looking = largest_pass(self.rollout.speculate, cost, capacity.rows)
+        lookup = looking * SOURCES * capacity.span * 24
+        layers = tokens * self._layer_forward + self._attention(capacity.rows, width, capacity.span)
         logits = tokens * spec.vocab * (self.dtype.itemsize + (2 * FLOAT if self.rollout.top_k else 0))
         return max(lookup, layers, logits + min(tokens, ROWS_AT_ONCE) * 5 * spec.vocab * FLOAT)
 
@@ -116,12 +132,10 @@ class NativeFootprint(Footprint):
     def update(self, step: CacheShape, micro_batch_tokens: int, recompute: bool) -> int:
         spec, size = self.spec, self.dtype.itemsize
         tokens = max(min(micro_batch_tokens, batch_tokens(step, step.rows)), batch_tokens(step, 1))
-        inputs = spec.hidden * size
-        kept = tokens * (spec.layers * (inputs if recompute else self._layer_kept) + 4 * spec.hidden * FLOAT)
+        kept = self._kept(tokens, recompute)
         # Backward goes through these three in turn.
-        chunk = chunk_tokens(self.device, tokens)
-        head = spec.vocab * (chunk * size + 3 * min(chunk, block_rows(self.device)) * FLOAT)
-        scores = self._scores(step.prompt_span + step.suffix_span)
+        head = self._head(tokens, copies=1)
+        scores = self._scores(step.span)
         attention = tokens * (3 * sum(spec.qkv_widths) + spec.qkv_widths[0]) * FLOAT + scores
         layer = tokens * self._layer_kept + max(attention, tokens * (self._layer_kept + 4 * spec.mlp * size))
         embedding = 0 if size == FLOAT else spec.vocab * spec.hidden * size  # if there are no masters
@@ -146,7 +160,6 @@ class NativeFootprint(Footprint):
 
     @property
     def _layer_kept(self) -> int:
-        """What backward needs of a layer, for each token of a micro-batch."""
         spec, size = self.spec, self.dtype.itemsize
         query, key, _ = spec.qkv_widths
         fed = 2 * (spec.hidden + spec.mlp + query + key) * size + spec.heads * FLOAT
@@ -189,25 +202,18 @@ class TransformersFootprint(Footprint):
         return cache + max(prefill, decode) + self._matrix
 
     def update(self, step: CacheShape, micro_batch_tokens: int, recompute: bool) -> int:
-        spec, size, row = self.spec, self.dtype.itemsize, step.prompt_span + step.suffix_span
+        spec, size, row = self.spec, self.dtype.itemsize, step.span
         shared = batch_tokens(step, step.rows) + step.rows * prompt_copy_cost(step.prompt_span)
         whole = shared if spec.appends and not recompute else step.rows * row
         tokens = max(min(micro_batch_tokens, whole), row)
-        kept = tokens * (
-            spec.layers * (spec.hidden * size if recompute else self._layer_kept) + 4 * spec.hidden * FLOAT
-        )
-        chunk = chunk_tokens(self.device, tokens)
-        head = spec.vocab * (3 * chunk * size + 3 * min(chunk, block_rows(self.device)) * FLOAT)
+        kept, head = self._kept(tokens, recompute), self._head(tokens, copies=3)
         gradient = 0 if self.adapter else spec.vocab * spec.hidden * (size + FLOAT * (size < FLOAT))
         return kept + max(head + gradient, 2 * tokens * self._layer_kept + self._matrix)
 
     @property
     def _layer_kept(self) -> int:
-        """What backward needs of a layer, for each token."""
         spec = self.spec
-        return (
-            4 * spec.hidden + 4 * spec.heads * spec.head_dim + 4 * spec.mlp
-        ) * self.dtype.itemsize + 2 * spec.hidden * FLOAT
+        return 4 * (spec.hidden + spec.heads * spec.head_dim + spec.mlp) * self.dtype.itemsize + 2 * spec.hidden * FLOAT
 
     @property
     def _matrix(self) -> int:

@@ -81,7 +81,8 @@ def choose_sizes(
         if recompute in (None, again)
     ]
     # Lending costs a new capture of the graphs at every step, which is less than a cramped update or fewer rows cost.
-    roomy = [each for each in updates if each[0] >= MICRO_BATCH_RANGE[device.type][0] and each[1] == updates[0][1]]
+    efficient = MICRO_BATCH_RANGE[device.type][0]
+    roomy = [(size, again) for size, again in updates if size >= efficient and again == updates[0][1]]
     ways = [*((*update, False) for update in roomy or updates[:1]), *((*update, True) for update in updates)]
     # Evaluation, which may want a larger pool than training, gets what is left without making a step slower.
     by_training = groupby(caches, key=lambda gib: footprint.capacity(training, gib))
@@ -92,7 +93,7 @@ def choose_sizes(
         return _within(sampling, free, _pool_share(device) if sizes.lend else SHARE) and _within(update, free, SHARE)
 
     def fits(other: Footprint) -> bool:
-        return any(sum(training_needs(other, training, evaluation, own).values()) <= free for own in choices)
+        return any(sum(training_needs(other, training, evaluation, choice).values()) <= free for choice in choices)
 
     try:
         sizes = _first_that_fits(choices, comfortable, needs, device, free)
@@ -175,7 +176,8 @@ def _first_that_fits(
 def _caches(footprint: Footprint, wanted: Sequence[CacheShape]) -> list[float]:
     """From a budget that holds all the rows worth having, down to one that holds a single rollout."""
     per_token = token_bytes(footprint.spec, footprint.dtype)
-    most, least = max(footprint.capacity(each, math.inf).tokens for each in wanted), max(each.span for each in wanted)
+    most = max(footprint.capacity(shape, math.inf).tokens for shape in wanted)
+    least = max(shape.span for shape in wanted)
     most_gib, least_gib = (max(tokens * per_token / GIB, SMALLEST_CACHE_GIB) for tokens in (most, least))
     first, *lower = _halving(max(most_gib, least_gib), least_gib / 2)
     between = (power * sixteenths / 16 for power in lower for sixteenths in range(31, 15, -1))

@@ -42,6 +42,7 @@ class Engine(Requests):
         with torch.no_grad():
             self._graphs = graphs.DecodeGraphs(self._runner, capacity, self._drafts, capture) if capture else None
         self._passes = graphs.PASSES_PER_SYNC if capture else 1
+        self._rows_changed = False  # since the device was last told which requests are live
 
     @torch.no_grad()
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> dict[int, Completion]:
@@ -58,7 +59,6 @@ class Engine(Requests):
         super()._begin()
         self._drafts = DraftPolicy(self._sampling.speculate, self._cost)
         self._free_slots = deque(range(IDLE + 1, slot_count(self._capacity.rows)))
-        self._rows: list[Request] = []  # as the device has them
         self._sampled = self._actions = self._longest = 0
 
     def _admit(self, ahead: int) -> None:
@@ -84,6 +84,7 @@ class Engine(Requests):
 
     def _start(self, admitted: Sequence[Request]) -> None:
         self._live += admitted
+        self._rows_changed = True
         for request in admitted:
             request.slot = self._free_slots.popleft()
         self._state.start(admitted, [len(request.ids) + request.left for request in admitted])
@@ -98,7 +99,7 @@ class Engine(Requests):
 
     def _share_prompt(self, request: Request) -> bool:
         """Whether it has its prompt cached, or now has a sibling's."""
-        if not request.blocks and (donor := next((own for own in request.prompt.requests if own.blocks), None)):
+        if not request.blocks and (donor := next((other for other in request.prompt.requests if other.blocks), None)):
             self.pool.share(donor, request, request.prompt.length - 1)
         return bool(request.blocks)
 
@@ -112,9 +113,9 @@ class Engine(Requests):
 
     def _decode(self, meanwhile: Callable[[], None]) -> dict[int, Completion]:
         live, state = list(self._live), self._state
-        if live != self._rows:
+        if self._rows_changed:
             state.set_rows([_sources(request) for request in live])
-            self._rows = live
+            self._rows_changed = False
         rows = self._graphs.bucket(len(live)) if self._graphs else len(live)
         width, looks = self._drafts.next_pass(rows)
         passes = min(self._passes, max(request.left for request in live))
@@ -145,14 +146,14 @@ class Engine(Requests):
     def _leave(self, request: Request) -> Request:
         self._live.remove(request)
         self._free_slots.append(request.slot)
-        self._rows = []
+        self._rows_changed = True
         self.pool.trim(request, request.cached)
         return request
 
     def _make_writable(self, ends: dict[Request, int]) -> None:
         """Give each of these live requests blocks of its own up to its end, if need be those of idle requests."""
         # Last to be needed again are the paused ones, and then those at the back of the queue.
-        idle = (own for own in chain(reversed(self._paused.values()), reversed(self._waiting)) if own.blocks)
+        idle = (other for other in chain(reversed(self._paused.values()), reversed(self._waiting)) if other.blocks)
         victim, copies = None, []
         for request, end in ends.items():
             while self.pool.lacks(request, end) > len(self.pool.free):
@@ -174,4 +175,5 @@ class Engine(Requests):
 def _sources(request: Request) -> list[int]:
     """Its own slot, and its nearest siblings'. If one has since gone to a stranger, no harm is done."""
     first = request.member // SOURCES * SOURCES
-    return [request.slot, *(own.slot for own in request.prompt.requests[first : first + SOURCES] if own is not request)]
+    nearest = request.prompt.requests[first : first + SOURCES]
+    return [request.slot, *(sibling.slot for sibling in nearest if sibling is not request)]

@@ -59,7 +59,7 @@ class DecodeState:
 
     def set_rows(self, sources: Sequence[Sequence[int]]) -> None:
         """The slots that each row looks in, of which the first is its own."""
-        padded = [[*own, *[IDLE] * (SOURCES - len(own))] for own in sources]
+        padded = [[*slots, *[IDLE] * (SOURCES - len(slots))] for slots in sources]
         self.sources.copy_(self._tensor(padded + [[IDLE] * SOURCES] * (len(self.live) - len(sources))))
         self.live.copy_(self.sources[:, 0])
 

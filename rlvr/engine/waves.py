@@ -34,14 +34,15 @@ class WaveEngine(Requests):
         # Where top-p rejects a draw, the row draws again from the same logits.
         drawing = {row: request for row, request in enumerate(self._wave) if request}
         while drawing:
-            keys, counters = torch.tensor([(own.key, own.draws) for own in drawing.values()], device=logits.device).T
+            streams = [(request.key, request.draws) for request in drawing.values()]
+            keys, counters = torch.tensor(streams, device=logits.device).T
             drawn = draw(logits[list(drawing)], self._decoder.logit_mask, self._sampling, keys, counters)
             for row, token, accepted, logprob, entropy in zip(list(drawing), *map(Tensor.tolist, drawn), strict=True):
                 drawing[row].draws += 1
-                if accepted and (
-                    completion := self._append(request := drawing.pop(row), [token], [logprob], [entropy])
-                ):
-                    ended[request.id], self._wave[row] = completion, None
+                if accepted:
+                    request = drawing.pop(row)
+                    if completion := self._append(request, [token], [logprob], [entropy]):
+                        ended[request.id], self._wave[row] = completion, None
         self._live = [request for request in self._wave if request]
         if len(self._live) <= (1 - _IDLE_SHARE) * len(self._wave):
             self._keep([row for row, request in enumerate(self._wave) if request])

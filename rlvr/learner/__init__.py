@@ -1,1 +1,1 @@
-"""Turns scored groups into one optimiser step."""
+"""Turns a step's samples into gradients, and those into the optimiser's steps."""

@@ -92,14 +92,11 @@ class Learner:
     ranks: Ranks = field(default_factory=Ranks)
     determinism: Determinism = field(default_factory=Determinism)
 
+    @torch.enable_grad()
     def step(self, groups: Sequence[Siblings], rate: float | Sequence[float]) -> Update:
         """Every rank is given all the groups, and runs its share of them. A list has each optimiser step's rate."""
         rates = rate if isinstance(rate, Sequence) else [rate] * (self.passes * self.minibatches)
         self.optimizer.hold_gradients()
-        with torch.enable_grad():
-            return self._step(groups, rates)
-
-    def _step(self, groups: Sequence[Siblings], rates: Sequence[float]) -> Update:
         mean_tokens = sum(sample.length for group in groups for sample in group) / self.minibatches
         parts = (shuffled_minibatches if self.shuffled else minibatches)(groups, self.minibatches)
         batches = [self._minibatch(part, mean_tokens) for part in parts[: len(rates)]]

@@ -199,7 +199,7 @@ class Optimizer:
 
 def _norm(gradients: list[Tensor]) -> float:
     if gradients[0].is_cpu:  # row by row, since one float32 norm over an embedding's gradient is off in the third digit
-        norms = torch.cat([torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32).flatten() for each in gradients])
+        norms = torch.cat([torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32).flatten() for grad in gradients])
     else:
         norms = torch.stack(torch._foreach_norm(gradients, dtype=torch.float32))
     return norms.double().norm().float().item()

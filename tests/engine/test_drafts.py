@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from rlvr.engine.drafts import CONTEXT, DraftPolicy, PassCost, propose
+from rlvr.engine.drafts import CONTEXT, DraftPolicy, PassCost, largest_pass, propose
 from tests import tiny
 
 
@@ -75,9 +75,9 @@ def test_auto_repeats_its_choices_whatever_the_engine_did_before(model):
 )
 def test_auto_drafts_only_for_few_rows_whose_guesses_come_true(device, rows, chance, drafts):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    policy = DraftPolicy("auto", PassCost.on(torch.device(device), dtype))
+    policy = DraftPolicy("auto", cost := PassCost.on(torch.device(device), dtype))
     assert policy.next_pass(rows)[0] == 1
     policy.count(1000, int(1000 * chance))
     width, _ = policy.next_pass(rows)
     assert (width > 1) == drafts
-    assert rows * width <= policy.most_tokens(rows)
+    assert rows * width <= largest_pass("auto", cost, rows)[1]

@@ -31,7 +31,7 @@ class Library:
         function = getattr(self._library, name)
         if function.argtypes is None:
             function.argtypes = [_NUMBERS.get(type(argument), ctypes.c_void_p) for argument in arguments]
-        function(*[each if each is None or type(each) in _NUMBERS else _address(each) for each in arguments])
+        function(*[value if value is None or type(value) in _NUMBERS else _address(value) for value in arguments])
 
 
 def _address(tensor: Any) -> int:

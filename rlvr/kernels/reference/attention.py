@@ -72,10 +72,9 @@ def attend(qkv: Tensor, cache: Tensor, tiles: Tiles, rotation: Tensor, norm_weig
     fold, mixed = query.shape[1] // kv_heads, []
     folded = query.reshape(-1, tiles.width, kv_heads, fold, dim).transpose(1, 2).flatten(2, 3)
     every = torch.arange(tiles.span, device=qkv.device)
-    for queries, entries, positions in zip(
-        *(each.split(TILES_AT_ONCE) for each in (folded, tiles.read, tiles.positions)), strict=True
-    ):
-        keys, values = (own.index_select(0, entries.flatten()).unflatten(0, entries.shape) for own in cache)
+    parts = (whole.split(TILES_AT_ONCE) for whole in (folded, tiles.read, tiles.positions))
+    for queries, entries, positions in zip(*parts, strict=True):
+        keys, values = (half.index_select(0, entries.flatten()).unflatten(0, entries.shape) for half in cache)
         visible = every <= positions[:, None, :, None, None].expand(-1, -1, -1, fold, -1).flatten(2, 3)
         with sdpa_kernel(list(_KERNELS)):
             mixed.append(F.scaled_dot_product_attention(queries, keys.transpose(1, 2), values.transpose(1, 2), visible))

@@ -45,7 +45,7 @@ def candidates(logits: Tensor, mask: Tensor, rule: Rule) -> Tensor:
 
 def draw(logits: Tensor, mask: Tensor, rule: Rule, keys: Tensor, counters: Tensor) -> Drawn:
     """From logits [rows, vocab], with draw number `counters` of each row's stream. Nothing is read on the host."""
-    parts = zip(*(each.split(ROWS_AT_ONCE) for each in (logits, keys, counters)), strict=True)
+    parts = zip(*(whole.split(ROWS_AT_ONCE) for whole in (logits, keys, counters)), strict=True)
     return Drawn(*map(torch.cat, zip(*(_draw_rows(mask, rule, *part) for part in parts), strict=True)))
 
 

@@ -1,6 +1,7 @@
 """Log-probabilities of chosen tokens, without ever holding all the logits."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,11 +15,27 @@ CHUNK_TOKENS = 512  # 297 MiB of float32 logits at Qwen3's vocabulary
 CHUNK_TOKENS_CUDA = 1024, 4096
 
 
+@dataclass(frozen=True)
+class _Softmax:
+    """All that lies between a chunk's logits and the log-probabilities of its targets."""
+
+    mask: Tensor
+    targets: Tensor
+    temperature: float
+    kernels: LogprobKernels
+
+    def logprobs(self, logits: Tensor, chunk: slice) -> Tensor:
+        return self.kernels.forward(logits, self.mask, self.targets[chunk], self.temperature)
+
+    def gradient(self, logits: Tensor, chunk: slice, upstream: Tensor) -> Tensor:
+        return self.kernels.backward(logits, self.mask, self.targets[chunk], self.temperature, upstream[chunk])
+
+
 def token_logprobs(
     hidden: Tensor, head: Tensor, mask: Tensor, targets: Tensor, temperature: float, kernels: LogprobKernels
 ) -> Tensor:
     """Log-probabilities [tokens] of targets [tokens] after hidden [tokens, hidden]. `mask` is added to the scores."""
-    return _ChunkedLogprobs.apply(hidden, head, mask, targets, temperature, kernels)
+    return _ChunkedLogprobs.apply(hidden, head, _Softmax(mask, targets, temperature, kernels))
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -28,37 +45,29 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Tensor,
-        mask: Tensor,
-        targets: Tensor,
-        temperature: float,
-        kernels: LogprobKernels,
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, mask, targets)
-        ctx.head, ctx.temperature, ctx.kernels = head, temperature, kernels
-        buffer, logprobs = _buffer(hidden, head), []
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, softmax: _Softmax) -> Tensor:
+        ctx.save_for_backward(hidden)
+        buffer, multiply, logprobs = _buffer(hidden, head), softmax.kernels.multiply, []
         for chunk in _chunks(hidden):
-            logits = _logits(hidden[chunk], head, buffer, kernels)
-            logprobs.append(kernels.forward(logits, mask, targets[chunk], temperature))
-        ctx.last_logits = buffer if hidden.is_cpu else None
+            own = hidden[chunk]
+            logprobs.append(softmax.logprobs(multiply(own, head.T, out=buffer[: len(own)]), chunk))
+        ctx.head, ctx.softmax, ctx.last_logits = head, softmax, buffer if hidden.is_cpu else None
         return torch.cat(logprobs)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, mask, targets = ctx.saved_tensors
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        (hidden,), head, kernels = ctx.saved_tensors, ctx.head, ctx.softmax.kernels
         hidden_grad, kept, ctx.last_logits = torch.empty_like(hidden), ctx.last_logits, None
-        buffer = _buffer(hidden, ctx.head) if kept is None else kept
+        buffer = _buffer(hidden, head) if kept is None else kept
         for chunk in reversed(_chunks(hidden)):
             own = hidden[chunk]
-            logits, kept = _logits(own, ctx.head, buffer, ctx.kernels) if kept is None else kept[: len(own)], None
-            logit_grad = ctx.kernels.backward(logits, mask, targets[chunk], ctx.temperature, upstream[chunk])
-            ctx.kernels.multiply(logit_grad, ctx.head, out=hidden_grad[chunk])
-            if ctx.head.requires_grad:
-                ctx.kernels.add_product(gradient_of(ctx.head), logit_grad.T, own)
-        return hidden_grad, None, None, None, None, None
+            if kept is None:
+                kernels.multiply(own, head.T, out=buffer[: len(own)])
+            logit_grad, kept = ctx.softmax.gradient(buffer[: len(own)], chunk, upstream), None
+            kernels.multiply(logit_grad, head, out=hidden_grad[chunk])
+            if head.requires_grad:
+                kernels.add_product(gradient_of(head), logit_grad.T, own)
+        return hidden_grad, None, None
 
 
 def head_logprobs(
@@ -70,39 +79,28 @@ def head_logprobs(
     kernels: LogprobKernels,
 ) -> Tensor:
     """The same for a head that is any function from hidden states to logits, with parameters of its own."""
-    return _AnyHeadLogprobs.apply(hidden, head, mask, targets, temperature, kernels)
+    return _AnyHeadLogprobs.apply(hidden, head, _Softmax(mask, targets, temperature, kernels))
 
 
 class _AnyHeadLogprobs(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Callable[[Tensor], Tensor],
-        mask: Tensor,
-        targets: Tensor,
-        temperature: float,
-        kernels: LogprobKernels,
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, mask, targets)
-        ctx.head, ctx.temperature, ctx.kernels = head, temperature, kernels
-        return torch.cat([kernels.forward(head(hidden[at]), mask, targets[at], temperature) for at in _chunks(hidden)])
+    def forward(ctx: Any, hidden: Tensor, head: Callable[[Tensor], Tensor], softmax: _Softmax) -> Tensor:
+        ctx.save_for_backward(hidden)
+        ctx.head, ctx.softmax = head, softmax
+        return torch.cat([softmax.logprobs(head(hidden[chunk]), chunk) for chunk in _chunks(hidden)])
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, mask, targets = ctx.saved_tensors
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        (hidden,) = ctx.saved_tensors
         hidden_grad = torch.empty_like(hidden)
         for chunk in _chunks(hidden):
             own = hidden[chunk].detach().requires_grad_()
             with torch.enable_grad():
                 logits = ctx.head(own)
             # A copy, since the kernel overwrites it and a soft cap's backward pass reads it.
-            gradient = ctx.kernels.backward(
-                logits.detach().clone(), mask, targets[chunk], ctx.temperature, upstream[chunk]
-            )
-            logits.backward(gradient)
+            logits.backward(ctx.softmax.gradient(logits.detach().clone(), chunk, upstream))
             hidden_grad[chunk] = own.grad
-        return hidden_grad, None, None, None, None, None
+        return hidden_grad, None, None
 
 
 def chunk_tokens(device: torch.device, tokens: int) -> int:
@@ -118,7 +116,3 @@ def _chunks(hidden: Tensor) -> list[slice]:
 
 def _buffer(hidden: Tensor, head: Tensor) -> Tensor:
     return hidden.new_empty(chunk_tokens(hidden.device, len(hidden)), len(head))
-
-
-def _logits(hidden: Tensor, head: Tensor, buffer: Tensor, kernels: LogprobKernels) -> Tensor:
-    return kernels.multiply(hidden, head.T, out=buffer[: len(hidden)])

@@ -17,8 +17,9 @@ from torch import Tensor
 from rlvr.kernels.reference.ragged import Lengths, RaggedAttention
 from rlvr.kernels.triton import attention
 
-# A program's own tokens, how many of the others it takes at a time, its warps, and its stages of prefetching.
-FORWARD, QUERY_GRADIENT, KEY_GRADIENT = (64, 64, 4, 2), (64, 64, 4, 2), (64, 32, 4, 3)
+_TILE = 64  # tokens that are a program's own
+# How many of the other tokens it takes at a time, and its stages of prefetching.
+_BY_QUERIES, _BY_KEYS = (64, 2), (32, 3)
 _WIDEST_HEAD = 128  # whose tiles fit a program's registers
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -27,31 +28,28 @@ class FlashAttention:
     """Like `RaggedAttention`, to which it leaves the work that has no tensor cores: its tiles would spill."""
 
     def __init__(self, groups: Lengths, device: torch.device) -> None:
-        self._groups, self._device = groups, device
-        self.tiles = {
-            size: _tiles(groups, size).to(device) for size in {FORWARD[0], QUERY_GRADIENT[0], KEY_GRADIENT[0]}
-        }
+        self._groups, self._device, self._tiles = groups, device, _tiles(groups).to(device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if not attention.has_tensor_cores(query) or query.shape[2] > _WIDEST_HEAD:
             return self._reference(query, key, value)
-        return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self.tiles)
+        return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self._tiles)
 
     @cached_property
     def _reference(self) -> RaggedAttention:
         return RaggedAttention(self._groups, self._device)
 
 
-def _tiles(groups: Lengths, size: int) -> Tensor:
+def _tiles(groups: Lengths) -> Tensor:
     """Each sequence cut into tiles, with a row for each that `_tile` reads."""
     tiles, end = [], 0
     for prompt_length, *lengths in groups:
         prompt_start, end = end, end + prompt_length
         reach = end + sum(lengths)
-        tiles += [(first, prompt_start, end, 0, 0, reach) for first in range(prompt_start, end, size)]
+        tiles += [(first, prompt_start, end, 0, 0, reach) for first in range(prompt_start, end, _TILE)]
         for length in lengths:
             start, end = end, end + length
-            tiles += [(first, start, end, prompt_start, prompt_length, end) for first in range(start, end, size)]
+            tiles += [(first, start, end, prompt_start, prompt_length, end) for first in range(start, end, _TILE)]
     # A prompt's keys have the most readers, so their programs must not be the last to start.
     return torch.tensor(sorted(tiles, key=lambda tile: tile[4] > 0), dtype=torch.int32)
 
@@ -66,9 +64,9 @@ def _tile(tiles, HEADS: tl.constexpr):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: dict[int, Tensor]) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Tensor) -> Tensor:
         mixed, log_totals = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
-        _launch(_mix, FORWARD, tiles, query.shape[1], query, key, value, mixed, log_totals)
+        _launch(_mix, _BY_QUERIES, tiles, query.shape[1], query, key, value, mixed, log_totals)
         ctx.save_for_backward(query, key, value, mixed, log_totals)
         ctx.tiles = tiles
         return mixed
@@ -78,17 +76,16 @@ class _Attention(torch.autograd.Function):
         query, key, value, mixed, log_totals = ctx.saved_tensors
         query_grad, key_grad, value_grad, means = map(torch.empty_like, (query, key, value, log_totals))
         shared = query, key, value, upstream.contiguous(), log_totals, means
-        _launch(_query_gradient, QUERY_GRADIENT, ctx.tiles, query.shape[1], *shared, mixed, query_grad)
-        _launch(_key_gradient, KEY_GRADIENT, ctx.tiles, key.shape[1], *shared, key_grad, value_grad)
+        _launch(_query_gradient, _BY_QUERIES, ctx.tiles, query.shape[1], *shared, mixed, query_grad)
+        _launch(_key_gradient, _BY_KEYS, ctx.tiles, key.shape[1], *shared, key_grad, value_grad)
         return query_grad, key_grad, value_grad, None
 
 
-def _launch(kernel: Any, sizes: tuple[int, ...], tiles: dict[int, Tensor], programs: int, *tensors: Tensor) -> None:
+def _launch(kernel: Any, sizes: tuple[int, int], tiles: Tensor, programs: int, *tensors: Tensor) -> None:
     """`programs` for each tile. The first two tensors are the queries and the keys."""
-    (tile, block, warps, stages), (_, heads, dim) = sizes, tensors[0].shape
-    shape = heads, tensors[1].shape[1], dim, max(16, triton.next_power_of_2(dim)), tile, block
-    grid = (len(tiles[tile]) * programs,)
-    kernel[grid](*tensors, tiles[tile], dim**-0.5, *shape, num_warps=warps, num_stages=stages)
+    (block, stages), (_, heads, dim) = sizes, tensors[0].shape
+    shape = heads, tensors[1].shape[1], dim, max(16, triton.next_power_of_2(dim)), _TILE, block
+    kernel[(len(tiles) * programs,)](*tensors, tiles, dim**-0.5, *shape, num_warps=4, num_stages=stages)
 
 
 # fmt: off

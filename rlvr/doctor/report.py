@@ -23,7 +23,7 @@ from rlvr.doctor.stand_in import QWEN3, qwen3, write_without_weights
 from rlvr.doctor.timing import affordable_layers, time_work
 from rlvr.engine.footprint import footprint_of
 from rlvr.engine.memory import GIB
-from rlvr.engine.parity import c_differences, triton_differences
+from rlvr.engine.parity import C_NEEDS, TRITON_NEEDS, Difference, c_differences, triton_differences
 from rlvr.errors import UserError, first_line
 from rlvr.hardware import computing_on, free_bytes, pick_device, pick_dtype
 from rlvr.lab import TINY
@@ -116,21 +116,18 @@ class _Examination:
             say("  This back end uses none of them, so they are checked at Qwen3-0.6B's shape.")
             spec = decoder_spec(qwen3("0.6B"))
         if device.type == "cuda":
-            say("  Triton against torch. It needs Linux, a C compiler and Python's headers.")
+            say(f"  Triton against torch. It needs {TRITON_NEEDS}.")
             differences = triton_differences(spec, device, dtype)
         else:
-            say("  C against torch, in float32. It needs a C compiler with OpenMP, such as gcc.")
+            say(f"  C against torch, in float32. It needs {C_NEEDS}.")
             differences = c_differences(spec)
         for difference in differences:
-            self._verdict("kernels", difference.name, difference.size, difference.limit)
+            self._verdict("kernels", difference)
 
     def _memory(self) -> None:
         config, device, dtype = self._config, self._device, self._dtype
-        free, own, others = (
-            free_bytes(device),
-            least_needs(self._folder.general, device, dtype),
-            qwen3_needs(device, dtype),
-        )
+        free = free_bytes(device)
+        own, others = least_needs(self._folder.general, device, dtype), qwen3_needs(device, dtype)
         say(f"  {free / GIB:.1f} GiB are free. These are the plan's estimates, for prompts of {PROMPT_TOKENS} tokens.")
         say(f"  A run with your settings {planned_run(config, self._folder, device, dtype)}")
         say(f"  {'One group of 8 with 512 new tokens':36}{'This model':24}Largest Qwen3 that fits, up to 14B")
@@ -156,11 +153,12 @@ class _Examination:
             say(f"  {timed.work:26}{rate:10,.0f} tokens/s, {timed.floor / timed.seconds:.0%} of the limit")
             if timed.logprob_gap is not None:
                 name = "log-probabilities, the sampler's against the update's"
-                self._verdict("log-probabilities", name, timed.logprob_gap, GAP_ALARM[self._dtype])
+                self._verdict("log-probabilities", Difference(name, timed.logprob_gap, GAP_ALARM[self._dtype]))
 
-    def _verdict(self, kind: str, name: str, size: float, limit: float) -> None:
-        say(f"  {'ok' if size <= limit else 'FAILED':8}{name}: off by {size:.1e}, and {limit:.1e} is allowed")
-        if not size <= limit:  # as for NaN
+    def _verdict(self, kind: str, found: Difference) -> None:
+        verdict = "ok" if found.acceptable else "FAILED"
+        say(f"  {verdict:8}{found.name}: off by {found.size:.1e}, and {found.limit:.1e} is allowed")
+        if not found.acceptable:
             self._failed.append(kind)
 
 

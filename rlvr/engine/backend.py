@@ -11,7 +11,7 @@ from rlvr.config.training import RolloutConfig
 from rlvr.console import warn
 from rlvr.engine.cache import BLOCK_SIZE, Capacity
 from rlvr.engine.graphs import CudaCapture
-from rlvr.engine.parity import c_differences, triton_differences
+from rlvr.engine.parity import C_NEEDS, TRITON_NEEDS, Difference, c_differences, triton_differences
 from rlvr.engine.requests import Requests
 from rlvr.engine.sampling import Sampling
 from rlvr.engine.scheduler import Engine
@@ -20,7 +20,6 @@ from rlvr.errors import first_line
 from rlvr.hardware import release_freed_memory
 from rlvr.kernels.cpu.decoding import c_decoding
 from rlvr.kernels.cpu.update import update_kernels
-from rlvr.kernels.difference import Difference
 from rlvr.kernels.reference.decoding import REFERENCE_DECODING, DecodeKernels
 from rlvr.kernels.reference.layer import REFERENCE_LAYER, LayerKernels
 from rlvr.kernels.reference.logprobs import LogprobKernels
@@ -42,8 +41,8 @@ class Backend:
     def __init__(
         self, spec: DecoderSpec | TransformersSpec, device: torch.device, dtype: torch.dtype, config: RolloutConfig
     ) -> None:
-        native, self._kernels = not isinstance(spec, TransformersSpec), Kernels()
-        if not isinstance(spec, TransformersSpec) and config.kernels == "auto":
+        native, self._kernels = isinstance(spec, DecoderSpec), Kernels()
+        if isinstance(spec, DecoderSpec) and config.kernels == "auto":
             self._kernels = _fastest_kernels(spec, device, dtype)
         graphs = native and device.type == "cuda" and config.cuda_graphs
         self._stream = torch.cuda.Stream() if graphs else None
@@ -74,8 +73,7 @@ def _fastest_kernels(spec: DecoderSpec, device: torch.device, dtype: torch.dtype
 
 
 def triton_kernels(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> Kernels:
-    needs = "Linux, a C compiler and Python's headers"
-    if cause := _objection("TRITON", needs, lambda: triton_differences(spec, device, dtype)):
+    if cause := _objection("TRITON", TRITON_NEEDS, lambda: triton_differences(spec, device, dtype)):
         return Kernels(fallback=cause)
     from rlvr.kernels.triton.decoding import TRITON_DECODING
     from rlvr.kernels.triton.layer import TRITON_LAYER
@@ -85,8 +83,7 @@ def triton_kernels(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) 
 
 
 def c_kernels(spec: DecoderSpec) -> Kernels:
-    cause = _objection("C", "a C compiler with OpenMP, such as gcc", lambda: c_differences(spec))
-    if cause:
+    if cause := _objection("C", C_NEEDS, lambda: c_differences(spec)):
         return Kernels(fallback=cause)
     layer, logprobs = update_kernels(spec.head_dim)
     return Kernels("c", c_decoding(spec.head_dim), logprobs, layer)
@@ -95,7 +92,7 @@ def c_kernels(spec: DecoderSpec) -> Kernels:
 def _objection(name: str, needs: str, differences: Callable[[], list[Difference]]) -> str | None:
     """None if the kernels build, and agree with torch at this model's shapes. Else it warns, and says why."""
     try:
-        faults = [each for each in differences() if not each.acceptable]
+        faults = [difference for difference in differences() if not difference.acceptable]
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton, the C compiler and the driver each raise their own types

@@ -57,10 +57,10 @@ class ModelRunner:
 
         x = self.read(fed, Tiles(state.table, state.block_size, live, length - 1, counts, width, span))
         norm = Norm(kernels.layer.rms_norm, model.norm.weight, model.spec.norm_eps)
-        logits = kernels.layer.project(x, model.head, None, norm, kernels.layer.add_product, None)
+        logits = kernels.layer.project(x, model.head, None, norm, None)
         keys, counters = state.key[live[:, None].expand(-1, width)], draws[:, None] + offsets
         drawn = kernels.draw(logits, model.logit_mask, self._sampling, keys.flatten(), counters.flatten())
-        tokens, accepted, logprobs, entropies = (each.view(rows, width) for each in drawn)
+        tokens, accepted, logprobs, entropies = (column.view(rows, width) for column in drawn)
 
         # A draw counts if the model was fed what had really been drawn before it. One that top-p rejected uses up its
         # counter and yields no token, so the row draws again in the next pass, as it would without drafts.

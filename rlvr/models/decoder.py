@@ -32,7 +32,7 @@ class Linear(nn.Linear):
         prepare: Prepare = unchanged,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = kernels.project(x, self.weight, self.bias, prepare, kernels.add_product, residual)
+        y = kernels.project(x, self.weight, self.bias, prepare, residual)
         return self.branch(y, x, prepare) if self.branch else y
 
 

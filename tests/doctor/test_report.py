@@ -12,7 +12,7 @@ from transformers import GPT2Config
 from rlvr.cli.main import main
 from rlvr.doctor import fits, report
 from rlvr.doctor.limits import Limits
-from rlvr.kernels.difference import Difference
+from rlvr.engine.parity import Difference
 from tests import tiny
 
 QWEN3_NEEDS = cache(fits.qwen3_needs)

@@ -16,7 +16,7 @@ from rlvr.kernels.cpu import decoding as cpu_decoding
 from rlvr.kernels.reference.decoding import REFERENCE_DECODING
 from rlvr.kernels.reference.layer import REFERENCE_LAYER
 from rlvr.kernels.reference.logprobs import LogprobKernels
-from rlvr.kernels.triton import attention, decoding, layer
+from rlvr.kernels.triton import attention, decoding
 from rlvr.kernels.triton.decoding import TRITON_DECODING
 from rlvr.kernels.triton.layer import TRITON_LAYER
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
@@ -36,9 +36,9 @@ def backend_of(model, config):
 @pytest.fixture
 def check(model, monkeypatch):
     monkeypatch.setattr(attention, "PROGRAMS", 8)  # fewer rows then reach the unsplit kernel
-    monkeypatch.setattr("rlvr.engine.update_parity._LENGTHS", [(5, 2, 3)])
+    monkeypatch.setattr("rlvr.engine.parity._LENGTHS", [(5, 2, 3)])
     monkeypatch.setattr("rlvr.engine.parity._SPAN", 40)
-    monkeypatch.setattr("rlvr.engine.parity._DRAWS", 3)
+    monkeypatch.setattr("rlvr.engine.parity._ROWS", 3)
     monkeypatch.setattr(decoding, "TRITON_DECODING", QUICK)
     return lambda: triton_kernels(model.spec, DEVICE, model.dtype)
 
@@ -87,18 +87,21 @@ def with_wrong_gradient(x):
     return x + 0.01 * (x - x.detach())
 
 
+def wrong_attention(*given):
+    return lambda *heads: with_wrong_gradient(TRITON_LAYER.attention(*given)(*heads))
+
+
 @pytest.mark.parametrize(
-    ("fault", "named"),
+    ("target", "faulty", "named"),
     [
-        (
-            {"attention": lambda *given: lambda *heads: with_wrong_gradient(TRITON_LAYER.attention(*given)(*heads))},
-            "attention",
-        ),
-        ({"add_product": lambda total, left, right: total.copy_(left @ right)}, "matmul"),
+        ("layer.TRITON_LAYER", replace(TRITON_LAYER, attention=wrong_attention), "attention"),
+        ("logprobs.TRITON_LOGPROBS", replace(TRITON_LOGPROBS, add_product=lambda *_: None), "matmul"),
     ],
 )
-def test_a_fault_in_the_updates_attention_or_matmul_is_found_at_start_up(check, monkeypatch, capsys, fault, named):
-    monkeypatch.setattr(layer, "TRITON_LAYER", replace(TRITON_LAYER, **fault))
+def test_a_fault_in_the_updates_attention_or_matmul_is_found_at_start_up(
+    check, monkeypatch, capsys, target, faulty, named
+):
+    monkeypatch.setattr(f"rlvr.kernels.triton.{target}", faulty)
     assert check().layer == REFERENCE_LAYER
     assert f"the update's {named} differ" in capsys.readouterr().err
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from rlvr.engine.parity import random_pass
-from rlvr.kernels.difference import relative_error
+from rlvr.engine.parity import random_pass, relative_error
 from rlvr.models.decoder import Decoder
 from tests.shapes import SHAPES
 

@@ -10,7 +10,7 @@ from rlvr.kernels.reference.attention import Tiles
 from rlvr.kernels.reference.decoding import DecodeKernels
 from rlvr.kernels.reference.draw import Drawn, Rule, candidates, rounds_for
 from rlvr.kernels.reference.layer import LayerKernels, Norm, NormWeights, swiglu
-from rlvr.kernels.reference.linear import AddProduct, Prepare
+from rlvr.kernels.reference.linear import Prepare
 
 
 def c_decoding(head_dim: int) -> DecodeKernels:
@@ -24,7 +24,7 @@ class _Operations:
         self._library, self._chunk_rows, self._scratch = library, library.constant("chunk_rows"), torch.empty(0)
 
     def project(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, prepare: Prepare, _: AddProduct, residual: Tensor | None
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, prepare: Prepare, residual: Tensor | None
     ) -> Tensor:
         """A norm or SwiGLU is taken while x is rearranged for the product."""
         norm_weight, eps, gated = None, 0.0, prepare is swiglu

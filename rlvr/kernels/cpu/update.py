@@ -31,7 +31,7 @@ def update_kernels(head_dim: int) -> tuple[LayerKernels, LogprobKernels]:
     if not library.constant("beats_blas"):
         return layer, logprobs
     return (
-        replace(layer, add_product=own.add_product, project=partial(project, multiply=own.multiply)),
+        replace(layer, project=partial(project, add=own.add_product, multiply=own.multiply)),
         replace(logprobs, add_product=own.add_product, multiply=own.multiply),
     )
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlvr.kernels.reference.linear import AddProduct, Prepare, Project, add_product, project
+from rlvr.kernels.reference.linear import Prepare, Project, project
 from rlvr.kernels.reference.ragged import Lengths, RaggedAttention
 
 Heads = tuple[Tensor, Tensor, Tensor]  # query [tokens, heads, dim], key and value [tokens, kv_heads, dim]
@@ -55,7 +55,6 @@ class LayerKernels:
     split_heads: SplitHeads = split_heads
     attention: Callable[[Lengths, torch.device], Attention] = RaggedAttention
     swiglu: Prepare = swiglu
-    add_product: AddProduct = add_product  # to a weight's gradient
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] = rms_norm
     project: Project = project
 

@@ -12,7 +12,7 @@ _FEW_ROWS = 64  # up to here, BLAS on a CPU is up to twice as fast with the weig
 Prepare = Callable[[Tensor], Tensor]
 Multiply = Callable[..., Tensor]  # like `torch.mm`, with its `out`
 AddProduct = Callable[[Tensor, Tensor, Tensor], None]
-Project = Callable[[Tensor, Tensor, Tensor | None, Prepare, AddProduct, Tensor | None], Tensor]
+Project = Callable[[Tensor, Tensor, Tensor | None, Prepare, Tensor | None], Tensor]
 
 
 def unchanged(x: Tensor) -> Tensor:
@@ -32,8 +32,8 @@ def project(
     weight: Tensor,
     bias: Tensor | None = None,
     prepare: Prepare = unchanged,
-    add: AddProduct = add_product,
     residual: Tensor | None = None,
+    add: AddProduct = add_product,
     multiply: Multiply = torch.mm,
 ) -> Tensor:
     """`residual` plus `F.linear` of prepare(x) [rows, inputs]. The weight's gradient goes straight to its `grad`.

@@ -13,16 +13,14 @@ from torch import Tensor
 from rlvr.kernels.reference.decoding import DecodeKernels
 from rlvr.kernels.reference.draw import Drawn, Rule, candidates
 from rlvr.kernels.reference.layer import LayerKernels
-from rlvr.kernels.reference.linear import AddProduct, Prepare
+from rlvr.kernels.reference.linear import Prepare
 from rlvr.kernels.triton.attention import attend
 from rlvr.kernels.triton.pointwise import swiglu
 from rlvr.kernels.triton.softmax import MASS, MOMENT, PEAK, load_field, load_scores, normaliser, summarise
 from rlvr.kernels.triton.top_p import draw_top_p, likeliest
 
 
-def project(
-    x: Tensor, weight: Tensor, bias: Tensor | None, prepare: Prepare, _: AddProduct, residual: Tensor | None
-) -> Tensor:
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, prepare: Prepare, residual: Tensor | None) -> Tensor:
     if residual is None:
         return F.linear(prepare(x), weight, bias)
     residual.addmm_(prepare(x), weight.T)

@@ -1,5 +1,7 @@
 """A decoder layer's operations on whole sequences. The references are in `rlvr.kernels.reference.layer`."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -22,5 +24,5 @@ TRITON_LAYER = LayerKernels(
     split_heads=fused_heads(rope.split_heads, rope.join_heads),
     attention=FlashAttention,
     swiglu=fused(pointwise.swiglu, pointwise.swiglu_gradient),
-    add_product=add_product,
+    project=partial(linear.project, add=add_product),
 )

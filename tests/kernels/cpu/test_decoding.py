@@ -29,7 +29,7 @@ def project(request):
         patch.setattr(decoding, "build", compiler.build.__wrapped__)
         own = decoding.c_decoding(16).layer.project
     torch.manual_seed(0)
-    return lambda x, weight, bias=None, prepare=unchanged, residual=None: own(x, weight, bias, prepare, None, residual)
+    return lambda x, weight, bias=None, prepare=unchanged, residual=None: own(x, weight, bias, prepare, residual)
 
 
 def test_a_product_is_right_for_sizes_on_both_sides_of_every_tile(project):

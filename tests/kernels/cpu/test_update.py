@@ -12,10 +12,9 @@ import torch
 
 from rlvr.config.training import RolloutConfig
 from rlvr.engine.backend import Backend
-from rlvr.engine.update_parity import update_differences
+from rlvr.engine.parity import relative_error, update_differences
 from rlvr.kernels.cpu.compiler import build
 from rlvr.kernels.cpu.update import UpdateLibrary, update_kernels
-from rlvr.kernels.difference import relative_error
 from rlvr.kernels.reference.layer import REFERENCE_LAYER
 from rlvr.models.weights import unfused
 from tests import tiny

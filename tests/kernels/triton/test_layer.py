@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rlvr.kernels.difference import relative_error
+from rlvr.engine.parity import relative_error
 from rlvr.kernels.triton import attention
 from rlvr.kernels.triton.pointwise import swiglu
 from tests.kernels.attention import assert_paged

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from rlvr.engine.parity import random_decoder
-from rlvr.kernels.difference import relative_error
+from rlvr.engine.parity import random_decoder, relative_error
 from rlvr.kernels.head import token_logprobs
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS

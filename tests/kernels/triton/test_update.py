@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rlvr.kernels.difference import relative_error
+from rlvr.engine.parity import relative_error
 from rlvr.kernels.triton.layer import TRITON_LAYER
 from rlvr.kernels.triton.logprobs import TRITON_LOGPROBS
 from rlvr.models.weights import unfused

@@ -1,5 +1,6 @@
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -44,7 +45,7 @@ def check(model, monkeypatch):
 
 
 @pytest.fixture
-def pretend_gpu(monkeypatch):
+def pretend_gpu(model, monkeypatch):
     """A model that says it is on a GPU. Streams are distinct objects, and an engine is just its arguments."""
     monkeypatch.setattr(torch, "cuda", MagicMock(Stream=object))
     monkeypatch.setattr(backend, "CudaCapture", lambda stream: stream)
@@ -54,7 +55,7 @@ def pretend_gpu(monkeypatch):
         "triton_kernels",
         lambda *_: Kernels("triton", TRITON_DECODING, TRITON_LOGPROBS, TRITON_LAYER),
     )
-    return MagicMock(device=torch.device("cuda"))
+    return SimpleNamespace(spec=model.spec, device=torch.device("cuda"), dtype=model.dtype)
 
 
 def test_kernels_that_agree_are_used_in_silence_and_no_seed_is_disturbed(check, capsys):

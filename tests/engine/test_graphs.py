@@ -43,14 +43,12 @@ def compare_across_an_update(model, capture, **options):
         assert update.gradient_norm > 0
 
 
-@pytest.mark.parametrize("options", [{"speculate": 3}, {"top_p": 1.0}, {"temperature": 0.0, "speculate": "auto"}])
-def test_a_recorded_step_equals_eager_across_retirement_refill_and_updates(model, options):
+@pytest.mark.parametrize(
+    "options", [{"top_p": 0.6, "speculate": 3}, {"top_p": 1.0}, {"temperature": 0.0, "speculate": "auto"}]
+)
+def test_a_recorded_step_equals_eager_across_retirement_refill_and_updates(model, monkeypatch, options):
+    monkeypatch.setattr("rlvr.kernels.reference.draw.rounds_for", lambda _: 1)  # so that top-p rejects many draws
     compare_across_an_update(model, Recording, **options)
-
-
-def test_a_recorded_step_repeats_rejected_draws_like_eager(model, monkeypatch):
-    monkeypatch.setattr("rlvr.kernels.reference.draw.rounds_for", lambda _: 1)
-    compare_across_an_update(model, Recording, top_p=0.6)
 
 
 def test_a_recorded_step_follows_bfloat16_weights_cast_back_from_their_masters(model_folder):

@@ -1,5 +1,7 @@
 """The whole sampler on Triton's kernels: on the GPU if there is one, else in the interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -27,6 +29,7 @@ PROMPTS = [[5, 6, 7], [8], list(range(3, 30))]
 )
 def test_every_kernel_agrees_with_its_reference(monkeypatch, shape, dtype):
     monkeypatch.setattr(attention, "PROGRAMS", 18)  # fewer rows then reach the unsplit kernel
+    monkeypatch.setattr("rlvr.kernels.triton.decoding.TRITON_DECODING", replace(TRITON_DECODING, prefill_width=4))
     monkeypatch.setattr("rlvr.engine.parity._SPAN", 80)
     assert [each for each in triton_differences(SHAPES[shape], DEVICE, dtype) if not each.acceptable] == []
 

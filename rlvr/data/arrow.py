@@ -81,6 +81,8 @@ def _values(array: Any, field: tuple[str, ...], pools: _Pools) -> list[Any]:
         names = [child.name for child in kind]
         children = [_values(child, (*field, name), pools) for name, child in zip(names, array.flatten(), strict=True)]
         values = _mappings(names, children)
+        if "tool_calls" in (*field, *names):
+            values = [_without_padded_calls(value, field) for value in values]
         if shares:  # the pool keeps a value's parts alive, so their ids stay theirs
             values = list(map(pool.setdefault, zip(*(map(id, child) for child in children), strict=True), values))
     elif types.is_list(kind) or types.is_large_list(kind):
@@ -99,6 +101,11 @@ def _values(array: Any, field: tuple[str, ...], pools: _Pools) -> list[Any]:
     if not array.null_count:
         return values
     return [value if valid else None for value, valid in zip(values, array.is_valid().to_pylist(), strict=True)]
+
+
+def _without_padded_calls(mapping: dict[str, Any], field: tuple[str, ...]) -> dict[str, Any]:
+    """Arrow gives every turn `tool_calls`, and every call the arguments of all the others, as None."""
+    return {name: value for name, value in mapping.items() if value is not None or "tool_calls" not in (*field, name)}
 
 
 def _mappings(names: list[str], columns: list[list[Any]]) -> list[Any]:

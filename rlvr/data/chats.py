@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlvr.data.damage import check_text
-from rlvr.data.rows import BadCell, structure
+from rlvr.data.rows import BadCell, structure, unpadded
 from rlvr.errors import excerpt
 from rlvr.rewards.extraction import last_box
 from rlvr.types import Message
@@ -60,7 +60,10 @@ def as_messages(value: Any) -> list[Message] | None:
         raise BadCell("the problem looks like a list of chat messages, but is not valid JSON")
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         return None
-    return [{str(key).casefold(): item for key, item in message.items()} for message in value]
+    messages: list[Message] = [{str(key).casefold(): item for key, item in message.items()} for message in value]
+    # Only a chat that was exported from an Arrow table gives the user's turns the key for calls.
+    is_padded = any(message.get("role") == "user" and "tool_calls" in message for message in messages)
+    return list(map(unpadded, messages)) if is_padded else messages
 
 
 def with_prefill(stated: Statement, reference: str | None, whole_conversation: bool) -> Statement:
@@ -111,19 +114,12 @@ def message_extras(role: str, message: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _for_template(name, message[name]) for name in names if message.get(name)}
 
 
-def _for_template(name: str, value: Any, padded: bool = True) -> Any:
-    """Templates take a call's arguments as a mapping, where OpenAI's logs have JSON, whose nulls are the call's own."""
+def _for_template(name: str, value: Any) -> Any:
+    """Templates take a call's arguments as a mapping, where OpenAI's logs have JSON. A null among them stays."""
     if name in ("tool_calls", "arguments") and isinstance(value, str) and (parsed := structure(value)) is not None:
-        value, padded = parsed, False
+        value = parsed
     if name == "arguments":
-        return unpadded(value) if padded else value
+        return value
     if isinstance(value, dict):
-        return {key: _for_template(key, item, padded) for key, item in value.items() if item is not None}
-    return [_for_template("", item, padded) for item in value] if isinstance(value, list) else value
-
-
-def unpadded(value: Any, kept: str | None = None) -> Any:
-    """Parquet gives each mapping in a column the keys of all the others, as None. The key `kept` may well be None."""
-    if isinstance(value, dict):
-        return {key: unpadded(item, kept) for key, item in value.items() if item is not None or key == kept}
-    return [unpadded(item, kept) for item in value] if isinstance(value, list) else value
+        return {key: _for_template(key, item) for key, item in value.items() if item is not None}
+    return [_for_template("", item) for item in value] if isinstance(value, list) else value

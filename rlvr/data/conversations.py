@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 from rlvr.data.answers import answer_text
-from rlvr.data.chats import Statement, as_messages, message_extras, role_and_content, unpadded
+from rlvr.data.chats import Statement, as_messages, message_extras, role_and_content
 from rlvr.data.damage import check_text
-from rlvr.data.rows import BadCell, is_blank, structure
+from rlvr.data.rows import BadCell, is_blank, structure, unpadded
 from rlvr.errors import excerpt
 from rlvr.models.chat import REASONING_KEYS
 from rlvr.models.conversations import is_taught

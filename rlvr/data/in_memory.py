@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rlvr.data.rows import TOO_DEEP, Row, check_row_count, is_too_deep, stored_float, with_progress
+from rlvr.data.rows import TOO_DEEP, Row, check_row_count, is_too_deep, stored_float, unpadded, with_progress
 from rlvr.data.tables import header_names
 from rlvr.errors import UserError
 
@@ -72,7 +72,10 @@ def _plain(value: Any) -> Any:
     if value is None or type(value) in (str, int, bool):
         return value
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        plain = {str(key): _plain(item) for key, item in value.items()}
+        if _is_a("numpy", "ndarray", value.get("tool_calls")):  # as pandas reads them from Parquet
+            plain["tool_calls"] = unpadded(plain["tool_calls"])
+        return plain
     if isinstance(value, list | tuple) or (_is_a("numpy", "ndarray", value) and value.ndim):
         return list(map(_plain, value))
     if getattr(getattr(value, "dtype", None), "kind", None) == "f" and not value.ndim:

@@ -1,10 +1,8 @@
 """A row as a file or the hub holds it, before any column has a meaning."""
 
-import ast
 import gc
 import json
 import sys
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -14,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from rlvr.errors import UserError
-from rlvr.rewards.cells import column_key
+from rlvr.rewards.cells import column_key, python_literal
 
 MAX_ROWS = 5_000_000  # DAPO-Math has 1.8 million
 MAX_CELL_CHARACTERS = 1_000_000  # far past any context; refused before the slow work of parsing or tokenising
@@ -132,10 +130,11 @@ def structure(text: str) -> Any:
     try:
         return json.loads(text, parse_float=WrittenFloat)
     except (ValueError, RecursionError):
-        if len(text) > MAX_CELL_CHARACTERS:
-            return None
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about LaTeX's backslashes, which it keeps
-            return ast.literal_eval(text.strip())
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return None
+        return python_literal(text) if len(text) <= MAX_CELL_CHARACTERS else None
+
+
+def unpadded(value: Any, kept: str | None = None) -> Any:
+    """Arrow gives each mapping in a column the keys of all the others, as None. The key `kept` may well be None."""
+    if isinstance(value, dict):
+        return {key: unpadded(item, kept) for key, item in value.items() if item is not None or key == kept}
+    return [unpadded(item, kept) for item in value] if isinstance(value, list) else value

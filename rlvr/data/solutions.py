@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from rlvr.data.answers import split_at_marker
+from rlvr.data.rows import look_up
 from rlvr.rewards.cells import column_key
 from rlvr.rewards.extraction import after_reasoning, last_box
 from rlvr.types import Problem
@@ -27,9 +28,11 @@ def answer_alone(problem: Problem) -> str:
 
 def _solution_cell(row: Mapping[str, Any], field: str | None) -> str:
     """The column `field`, else `solution`, else an answer that ends in `####` or a box."""
+    if field:
+        return named if isinstance(named := look_up(row, field), str) else ""
     cells = {column_key(name): value for name, value in row.items() if isinstance(value, str)}
     marked = (value for name, value in cells.items() if "answer" in name and ("####" in value or r"\boxed" in value))
-    return cells.get(column_key(field), "") if field else cells.get("solution") or next(marked, "")
+    return cells.get("solution") or next(marked, "")
 
 
 def has_working(row: Mapping[str, Any]) -> bool:

@@ -2,10 +2,14 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
+
+# The end of an item, and the space before the next if no comma parts them. A text is matched whole, to be passed over.
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\s+(?=['"\[{]))?""", re.DOTALL)
 
 
 def find_cell(row: Mapping[str, Any], names: Iterable[str]) -> tuple[str, Any] | None:
@@ -26,12 +30,19 @@ def structured(cell: Any) -> Any:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
-        # NumPy prints a list of texts with no commas, and Python would read them as one.
-        text = cell.strip().replace("'\n '", "',\n '").replace('"\n "', '",\n "')
-        unreadable = ValueError, TypeError, SyntaxError, RecursionError, MemoryError
-        with suppress(*unreadable), warnings.catch_warnings(action="ignore"):  # about backslashes, which it keeps
-            return ast.literal_eval(text)
+        if (value := python_literal(cell)) is not None:
+            return value
     return cell
+
+
+def python_literal(text: str) -> Any:
+    """None if it is none. NumPy prints an array with no commas, and Python alone would read ['1' '2'] as ['12']."""
+    with_commas = _ITEM_END.sub(lambda item: f"{item[1]}," if item[2] else item[1], text.strip())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about LaTeX's backslashes, which it keeps
+            return ast.literal_eval(with_commas)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return None
 
 
 def column_key(name: object) -> str:

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import datasets
 import pandas as pd
 import pytest
 import torch
@@ -228,6 +229,32 @@ def test_arguments_that_were_written_as_json_are_kept_as_they_are():
     expected = [{"function": {"name": "add", "arguments": arguments}}]
     for calls in (as_text, json.dumps(as_text), json.dumps(expected)):
         assert message_extras("assistant", {"tool_calls": calls}) == {"tool_calls": expected}
+
+
+def arguments_read(data):
+    name = data if isinstance(data, str) else "object:data"
+    problems = load_dataset(DataConfig(path=name), BoxedReward(), {"object:data": data}, sft=SftConfig()).train
+    return [problem.conversation[1]["tool_calls"][0]["function"]["arguments"] for problem in problems]
+
+
+def test_a_null_argument_is_taught_where_the_data_can_hold_one():
+    arguments = [{"a": 1, "b": None}, {"a": 2, "b": {"c": None}}]
+    rows = [{"messages": with_call(at, arguments=own)} for at, own in enumerate(arguments)]
+    pd.DataFrame(rows).to_csv("a.csv")
+    for data in (rows, pd.DataFrame(rows), write("a.jsonl", rows), "a.csv"):
+        assert arguments_read(data) == arguments
+
+
+def test_no_call_gets_the_arguments_of_another_by_way_of_an_arrow_table():
+    arguments = [{"a": 1, "b": {"c": 1}}, {"text": "x", "b": {"d": 2}}]
+    whole = [with_call(at, arguments=own) for at, own in enumerate(arguments)]
+    pd.DataFrame([{"prompt": turns[:1], "completion": turns[1:2]} for turns in whole]).to_parquet("parts.parquet")
+    pd.DataFrame({"messages": whole}).to_parquet("whole.parquet")
+    table = datasets.Dataset.from_parquet("whole.parquet")
+    table.to_json("exported.jsonl")
+    assert table[0]["messages"][1]["tool_calls"][0]["function"]["arguments"]["text"] is None
+    for data in ("parts.parquet", pd.read_parquet("parts.parquet"), table, list(table), "exported.jsonl"):
+        assert arguments_read(data) == arguments
 
 
 @pytest.mark.parametrize("column", ["messages", "conversations", "log.turns"])

@@ -103,6 +103,7 @@ def test_the_reference_is_the_final_answer_with_every_digit(cells, reference):
         ("a.jsonl", r'{"problem": "p", "solution": "\\boxed{1} or \\boxed{2}"}', "the boxes '1' and '2'"),
         ("a.jsonl", r'{"problem": "p", "solution": "$x=\\boxed{1}$, and $x = \\boxed{2}$."}', "whole answer in one"),
         ("a.jsonl", '{"problem": "p", "answer": [1, 2]}', "not a number, a text or a list of one"),
+        ("a.csv", "problem,answer\np,['1' '2']", "not a number, a text or a list of one"),
         ("a.csv", "problem,answer,note\np,1,easy\nq,1,500\n", "row 3: .* the start of '1,500'"),
         ("a.csv", "problem,answer,level\np,1,2\nq,1,000\n", "row 3: .* the start of '1,000'"),
         ("a.csv", "problem,answer,note\nq,1,000\n", "row 2: .* the start of '1,000'"),

@@ -3,10 +3,12 @@
 import datetime
 import gzip
 import json
+import random
 import zipfile
 from pathlib import Path
 
 import datasets
+import numpy
 import openpyxl
 import pandas
 import pyarrow.parquet
@@ -16,6 +18,7 @@ from rlvr.data import arrow, files, rows, workbooks
 from rlvr.data.problems import identity
 from rlvr.data.rows import look_up
 from rlvr.errors import UserError
+from rlvr.rewards.cells import structured
 from tests.data.loading import load, pairs, write
 
 EXPECTED = [("Half of one, Zoé?", "1/2"), ('Bond\'s "number"\nis?', "007"), ("90° × 2", "0.12345678901234567891")]  # noqa: RUF001
@@ -153,6 +156,14 @@ def test_dots_lead_through_any_number_of_mappings(name):
     assert pairs(data) == EXPECTED
     assert [look_up(problem.row, "A.b.c") for problem in data.train] == [answer for _, answer in EXPECTED]
     assert look_up(data.train[0].row, "a.b.d") is None
+
+
+def test_an_array_as_numpy_prints_it_into_a_table_keeps_its_items_apart():
+    draw = random.Random(0)
+    for _ in range(200):
+        texts = ["".join(draw.choices("a '\"\\\n[]{}", k=draw.randint(0, 30))) for _ in range(draw.randint(1, 4))]
+        for items in (texts, [{"role": "user", "content": text} for text in texts]):
+            assert structured(str(numpy.array(items, dtype=object))) == items == structured(str(items))
 
 
 def test_parquet_gives_the_values_that_pyarrow_gives():

@@ -30,3 +30,8 @@ def test_calculator_notes_and_the_last_line_of_a_word_problem_are_removed():
 
 def test_a_solution_that_boxes_only_in_its_reasoning_is_given_an_answer():
     assert target(r"<think>\boxed{2}</think> Two.").endswith("Two.\nThe answer is \\boxed{2}.")
+
+
+def test_dots_lead_to_a_named_solution():
+    problem = Problem("p", "2", {"Extra_Info": {"working": r"So \boxed{2}"}}, "test")
+    assert worked_solution(problem, "extra_info.working") == r"So \boxed{2}"

@@ -61,8 +61,8 @@ def as_messages(value: Any) -> list[Message] | None:
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         return None
     messages: list[Message] = [{str(key).casefold(): item for key, item in message.items()} for message in value]
-    # Only a chat that was exported from an Arrow table gives the user's turns the key for calls.
-    is_padded = any(message.get("role") == "user" and "tool_calls" in message for message in messages)
+    # Only a chat that was exported from an Arrow table has a null for the calls of a user's turn.
+    is_padded = any(turn.get("role") == "user" and turn.get("tool_calls", ()) is None for turn in messages)
     return list(map(unpadded, messages)) if is_padded else messages
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from rlvr.config.inputs import DataConfig, PromptConfig, for_source, unmatched
@@ -20,7 +20,6 @@ from rlvr.errors import UserError, excerpt
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.reward import Reward
-from rlvr.rewards.routing import Routed, needs_reference, with_note
 from rlvr.types import Problem
 
 T = TypeVar("T")
@@ -65,14 +64,14 @@ class Dataset(Generic[T]):
 
     def screened(self, convert: Callable[[T], U | BadRow]) -> "Dataset[U]":
         """Convert every item; those that turn out bad are dropped or refused."""
-        train, dev = [convert(each) for each in self.train], [convert(each) for each in self.dev]
+        train, dev = list(map(convert, self.train)), list(map(convert, self.dev))
         for split, purpose in ((train, "to train on"), (dev, "to evaluate on")):
-            if split and all(isinstance(each, BadRow) for each in split):
+            if split and all(isinstance(item, BadRow) for item in split):
                 raise _refusal(cast(list[BadRow], split), _NONE_LEFT.format(purpose))
-        bad = [each for each in (*train, *dev) if isinstance(each, BadRow)]
+        bad = [item for item in (*train, *dev) if isinstance(item, BadRow)]
         if bad and not self.drops:
             raise _refusal(bad, "Correct the data, or set data.on_bad_row=drop to leave such rows out.")
-        kept_train, kept_dev = ([each for each in split if not isinstance(each, BadRow)] for split in (train, dev))
+        kept_train, kept_dev = ([item for item in split if not isinstance(item, BadRow)] for split in (train, dev))
         return replace(cast(Dataset[Any], self), train=kept_train, dev=kept_dev, dropped=[*self.dropped, *bad])
 
 
@@ -88,6 +87,7 @@ def load_dataset(
 
     `given` holds the data that came from Python. With `sft`, conversations are read whole, and need no reward.
     """
+    reward = Composite.of(reward)
     if not _own(config) and config.name == "math500":
         raise UserError(
             "data=math500 is sealed, so nothing may train on it. Train on data=math, and score MATH-500 with "
@@ -126,7 +126,7 @@ def load_evaluation(
     sft: SftConfig | None = None,
 ) -> Dataset[Problem]:
     """The problems to score, as `dev`. Sealed ones among them are refused unless `unseal`."""
-    part = evaluated_split(config, split)
+    reward, part = Composite.of(reward), evaluated_split(config, split)
     if part == "sealed" and not unseal:
         raise UserError(f"The problems asked for are sealed. {_UNSEAL}")
     drops = part in ("train", "dev") and (_drops_overlap(config) or past.lenient)
@@ -152,38 +152,45 @@ def load_evaluation(
     if part in ("dev", "sealed") and _own(config):
         main = ("all",) if config.holds_out else ("train",)
         _check_routes(chosen, lambda: _read(config, reward, main, given, past, prompt, sft).train, reward, prompt)
-    elif part == "all" and isinstance(reward, Routed) and {*unmatched(reward.routes, _sources(chosen))} - {"*"}:
+    elif part == "all" and reward.routes and {*unmatched(reward.routes, _sources(chosen))} - {"*"}:
         _check_routes(chosen, tuple, reward, prompt)  # the routes were written for other files
     return replace(_scorable(config, reward, splits, [], chosen, overlaps, past, prompt.names_in_braces), seal=seal)
 
 
 def _read(
     config: DataConfig,
-    reward: Reward,
+    reward: Composite,
     wanted: Collection[str],
     given: Mapping[str, Any],
     past: Past,
     prompt: PromptConfig,
     sft: SftConfig | None,
 ) -> Splits:
-    by_source = isinstance(reward, Routed) or bool(prompt.by_source)
-    fields = Fields(by_source=by_source, needs_answer=partial(needs_reference, reward), templates=prompt, sft=sft)
+    by_source = bool(reward.routes or prompt.by_source)
+    fields = Fields(by_source=by_source, needs_answer=reward.needs_answers, templates=prompt, sft=sft)
     return read_splits(config, fields, wanted, given, past.sources)
 
 
-def _check_sources(splits: Splits, reward: Reward, prompt: PromptConfig) -> None:
-    if isinstance(reward, Routed) or prompt.by_source:
-        sources = _sources([*splits.train, *splits.dev])
-        if isinstance(reward, Routed) and sources:
-            reward.check_sources(sources)
-        listed = excerpt(", ".join(sources), 200)
-        for name in unmatched(prompt.by_source, sources):  # no refusal, since a checkpoint hands its prompt on
-            warn(f"prompt.by_source names {excerpt(name)}, but the data's sources are {listed}.")
+def _check_sources(splits: Splits, reward: Composite, prompt: PromptConfig) -> None:
+    """A misspelt source would go to the reward for the rest, and one that is forgotten could be dropped whole."""
+    if not (reward.routes or prompt.by_source):
+        return
+    sources = _sources([*splits.train, *splits.dev])
+    listed = excerpt(", ".join(sources), 200)
+    if sources and (unknown := [name for name in unmatched(reward.routes, sources) if name != "*"]):
+        raise UserError(f"reward.by_source names {excerpt(unknown[0])}, but the data's sources are {listed}.")
+    if reward.routes and (missing := [source for source in sources if for_source(reward.routes, source) is None]):
+        raise UserError(
+            f"The source {excerpt(missing[0])} has no reward. Add it to reward.by_source, or give the reward of "
+            "all other sources as reward.name."
+        )
+    for name in unmatched(prompt.by_source, sources):  # no refusal, since a checkpoint hands its prompt on
+        warn(f"prompt.by_source names {excerpt(name)}, but the data's sources are {listed}.")
 
 
-def _check_routes(held_out: _Items, training: Callable[[], _Items], reward: Reward, prompt: PromptConfig) -> None:
+def _check_routes(held_out: _Items, training: Callable[[], _Items], reward: Composite, prompt: PromptConfig) -> None:
     """Nothing says whether a source that only held-out rows have, such as `quiz_dev`, is one of "all the others"."""
-    routes = reward.routes if isinstance(reward, Routed) else {}
+    routes = reward.routes
     if not (routes or prompt.by_source):
         return
 
@@ -246,7 +253,7 @@ def _without(items: _Items, others: ProblemSet, what: str) -> tuple[_Items, list
 
 def _scorable(
     config: DataConfig,
-    reward: Reward,
+    reward: Composite,
     splits: Splits,
     train: _Items,
     dev: _Items,
@@ -262,12 +269,12 @@ def _scorable(
             return item
         if not boxed or item.reference not in faults:  # that reward reads nothing else of a row
             faults[item.reference] = reward.fault(item)
-        return BadRow(item.origin, cause) if (cause := faults[item.reference]) else with_note(reward, item)
+        return BadRow(item.origin, cause) if (cause := faults[item.reference]) else reward.with_note(item)
 
     train, dev = list(map(scorable, train)), list(map(scorable, dev))
-    if reward.needs_reference and not getattr(reward, "environments", None):  # a game's prompt need not fix its answer
+    if reward.needs_reference and not reward.environments:  # a game's prompt need not fix its answer
         same_answer = (boxed or BoxedReward()).same_answer
-        answered = cache(partial(needs_reference, reward))
+        answered = cache(reward.needs_answers)
         train, dev = (without_contradictions(split, shown, same_answer, answered) for split in (train, dev))
     # A preset's faults are not the user's to fix.
     drops = not _own(config) or config.on_bad_row == "drop" or past.lenient
@@ -281,10 +288,9 @@ def _scorable(
     return replace(screened, dev=problems, copies=copies, merged=len(problems) < len(screened.dev))
 
 
-def _boxed_alone(reward: Reward) -> BoxedReward | None:
-    alone = isinstance(reward, Composite) and not (reward.monitors or reward.environments or isinstance(reward, Routed))
-    sole = cast(Composite, reward).sole if alone else reward
-    return sole if isinstance(sole, BoxedReward) else None
+def _boxed_alone(reward: Composite) -> BoxedReward | None:
+    alone = not (reward.monitors or reward.environments or reward.routes)
+    return reward.sole if alone and isinstance(reward.sole, BoxedReward) else None
 
 
 def _refusal(rows: Sequence[BadRow], remedy: str) -> UserError:

@@ -1,4 +1,4 @@
-"""Problems that are made and not read: reasoning-gym's tasks, and Countdown. No setting of `seed` changes them."""
+"""Problems that are made and not read. No setting of `seed` changes them."""
 
 import operator
 import random
@@ -17,22 +17,56 @@ DEV_SIZE = 100  # of a task, unless it has fewer for training
 HELD_OUT = 5  # one in this many
 PATIENCE = 300  # draws in a row that give nothing new
 _BATCH, _BATCH_SECONDS = 25, 600
+_LARGEST_TRAIN_SIZE, _LARGEST_DEV_SIZE = 1000, 200
 
 Parts = tuple[list[Problem], list[Problem], list[Problem]]  # for training, for development, and sealed
+
+
+def arithmetic_problems() -> tuple[list[Problem], list[Problem]]:
+    """Sums of two numbers from 1 to 19. A quarter is held out, `a + b` always together with `b + a`."""
+
+    def problem(a: int, b: int) -> Problem:
+        text = f"{a} + {b}"
+        return Problem(text, str(a + b), {"problem": text, "answer": str(a + b)}, f"arithmetic, {text}")
+
+    # 3 + 4 is the worked example of prompt=worked_sum.
+    pairs = [(a, b) for a in range(1, 20) for b in range(a, 20) if (a, b) != (3, 4)]
+    pairs.sort(key=lambda pair: identity(problem(*pair).text))
+    dev, train = (
+        [problem(*order) for a, b in part for order in sorted({(a, b), (b, a)})]
+        for part in (pairs[: len(pairs) // 4], pairs[len(pairs) // 4 :])
+    )
+    return train, dev
+
+
+def largest_problems() -> tuple[list[Problem], list[Problem]]:
+    """Which of four numbers is the largest? No two problems have the same numbers, in any order.
+
+    The largest stands in each place equally often, so a model that always picks one place gets exactly a quarter right.
+    """
+    stream, problems = random.Random(0), list[Problem]()
+    seen = {frozenset((42, 51, 35, 40))}  # the worked example of prompt=worked_largest
+    while len(problems) < _LARGEST_DEV_SIZE + _LARGEST_TRAIN_SIZE:
+        numbers = stream.sample(range(10, 100), 4)
+        if numbers[len(problems) % len(numbers)] == max(numbers) and frozenset(numbers) not in seen:
+            seen.add(frozenset(numbers))
+            text, answer = f"Which is the largest: {', '.join(map(str, numbers))}?", str(max(numbers))
+            problems.append(Problem(text, answer, {"problem": text, "answer": answer}, f"largest, {len(problems)}"))
+    return problems[_LARGEST_DEV_SIZE:], problems[:_LARGEST_DEV_SIZE]
 
 
 def reasoning_problems(config: DataConfig) -> Parts:
     worker = Worker()
     if not config.tasks:
         raise UserError("data=reasoning_gym needs the tasks' names, as in 'data.tasks=[chain_sum,leg_counting]'.")
+    options = {task: config.task_kwargs.get(task, {}) for task in config.tasks}
+    parts = []
     try:
-        for task in config.tasks:
-            if cause := worker.call("objection", task, config.task_kwargs.get(task, {}), seconds=_BATCH_SECONDS):
+        for task in options:
+            if cause := worker.call("objection", task, options[task], seconds=_BATCH_SECONDS):
                 raise UserError(f"data.tasks names {excerpt(task)}, but {cause}.")
-        parts = [
-            _parted(task, _drawn(worker, task, config.task_kwargs.get(task, {})), config)
-            for task in dict.fromkeys(config.tasks)
-        ]
+        for task in options:
+            parts.append(_parted(task, _drawn(worker, task, options[task]), config))
     except Failed as error:
         raise UserError(
             f"reasoning-gym could not make problems of {task}: {error}. Check its installation and data.task_kwargs."

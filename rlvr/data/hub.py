@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ _NAME = re.compile(
     re.ASCII,
 )
 _SUFFIX = re.compile(r"\.[A-Za-z]{2,}\d?$")  # .csv or a mistyped .jsnol, but not the 1.5 or .v2 of a version
+_COMMIT = re.compile("[0-9a-f]{40}")
 _RETYPED = ("csv", "json")  # the formats in which datasets guesses types, and makes 11.0 of 0011
 
 
@@ -28,6 +29,11 @@ class HubSplit:
     subset: str | None
     split: str | None
     revision: str | None  # None takes the newest, and the run records which that was
+
+    def pinned(self, recorded: Sequence[Mapping[str, Any]]) -> "HubSplit":
+        """At the commit that a stored run read, unless the name has a commit of its own."""
+        revisions = [self.revision, *(record.get("revision") for record in recorded if record.get("id") == self.id)]
+        return replace(self, revision=next(iter(_commits(*revisions)), self.revision))
 
 
 def names_hub(name: str) -> bool:
@@ -66,7 +72,7 @@ def download(
     split = source.split or (next(iter(splits)) if len(splits) == 1 else usual_split)
     if split is None or split not in splits:
         raise UserError(f"{source.id} has the splits {', '.join(splits)}. Name one, as in {source.id}:SPLIT.")
-    pinned = [revision for revision in (commit, source.revision) if re.fullmatch("[0-9a-f]{40}", revision or "")]
+    pinned = _commits(commit, source.revision)
     if len(set(pinned)) > 1:  # with no connection, datasets takes the newest copy that it has
         raise UserError(
             f"{source.id} is pinned to {source.revision}, but the copy at hand is {commit}. Load it once online."
@@ -83,6 +89,10 @@ def download(
     revision = pinned[0] if pinned else source.revision or commit  # a branch is recorded as its commit
     record = {"id": source.id, "subset": source.subset, "split": split, "revision": revision}
     return rows, {key: str(value) for key, value in record.items() if value}
+
+
+def _commits(*revisions: str | None) -> list[str]:
+    return [revision for revision in revisions if revision and _COMMIT.fullmatch(revision)]
 
 
 def _fetch(source: HubSplit) -> tuple[str, dict[str, Any]]:

@@ -1,7 +1,6 @@
 """Sets of problems that are known by their hashes alone, and recognised inside a wrapper of instructions too."""
 
 import re
-import unicodedata
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise, takewhile
 
-from rlvr.data.problems import identity, questions, user_turns
+from rlvr.data.problems import folded, identity, questions, user_turns
 from rlvr.models.conversations import is_taught
 from rlvr.types import Problem
 
@@ -167,7 +166,7 @@ def _shared(texts: Iterable[list[str]]) -> int:
 
 def _tokens(text: str) -> list[str]:
     """Joined, they are the text that an identity hashes."""
-    return _TOKEN.findall(unicodedata.normalize("NFD", text).casefold().replace("\u200b", ""))
+    return _TOKEN.findall(folded(text))
 
 
 def _opening(plain: str, start: int) -> int:

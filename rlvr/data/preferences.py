@@ -37,7 +37,8 @@ class Contest:
 def contests(groups: Iterable[Group]) -> Iterator[Contest]:
     """A response that both passed and failed, as under flaky tests, is on neither side."""
     for group in groups:
-        passed, failed = ({each.response for each in group.rollouts if each.verdict.right == side} for side in (1, 0))
+        passed = {rollout.response for rollout in group.rollouts if rollout.verdict.right}
+        failed = {rollout.response for rollout in group.rollouts if not rollout.verdict.right}
         contest = Contest(group.prompt.problem, tuple(sorted(passed - failed)), tuple(sorted(failed - passed)))
         if contest.pairs:
             yield contest
@@ -45,11 +46,11 @@ def contests(groups: Iterable[Group]) -> Iterator[Contest]:
 
 def split(found: Sequence[Contest]) -> tuple[list[Contest], list[Contest]]:
     """For training, and held out. By problem: a response recurs from step to step, and would be remembered."""
-    problems = sorted({identity(each.problem.text) for each in found})
+    problems = sorted({identity(contest.problem.text) for contest in found})
     held_out = set(problems[: max(1, round(len(problems) * HELD_OUT_SHARE))])
     return (
-        [each for each in found if identity(each.problem.text) not in held_out],
-        [each for each in found if identity(each.problem.text) in held_out],
+        [contest for contest in found if identity(contest.problem.text) not in held_out],
+        [contest for contest in found if identity(contest.problem.text) in held_out],
     )
 
 
@@ -63,7 +64,7 @@ def fit(scorer: Scorer, training: Sequence[Contest], epochs: int, lr: float, see
     weights = [*scorer.model.parameters(), scorer.head.requires_grad_()]
     rates = [{"params": weights[:-1], "lr": lr}, {"params": weights[-1:], "lr": HEAD_STEP / len(scorer.head)}]
     optimizer, draw = torch.optim.AdamW(rates, weight_decay=0.0, fused=True), random.Random(seed)
-    order = [each for _ in range(epochs) for each in draw.sample(training, len(training))]
+    order = [contest for _ in range(epochs) for contest in draw.sample(training, len(training))]
     starts = range(0, len(order), GROUPS_PER_STEP)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(starts))
     for start in starts:

@@ -1,15 +1,13 @@
 """The data sets that `data=` names, and their fixed splits."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from rlvr.config.inputs import DataConfig
-from rlvr.data.generated import countdown_problems, reasoning_problems
+from rlvr.data.generated import arithmetic_problems, countdown_problems, largest_problems, reasoning_problems
 from rlvr.data.hub import HubSplit, download
-from rlvr.data.largest import largest_problems
 from rlvr.data.overlap import ProblemSet
 from rlvr.data.problems import BadRow, Entry, Fields, identity, to_entries
 from rlvr.errors import UserError
@@ -63,23 +61,15 @@ def preset_splits(name: str, config: DataConfig, recorded: Sequence[Mapping[str,
     """`recorded` are the sources of a stored run."""
     if name in HUB_PRESETS:
         return _hub_splits(HUB_PRESETS[name], recorded)
-    if name == "largest":
-        return Splits(*largest_problems(), [], {}, [{"id": name, "role": "train"}])
-    if name == "arithmetic":
-        return _arithmetic_splits()
+    source = {"id": name, "role": "train"}
+    if name in ("arithmetic", "largest"):
+        return Splits(*(arithmetic_problems() if name == "arithmetic" else largest_problems()), [], {}, [source])
     if name not in GENERATED:
         raise UserError(f"data.name={name} is no preset. Choose one with data=NAME, or give a file as data.path.")
     train, dev, sealed = countdown_problems(config) if name == "countdown" else reasoning_problems(config)
     origins, seal = {identity(problem.text): problem.origin for problem in sealed}, ProblemSet.of_problems(sealed)
     kept = _apart(train, seal | ProblemSet.of_problems(dev)), _apart(dev, seal)
-    return Splits(*kept, sealed, origins, [{"id": name, "role": "train"}])
-
-
-def pinned(source: HubSplit, recorded: Sequence[Mapping[str, Any]]) -> HubSplit:
-    """At the commit that a stored run read, unless the name has a commit of its own."""
-    revisions = [source.revision, *(record.get("revision") for record in recorded if record.get("id") == source.id)]
-    commits = (revision for revision in revisions if re.fullmatch("[0-9a-f]{40}", revision or ""))
-    return replace(source, revision=next(commits, source.revision))
+    return Splits(*kept, sealed, origins, [source])
 
 
 def _hub_splits(preset: HubPreset, recorded: Sequence[Mapping[str, Any]]) -> Splits:
@@ -87,13 +77,13 @@ def _hub_splits(preset: HubPreset, recorded: Sequence[Mapping[str, Any]]) -> Spl
     sources = []
 
     def read(source: HubSplit, role: str) -> list[Entry]:
-        rows, record = download(pinned(source, recorded))
+        rows, record = download(source.pinned(recorded))
         sources.append(record | {"role": role})
         return to_entries(source.id, rows, Fields())
 
     pool, test = read(preset.pool, "train") if preset.pool else [], read(preset.test, "sealed")
-    tested = {each.identity: each.problem.origin for each in test if each.identity}
-    problems = {each.identity: each.problem for each in reversed(pool) if each.identity}
+    tested = {entry.identity: entry.problem.origin for entry in test if entry.identity}
+    problems = {entry.identity: entry.problem for entry in reversed(pool) if entry.identity}
     ranked = sorted(problems.keys() - tested.keys())
     dev, sealed = ranked[: preset.dev_size], ranked[preset.dev_size : preset.dev_size + preset.sealed_size]
     held_out, passages = {*dev, *sealed}, ProblemSet.of_problems(entry.problem for entry in test)
@@ -124,20 +114,3 @@ def _apart(items: Sequence[Problem | BadRow], held_out: ProblemSet) -> list[Prob
         else item
         for item in items
     ]
-
-
-def _arithmetic_splits() -> Splits:
-    """Sums of two numbers from 1 to 19. A quarter is held out, `a + b` always together with `b + a`."""
-
-    def problem(a: int, b: int) -> Problem:
-        text = f"{a} + {b}"
-        return Problem(text, str(a + b), {"problem": text, "answer": str(a + b)}, f"arithmetic, {text}")
-
-    # 3 + 4 is the worked example of prompt=worked_sum.
-    pairs = [(a, b) for a in range(1, 20) for b in range(a, 20) if (a, b) != (3, 4)]
-    pairs.sort(key=lambda pair: identity(problem(*pair).text))
-    dev, train = (
-        [problem(*order) for a, b in part for order in sorted({(a, b), (b, a)})]
-        for part in (pairs[: len(pairs) // 4], pairs[len(pairs) // 4 :])
-    )
-    return Splits(train, dev, [], {}, [{"id": "arithmetic", "role": "train"}])

@@ -100,8 +100,11 @@ class _Reading(NamedTuple):
 @lru_cache(maxsize=2**16)  # some data sets repeat each problem a hundred times
 def identity(text: str) -> str:
     """The same for problems that differ only in letter case, spacing and how accents are encoded."""
-    plain = "".join(unicodedata.normalize("NFD", text).casefold().replace("\u200b", "").split())
-    return hashlib.sha256(plain.encode(errors="surrogatepass")).hexdigest()
+    return hashlib.sha256("".join(folded(text).split()).encode(errors="surrogatepass")).hexdigest()
+
+
+def folded(text: str) -> str:
+    return unicodedata.normalize("NFD", text).casefold().replace("\u200b", "")
 
 
 def user_turns(messages: Sequence[tuple[str, str]]) -> list[str]:

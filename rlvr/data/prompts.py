@@ -1,5 +1,6 @@
-"""Problems as the model reads them."""
+"""Problems as the model reads them. No prompt may show a reference."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
@@ -9,15 +10,18 @@ from rlvr.config import Config
 from rlvr.config.inputs import PLACEHOLDER, PromptConfig
 from rlvr.console import say
 from rlvr.data.dataset import Dataset
-from rlvr.data.leaks import check_prompt
-from rlvr.data.problems import BadRow, identity
+from rlvr.data.problems import ANSWER_COLUMNS, BadRow, identity
 from rlvr.data.rows import collector_paused, is_blank
 from rlvr.errors import UserError, excerpt
 from rlvr.models.folder import ModelFolder
 from rlvr.models.tokenizer import Encoded
 from rlvr.rewards.cells import column_key
+from rlvr.rewards.code.cases import COLUMNS
 from rlvr.rewards.extraction import last_box
 from rlvr.types import Problem, Prompt, Schema
+
+# In \boxed{answer} the braces are LaTeX's, and the word is an instruction.
+_LATEX_ARGUMENT = re.compile(r"\\(?:boxed|fbox|mbox|text[a-z]{0,2}|math[a-z]{2}|emph|underline|begin|end) ?\{[^{}$]*\}")
 
 
 def training_prompts(
@@ -34,8 +38,8 @@ def encode_dataset(
     """Every problem's prompt, which offers `tools`. One that the model cannot take is a bad row."""
     if tools and folder.tokenizer.call_syntax:
         data = data.screened(partial(_offering, tuple(tools)))
-    check_prompt(prompt, data)
-    examples = {identity(each.problem) for each in prompt.examples}
+    _check_no_reference(prompt, data)
+    examples = {identity(example.problem) for example in prompt.examples}
 
     def unanswered(problem: Problem) -> Problem | BadRow:
         shown = identity(problem.text) in examples
@@ -57,7 +61,9 @@ def encode_dataset(
             known[key] = _encoded(problem, prompt, folder, 0 if problem.conversation else max_new_tokens)
         return BadRow(problem.origin, encoded) if isinstance(encoded := known[key], str) else _prompt(problem, encoded)
 
-    if examples:  # they are usually taken from the training set, which is no fault of the data
+    if examples:
+        _check_examples(prompt, data)
+        # They are usually taken from the training set, which is no fault of the data.
         data = replace(replace(data, drops=True).screened(unanswered), drops=data.drops)
     prompts = data.screened(encode)
     if count := sum(isinstance(encoded, Encoded) and encoded.verbatim for encoded in known.values()):
@@ -69,6 +75,34 @@ def encode_prompt(problem: Problem, config: PromptConfig, folder: ModelFolder, m
     """The problem's prompt, or the reason why the model cannot take it."""
     encoded = _encoded(problem, config, folder, max_new_tokens)
     return encoded if isinstance(encoded, str) else _prompt(problem, encoded)
+
+
+def _check_no_reference(prompt: PromptConfig, data: Dataset[Problem]) -> None:
+    columns = [*ANSWER_COLUMNS, "reference", *COLUMNS["hidden"]]
+    columns += map(column_key, data.answer_fields)
+    name = "|".join("[ _-]".join(map(re.escape, column.split("_"))) for column in columns)
+    placeholder = re.compile(
+        rf"""\{{\s*(?:\w+(?:\.|\[["']?))?(?:{name})(?:["']?\])?\s*(?:[!:|.\[][^{{}}]*)?\}}"""  # str.format and Jinja
+        rf"|\$(?:{name})(?![\w$])|%\((?:{name})\)",
+        re.IGNORECASE,
+    )
+    if used := placeholder.search(_LATEX_ARGUMENT.sub(" ", "\0".join(prompt.texts))):
+        raise UserError(
+            f"The prompt template uses {excerpt(used[0])}, but the reference must never reach a prompt. Remove it."
+        )
+
+
+def _check_examples(prompt: PromptConfig, data: Dataset[Problem]) -> None:
+    evaluated = {identity(problem.text): problem.origin for problem in data.dev}
+    for example in prompt.examples:
+        key = identity(example.problem)
+        sealed = key in data.sealed or (data.seal | data.inherited).find_text(example.problem)
+        if sealed or key in evaluated:
+            what = "sealed" if sealed else f"also evaluated on ({evaluated[key]})"
+            raise UserError(
+                f"The problem {excerpt(example.problem)} of prompt.examples is {what}, and every prompt would show "
+                "its answer. Choose another example."
+            )
 
 
 def _offering(tools: tuple[Schema, ...], problem: Problem) -> Problem:

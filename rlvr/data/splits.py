@@ -15,7 +15,7 @@ from rlvr.data.files import read_rows, without_suffixes
 from rlvr.data.hub import download, names_hub, parse_hub
 from rlvr.data.in_memory import object_rows
 from rlvr.data.overlap import ProblemSet
-from rlvr.data.presets import GENERATED, Splits, pinned, preset_splits
+from rlvr.data.presets import GENERATED, Splits, preset_splits
 from rlvr.data.problems import (
     ANSWER_COLUMNS,
     PROMPT_COLUMNS,
@@ -113,7 +113,7 @@ class _Reader:
             if name.startswith(OBJECT):
                 rows, record = object_rows(name.removeprefix(OBJECT), self.given[name]), {"object": name}
             elif on_hub(name):
-                source = pinned(parse_hub(name), self.recorded)
+                source = parse_hub(name).pinned(self.recorded)
                 rows, record = download(source, "train" if role == "train" else None, prompts, answers)
             else:
                 rows = read_rows(Path(name), prompts, answers, label)

@@ -132,7 +132,10 @@ def _records(source: str, text: str, start: int, tabs: bool) -> tuple[str, list[
 
 
 def _dialects(text: str, tabs: bool) -> list[tuple[str, bool]]:
-    """The delimiter that makes the most regular table, with and without quoting in the same order of merit."""
+    """The delimiter that makes the most regular table, with and without quoting in the same order of merit.
+
+    Only the score is CleverCSV's. Its detector, like `csv.Sniffer`, gets some tables wrong that `csv.writer` saved.
+    """
     from clevercsv.detect_pattern import pattern_score
     from clevercsv.dialect import SimpleDialect
 

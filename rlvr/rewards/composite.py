@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from rlvr.concurrency import Dispatcher
+from rlvr.config.inputs import for_source
 from rlvr.envs.environment import Environments, with_tools
 from rlvr.envs.tools import Toolbox
-from rlvr.errors import RewardError
+from rlvr.errors import RewardError, excerpt
 from rlvr.rewards.contracts import digest
 from rlvr.rewards.function import FunctionReward, TrainerState
 from rlvr.rewards.reward import Reward
@@ -19,13 +20,15 @@ from rlvr.types import NOT_APPLICABLE, Case, Problem, Schema, Verdict
 
 VERSION = 1  # of the rules in `_combined`
 
-
 Scorer = Reward | FunctionReward
 
 
 @dataclass(frozen=True)
 class Composite:
-    """A reward of None stands for the environment's own."""
+    """A reward of None stands for the environment's own.
+
+    Of the components that `routes` name, a problem meets only its source's, as verl chooses one by `data_source`.
+    """
 
     components: Mapping[str, tuple[float, Scorer | None]]
     monitors: Mapping[str, Scorer | None]
@@ -34,6 +37,11 @@ class Composite:
     dispatcher: Dispatcher = field(default_factory=Dispatcher)
     steps: int = 0  # that the run is to take
     tools: Toolbox | None = None
+    routes: Mapping[str, str] = field(default_factory=dict)  # from a source, or a pattern, to a component's name
+
+    @classmethod
+    def of(cls, reward: Reward) -> "Composite":
+        return reward if isinstance(reward, Composite) else cls({"reward": (1.0, reward)}, {})
 
     @cached_property
     def episodes(self) -> Environments | None:
@@ -55,6 +63,12 @@ class Composite:
 
     @cached_property
     def contract(self) -> dict[str, Any]:
+        if not self.routes:
+            return self._unrouted_contract()
+        rules = {**self._unrouted_contract(), "routes": [list(route) for route in self.routes.items()]}
+        return rules | {"fingerprint": digest(rules)}
+
+    def _unrouted_contract(self) -> dict[str, Any]:
         if self.sole and not self.monitors and not self.episodes:
             return self.sole.contract
 
@@ -63,9 +77,9 @@ class Composite:
 
         rules = {
             "version": str(VERSION),
-            "components": {name: {"weight": weight, **of(each)} for name, (weight, each) in self.components.items()},
+            "components": {name: {"weight": weight, **of(part)} for name, (weight, part) in self.components.items()},
             "optional": sorted(self.optional),
-            "monitors": {name: of(each) for name, each in self.monitors.items()},
+            "monitors": {name: of(monitor) for name, monitor in self.monitors.items()},
             "environment": self.environments and self.environments.contract,
             **({"tools": self.tools.contract} if self.tools else {}),
         }
@@ -73,16 +87,30 @@ class Composite:
 
     @property
     def needs_reference(self) -> bool:
-        return any(each.needs_reference for each in self._rewards)
+        return any(reward.needs_reference for reward in self.scorers if reward)
+
+    def needs_answers(self, source: str) -> bool:
+        return any(reward.needs_reference for reward in self._rewards_of(source))
 
     def fault(self, problem: Problem) -> str | None:
+        if self.routes and for_source(self.routes, problem.source) is None:
+            return f"its source {excerpt(problem.source)} has no reward; give one in reward.by_source or reward.name"
         if self.environments and self.environments.fault and (cause := self.environments.fault(problem)):
             return cause
-        return next(filter(None, (each.fault(problem) for each in self._rewards)), None)
+        return next(filter(None, (reward.fault(problem) for reward in self._rewards_of(problem.source))), None)
 
-    def takes(self, at: int, problem: Problem) -> bool:
-        """Whether that one of `scorers` is to score the problem."""
-        return True
+    def with_note(self, problem: Problem) -> Problem:
+        """With what the first of its rewards that has something to add says."""
+        writers = (getattr(reward, "note", None) for reward in self._rewards_of(problem.source))
+        note = next(filter(None, (write(problem) for write in writers if write)), None)
+        return replace(problem, note=note) if note else problem
+
+    def takes(self, at: int, source: str) -> bool:
+        """Whether that one of `scorers` is to score this source's problems."""
+        if not self.routes or at >= len(self.components):
+            return True
+        name = list(self.components)[at]
+        return name not in self.routes.values() or name == for_source(self.routes, source)
 
     def score(self, response: str, problem: Problem) -> Verdict:
         return self.score_all([Case(response, problem)])[0]
@@ -109,7 +137,7 @@ class Composite:
             parts = {name: own[index] for name, own in components.items() if own[index].applies}
             # An environment's monitors are logged even if its reward is not used.
             sources = [*parts.values(), *filter(None, [case.outcome])]
-            watched = {name: value for each in sources for name, value in each.monitors.items()}
+            watched = {name: value for source in sources for name, value in source.monitors.items()}
             watched |= {name: own[index] for name, own in monitors.items() if own[index].applies}
             verdicts.append(replace(self._combined(parts, case), monitors=watched))
         return verdicts
@@ -121,17 +149,17 @@ class Composite:
         if self._single:
             return next(iter(parts.values()))
         weights = {name: weight for name, (weight, _) in self.components.items()}
-        failed = [name for name, each in parts.items() if (not each.right if weights[name] > 0 else each.reward > 0)]
+        failed = [name for name, part in parts.items() if (not part.right if weights[name] > 0 else part.reward > 0)]
         failed = [name for name in failed if name not in self.optional]
-        inner = {f"{name}_{item}": own for name, each in parts.items() for item, own in each.components.items()}
-        terms = [weights[name] * each.reward for name, each in parts.items()]
+        inner = {f"{name}_{item}": own for name, part in parts.items() for item, own in part.components.items()}
+        terms = [weights[name] * part.reward for name, part in parts.items()]
         if not math.isfinite(sum(terms)):
             raise RewardError(f"The weighted reward on {case.problem.origin} is not finite. Lower the weights.")
         return Verdict(
             round(math.fsum(terms), 12),  # 0.1 + 0.2 must tie with 0.3, or the difference would be standardised
             f"{failed[0]}:{parts[failed[0]].reason}" if failed else "correct",
-            next((each.extracted for each in parts.values() if each.extracted is not None), None),
-            any(each.unevaluated for each in parts.values()),
+            next((part.extracted for part in parts.values() if part.extracted is not None), None),
+            any(part.unevaluated for part in parts.values()),
             success=not failed,
             components={**inner, **parts},
         )
@@ -140,9 +168,8 @@ class Composite:
     def _single(self) -> bool:
         return [weight for weight, _ in self.components.values()] == [1]
 
-    @property
-    def _rewards(self) -> list[Scorer]:
-        return list(filter(None, self.scorers))
+    def _rewards_of(self, source: str) -> list[Scorer]:
+        return [reward for at, reward in enumerate(self.scorers) if reward and self.takes(at, source)]
 
 
 class Scoring:
@@ -169,7 +196,7 @@ class Scoring:
         while self._unbroken in self.cases:
             self._unbroken += 1
         for at, scorer in enumerate(self._reward.scorers):
-            if not (taken := self._reward.takes(at, case.problem)):
+            if not (taken := self._reward.takes(at, case.problem.source)):
                 self._scored[at][index] = NOT_APPLICABLE
             if not isinstance(scorer, FunctionReward):
                 if taken and at in self._pools:
@@ -197,14 +224,14 @@ class Scoring:
         return self._reward.joined(cases, [[verdict(*own, index) for index in range(count)] for own in scorers])
 
     def _submit(self, at: int, scorer: FunctionReward, indices: Sequence[int]) -> None:
-        indices = [index for index in indices if self._reward.takes(at, self.cases[index].problem)]
+        indices = [index for index in indices if self._reward.takes(at, self.cases[index].problem.source)]
         cases = [self.cases[index] for index in indices]
 
         def then(reply: Any) -> None:
-            self._scored[at] |= zip(indices, scorer.verdicts(cases, [reply]), strict=True)
+            self._scored[at] |= zip(indices, scorer.verdicts(cases, reply), strict=True)
 
-        for job in scorer.jobs(cases, self._state):
-            self._dispatcher.submit(job, then)
+        if cases:
+            self._dispatcher.submit(scorer.job(cases, self._state), then)
 
 
 def _built_in_verdict(reward: Scorer | None, case: Case) -> Verdict:

@@ -61,14 +61,14 @@ def equations(text: str) -> Iterator[tuple[str, bool]]:
             sides[0] = ""
         if not _CLOSES.match(text[end : end + 60]):
             sides[-1] = ""
-        for left, right in pairwise(each.strip() for each in sides):
+        for left, right in pairwise(side.strip() for side in sides):
             if (holds := _holds(left, right)) is not None:
                 yield f"{left} = {right}", holds
 
 
 def _holds(left: str, right: str) -> bool | None:
     """None if it is no step: a side cannot be read, or nothing is worked out, as in 1 = 100 for dollars and cents."""
-    if all(re.fullmatch(rf"-?{_NUMBER}", each) for each in (left, right)):
+    if all(re.fullmatch(rf"-?{_NUMBER}", side) for side in (left, right)):
         return None
     try:
         first, second = _Side(left).value(), _Side(right).value()

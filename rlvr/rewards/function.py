@@ -32,7 +32,7 @@ class FunctionReward:
     """`f(response, task)`. Scoring has two halves, so that the calls of several rewards can be in flight together."""
 
     needs_reference = False
-    takes_rounds = False  # if not, each case is one job
+    takes_rounds = False  # if not, a job is of one case
 
     def __init__(self, code: UserFunction) -> None:
         self._name, self._function = code.name, code.function
@@ -42,14 +42,12 @@ class FunctionReward:
     def fault(self, problem: Problem) -> str | None:
         return None
 
-    def jobs(self, cases: Sequence[Case], state: TrainerState) -> list[Job]:
-        return [
-            (self._call(case), partial(self._function, case.response, copy.deepcopy(case.problem.row)))
-            for case in cases
-        ]
+    def job(self, cases: Sequence[Case], state: TrainerState) -> Job:
+        (case,) = cases
+        return self._call(case), partial(self._function, case.response, copy.deepcopy(case.problem.row))
 
-    def verdicts(self, cases: Sequence[Case], replies: Sequence[Any]) -> list[Verdict]:
-        return [self._verdict(case, reply) for case, reply in zip(cases, replies, strict=True)]
+    def verdicts(self, cases: Sequence[Case], reply: Any) -> list[Verdict]:
+        return [self._verdict(cases[0], reply)]
 
     def _verdict(self, case: Case, reply: Any) -> Verdict:
         verdict = self._call(case).verdict(reply)
@@ -66,20 +64,17 @@ class VerlReward(FunctionReward):
         super().__init__(code)
         self._function = by_keyword(code.name, code.function, _VERL_KEYWORDS)
 
-    def jobs(self, cases: Sequence[Case], state: TrainerState) -> list[Job]:
-        def job(case: Case) -> Job:
-            row = copy.deepcopy(case.problem.row)
-            nested = row["reward_model"] if isinstance(row.get("reward_model"), Mapping) else row
-            truth = nested.get("ground_truth", case.problem.reference)
-            values = (
-                row.get("data_source", case.problem.source or None),
-                case.response,
-                truth,
-                row.get("extra_info") or {},
-            )
-            return self._call(case), partial(self._function, **dict(zip(_VERL_KEYWORDS, values, strict=True)))
-
-        return list(map(job, cases))
+    def job(self, cases: Sequence[Case], state: TrainerState) -> Job:
+        (case,) = cases
+        row = copy.deepcopy(case.problem.row)
+        nested = row["reward_model"] if isinstance(row.get("reward_model"), Mapping) else row
+        return self._call(case), partial(
+            self._function,
+            data_source=row.get("data_source", case.problem.source or None),
+            solution_str=case.response,
+            ground_truth=nested.get("ground_truth", case.problem.reference),
+            extra_info=row.get("extra_info") or {},
+        )
 
     def _verdict(self, case: Case, reply: Any) -> Verdict:
         if not isinstance(reply, Mapping):
@@ -102,7 +97,7 @@ class TrlReward(FunctionReward):
         self._asks_cases = "rlvr_cases" in parameters_of(code.function)  # as `rlvr.trl` does, for its metrics
         self._metrics: dict[str, list[float]] = {}
 
-    def jobs(self, cases: Sequence[Case], state: TrainerState) -> list[Job]:
+    def job(self, cases: Sequence[Case], state: TrainerState) -> Job:
         rows = [copy.deepcopy(case.problem.row) for case in cases]
         self._metrics = {}
         keywords = {
@@ -119,12 +114,10 @@ class TrlReward(FunctionReward):
         if self._asks_cases:
             keywords["rlvr_cases"] = cases
         given = {name: value for name, value in keywords.items() if name not in ("prompt", "completion")}
-        return [(self._round(cases), partial(self._function, **given))] if cases else []
+        return self._round(cases), partial(self._function, **given)
 
-    def verdicts(self, cases: Sequence[Case], replies: Sequence[Any]) -> list[Verdict]:
-        if not cases:
-            return []
-        call, scores = self._round(cases), replies[0].tolist() if hasattr(replies[0], "tolist") else replies[0]
+    def verdicts(self, cases: Sequence[Case], reply: Any) -> list[Verdict]:
+        call, scores = self._round(cases), reply.tolist() if hasattr(reply, "tolist") else reply
         if not isinstance(scores, list | tuple):
             raise call.refusal(scores, "a list with a number for each completion")
         if len(scores) != len(cases):
@@ -145,7 +138,7 @@ def function_reward(code: UserFunction) -> FunctionReward:
     parameters = parameters_of(code.function)
     if "solution_str" in parameters:
         return VerlReward(code)
-    only_keywords = [each.kind for each in parameters.values()] == [inspect.Parameter.VAR_KEYWORD]
+    only_keywords = [parameter.kind for parameter in parameters.values()] == [inspect.Parameter.VAR_KEYWORD]
     if only_keywords or parameters.keys() & {"completions", "completion_ids", "prompts"}:
         return TrlReward(code)
     try:

@@ -20,7 +20,6 @@ from rlvr.rewards.countdown import CountdownReward
 from rlvr.rewards.function import function_reward
 from rlvr.rewards.reasoning.reward import ReasoningReward
 from rlvr.rewards.reward import Reward
-from rlvr.rewards.routing import Routed
 from rlvr.rewards.rubric import RubricReward
 from rlvr.rewards.rubric_file import read_rubric
 from rlvr.rewards.steps import AGGREGATES, StepsReward
@@ -58,14 +57,11 @@ def open_reward(config: Config, given: Mapping[str, Any]) -> Composite:
     only = Component(settings.function or settings.name or ("environment" if environments else "boxed"))
     paid = settings.components or ([] if settings.routes else [only])
     components = {label_of(name): (1.0, find("reward.by_source", name)) for name in sorted(settings.routes.values())}
-    components |= {each.label: (each.weight, find(key, each.reward)) for each in paid}
+    components |= {part.label: (part.weight, find(key, part.reward)) for part in paid}
     monitors = {label_of(name): find("reward.monitors", name) for name in settings.monitors}
-    optional = frozenset(each.label for each in settings.components if not each.required)
-    if routes := {source: label_of(name) for source, name in sorted(settings.routes.items())}:
-        return Routed(
-            components, monitors, environments, optional, dispatcher, config.train.steps, tools, routes=routes
-        )
-    return Composite(components, monitors, environments, optional, dispatcher, config.train.steps, tools)
+    optional = frozenset(part.label for part in settings.components if not part.required)
+    routes = {source: label_of(name) for source, name in sorted(settings.routes.items())}
+    return Composite(components, monitors, environments, optional, dispatcher, config.train.steps, tools, routes)
 
 
 def _built_in(config: Config) -> dict[str, Callable[[], Reward]]:

@@ -33,7 +33,7 @@ class StepsReward:
 
     def __init__(self, aggregate: str, version: int = LATEST) -> None:
         self._aggregate, self._boxed = AGGREGATES[aggregate], BoxedReward(version)
-        found = [[holds for _, holds in equations.equations(each)] for each in _RULINGS]
+        found = [[holds for _, holds in equations.equations(ruling)] for ruling in _RULINGS]
         rules = [equations.MAX_SIDE_CHARACTERS, equations.MAX_POWER_BITS, _RULINGS, found]
         self.contract = contract(f"steps_{aggregate}", VERSION, rules, answers=self._boxed.contract["fingerprint"])
 

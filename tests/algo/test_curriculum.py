@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from rlvr.algo.curriculum import PromptSampler, chance_of_signal
+from rlvr.algo.curriculum import PromptSampler, batch_at, chance_of_signal
 from rlvr.config.training import TrainConfig
 
 
@@ -45,3 +45,17 @@ def test_the_curriculum_favours_middling_problems_and_revisits_the_rest():
 )
 def test_a_group_with_no_signal_is_tallied_by_its_success(rewards, successes, tally):
     assert new_sampler().after([7], [rewards], [successes]).tallies == {7: tally}
+
+
+def test_every_epoch_meets_each_problem_once():
+    rng = random.Random(0)
+    for seed in range(20):
+        items, size = list(range(rng.randint(10, 30))), rng.randint(2, 40)
+        met = [each for step in range(1, 31) for each in batch_at(items, (step - 1) * size, size, seed)]
+        first, second = met[: len(items)], met[len(items) : 2 * len(items)]
+        assert sorted(first) == sorted(second) == items
+        assert items != first != second
+
+
+def test_without_shuffling_problems_come_in_file_order():
+    assert [batch_at("abc", start, 2, None) for start in (0, 2, 4)] == [["a", "b"], ["c", "a"], ["b", "c"]]

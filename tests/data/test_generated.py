@@ -59,6 +59,12 @@ def test_a_mistake_in_the_tasks_is_explained(problems, tasks, options, message):
         problems(*tasks, task_kwargs=options)
 
 
+def test_the_task_that_makes_no_problem_is_the_one_that_is_named(problems, worker, monkeypatch):
+    monkeypatch.setattr(worker, "call", lambda function, *_, seconds: ["it gave up"] * (function == "generate"))
+    with pytest.raises(UserError, match="could not make problems of chain_sum: it gave up"):
+        problems("chain_sum", "leg_counting")
+
+
 @pytest.mark.slow
 def test_three_tasks_train_from_the_command_line_on_problems_that_no_seed_changes(tmp_path):
     model = tiny.write_model(tmp_path / "model", max_position_embeddings=2048)

@@ -74,7 +74,7 @@ def test_a_reward_function_gets_a_copy_of_the_values_that_the_script_gave(contai
     row = {"prompt": "p", "graph": {1: (2, 3)}, "grid": numpy.eye(2), "share": Fraction(1, 3), "seen": {4}}
     reward = FunctionReward(UserFunction("f", lambda response, task: task, ""))
     (problem,) = given(container([row]), reward).train
-    ((_, call),) = reward.jobs([Case("", problem)], TrainerState(0, 1))
+    _, call = reward.job([Case("", problem)], TrainerState(0, 1))
     task = call()
     assert (task["graph"], task["share"], task["seen"]) == ({1: (2, 3)}, Fraction(1, 3), {4})
     assert task["grid"].trace() == 2

@@ -1,9 +1,6 @@
-import random
-
 import datasets
 import pytest
 
-from rlvr.algo.curriculum import batch_at
 from rlvr.config.inputs import DataConfig
 from rlvr.data.dataset import Past, load_dataset
 from rlvr.data.problems import identity
@@ -84,20 +81,6 @@ def test_arithmetic_holds_a_sum_out_in_both_orders():
     assert {"3", "4"} not in train | dev
     assert len(data.train) + len(data.dev) == 19 * 19 - 2
     assert all(int(each.reference) == sum(map(int, each.text.split(" + "))) for each in [*data.train, *data.dev])
-
-
-def test_every_epoch_meets_each_problem_once():
-    rng = random.Random(0)
-    for seed in range(20):
-        items, size = list(range(rng.randint(10, 30))), rng.randint(2, 40)
-        met = [each for step in range(1, 31) for each in batch_at(items, (step - 1) * size, size, seed)]
-        first, second = met[: len(items)], met[len(items) : 2 * len(items)]
-        assert sorted(first) == sorted(second) == items
-        assert items != first != second
-
-
-def test_without_shuffling_problems_come_in_file_order():
-    assert [batch_at("abc", start, 2, None) for start in (0, 2, 4)] == [["a", "b"], ["c", "a"], ["b", "c"]]
 
 
 @pytest.mark.parametrize("source", [{"name": "math"}, {"hub": MATH}])

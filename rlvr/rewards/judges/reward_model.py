@@ -86,7 +86,7 @@ def _read_record(path: str) -> tuple[dict[str, Any], PromptConfig, list[float], 
         record = json.loads(Path(path, RECORD).read_bytes())
         if record["version"] != VERSION:
             raise ValueError(f"it has version {record['version']}, and this rlvr reads {VERSION}")
-        examples = tuple(Example(**each) for each in record["prompt"]["examples"])
+        examples = tuple(Example(**example) for example in record["prompt"]["examples"])
         prompt = PromptConfig(**{**record["prompt"], "examples": examples})
         return record["prompt"], prompt, list(map(float, record["head"])), float(record["threshold"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:

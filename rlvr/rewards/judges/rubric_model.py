@@ -80,7 +80,7 @@ def _frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     if not backend.chat_template:
         start = tokenizer.encode(Problem("a", None, {}, ""), PromptConfig(PLACEHOLDER, chat=False)).ids[:1]
         cue = backend.encode(PLAIN_CUE, add_special_tokens=False)
-        return [each for each in start if each == backend.bos_token_id], cue
+        return [token for token in start if token == backend.bos_token_id], cue
     try:
         before, after = tokenizer.template.around_question(thinking=False, options={})
     except UserError as error:

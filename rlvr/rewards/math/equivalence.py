@@ -340,17 +340,19 @@ def _forms(chain: Chain) -> list[Expr | Answer]:
     return [side.expr if isinstance(side, Scalar) else side for side in chain.sides]
 
 
+def _written(answer: Answer) -> str:
+    return answer.spelling if isinstance(answer, Scalar) else answer.text if isinstance(answer, Word) else ""
+
+
 def _spells(answer: Answer, numeral: Numeral) -> bool:
     """The base may be left out, since the problem names it."""
-    written = answer.spelling if isinstance(answer, Scalar) else answer.text if isinstance(answer, Word) else ""
     with_base = (f"{numeral.digits}_{numeral.base}", f"{numeral.digits}_{{{numeral.base}}}")
-    return answer == numeral or canonical_digits(written) in (numeral.digits, *with_base)
+    return answer == numeral or canonical_digits(_written(answer)) in (numeral.digits, *with_base)
 
 
 def _keeps_width(answer: Answer, numeral: Numeral) -> bool:
     """With leading zeros, as in 0011_2, the reference may be a string of digits."""
-    written = answer.spelling if isinstance(answer, Scalar) else answer.text if isinstance(answer, Word) else ""
-    width = answer.width if isinstance(answer, Numeral) else len(written.partition("_")[0])
+    width = answer.width if isinstance(answer, Numeral) else len(_written(answer).partition("_")[0])
     return numeral.width in (len(numeral.digits), width)
 
 

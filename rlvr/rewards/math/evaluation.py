@@ -85,9 +85,7 @@ class Evaluator(Arithmetic):
             case "exp":
                 return self.exp(x)
             case "ln":
-                if self.sign(x) < 0:
-                    raise Undefined
-                if self.is_zero(x):
+                if self.sign(x) <= 0:
                     raise Undefined
                 return self.log(x)
             case "coth" | "sech" | "csch":

@@ -23,7 +23,7 @@ from rlvr.runs.shapes import RolloutLine
 from rlvr.runs.stored import StoredRun, sealed_record
 from rlvr.types import Group, Problem, Prompt, Record
 
-READING = 2  # a manifest that names none has 1
+READING = 3  # a manifest that names none has 1
 
 
 def past_of(inherited: History, stored: StoredRun | None) -> Past:

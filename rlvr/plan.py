@@ -106,9 +106,12 @@ class Plan:
             if isinstance(loaded := self.objects.models.get(config.model.name), LoadedModel) and loaded.hub_id:
                 manifest["loaded_from"] = loaded.hub_id
         run.write(config, manifest, self.data.sealed)
-        base = self.folder.base.path if self.folder.lora else None
-        for needed in filter(None, (base, self.reference.path if self.reference else None, config.judge.model)):
-            keep_for(run, Path(needed))
+        if self.folder.lora:
+            keep_for(run, self.folder.base.path)
+        if self.reference:
+            keep_for(run, self.reference.path)
+        if config.judge.model:
+            keep_for(run, Path(config.judge.model))
         if self.resume:
             self.resume.go_back()
         return manifest

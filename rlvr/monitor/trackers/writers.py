@@ -200,7 +200,7 @@ class MLflow(Writer):
         from mlflow.entities import Param, RunTag
 
         self._client = self._connect(job.path / "mlflow", tell)
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or job.project or PROJECT
+        name = job.project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
         known = self._client.get_experiment_by_name(name)
         experiment = known.experiment_id if known else self._client.create_experiment(name)
         run = next(iter(self._client.search_runs([experiment], f"tags.rlvr_run_id = '{job.run_id}'")), None)

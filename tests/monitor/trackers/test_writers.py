@@ -142,6 +142,16 @@ def test_mlflow_takes_the_users_own_store_and_experiment(run, tmp_path, monkeypa
     assert not (run.path / "mlflow").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("mlflow"), reason="needs the extra mlflow")
+def test_a_named_project_goes_before_mlflows_variable(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///own.db")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "sums")
+    start(run, "mlflow", [1], **{"wandb.project": "named"})
+    query = "SELECT experiments.name FROM runs JOIN experiments USING (experiment_id)"
+    assert readers.rows(tmp_path / "own.db", query) == [("named",)]
+
+
 @needs_tensorboard
 def test_one_trackers_failure_stops_neither_training_nor_the_others(train, tmp_path, capsys):
     run = train("train.steps=1")

@@ -31,8 +31,7 @@ from rlvr.models.folder import ModelFolder, open_model
 from rlvr.models.loaded import LoadedModel
 from rlvr.models.policies import load_policy
 from rlvr.monitor.metrics import eval_metrics
-from rlvr.monitor.scorecard import describe_scores
-from rlvr.monitor.scores import breakdown, comparison, majority_vote, pass_rates
+from rlvr.monitor.scores import breakdown, comparison, describe_scores, majority_vote, pass_rates
 from rlvr.rewards.boxed import BoxedReward
 from rlvr.rewards.composite import Composite
 from rlvr.rewards.loading import open_reward

@@ -14,8 +14,7 @@ from rlvr.models.folder import ModelFolder
 from rlvr.models.loaded import LoadedModel
 from rlvr.models.policies import LoraPolicy, load_policy
 from rlvr.models.policy import Policy
-from rlvr.monitor.held_out import held_out_loss
-from rlvr.monitor.metrics import by_problem, eval_metrics
+from rlvr.monitor.metrics import by_problem, eval_metrics, held_out_loss
 from rlvr.plan import Plan
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
 from rlvr.runs.history import remember

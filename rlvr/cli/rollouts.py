@@ -13,8 +13,8 @@ from rich.text import Text
 
 from rlvr.console import discard, encodable, printable, warn
 from rlvr.errors import UserError, excerpt
-from rlvr.monitor.comparison.reading import number
-from rlvr.monitor.report.rollouts import describe_reward, grade, read_steps, was_scored
+from rlvr.monitor.rollouts import describe_reward, grade, read_steps, was_scored
+from rlvr.monitor.summary import number
 from rlvr.runs.folder import METRICS, RunFolder
 from rlvr.runs.naming import find_run
 

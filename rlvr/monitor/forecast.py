@@ -21,17 +21,17 @@ _KINDS = ("all_wrong", "mixed", "all_right")
 def forecast(groups: Sequence[Group], config: Config) -> dict[str, Any]:
     samples, size = len(groups[0].rollouts), config.rollout.group_size
     sizes = sorted({size, *(2**power for power in range(1, samples.bit_length()))})
-    chances = {each: [_chances(group, each, config) for group in groups] for each in sizes}
+    chances = {other: [_chances(group, other, config) for group in groups] for other in sizes}
     steps = min(math.ceil(FIRST_GROUPS / config.train.prompts_per_step), config.train.steps)
     count = steps * config.train.prompts_per_step
-    low, high = count_interval([each["mixed"] for each in chances[size]], samples // size, count)
+    low, high = count_interval([own["mixed"] for own in chances[size]], samples // size, count)
     return {
         **eval_metrics(groups),
         "problems_by_right": dict(sorted(Counter(group.right for group in groups if group.rewards).items())),
         "always_solved": sum(share_right(group) == 1 for group in groups),
         "rewarded_wrong": fmean(own["rewarded_wrong"] for own in chances[size]),
         "group_size": size,
-        "group_sizes": {str(each): _shares(chances[each], samples // each) for each in sizes},
+        "group_sizes": {str(other): _shares(chances[other], samples // other) for other in sizes},
         "first_steps": {"steps": steps, "groups": count, "mixed_low": low / count, "mixed_high": high / count},
     }
 
@@ -94,7 +94,7 @@ def _chances(group: Group, size: int, config: Config) -> dict[str, float]:
 def _shares(chances: Sequence[dict[str, float]], trials: int) -> dict[str, float]:
     shares: dict[str, float] = {}
     for kind in _KINDS:
-        own = [each[kind] for each in chances]
+        own = [problem[kind] for problem in chances]
         low, high = accuracy_interval(own, trials)
         shares |= {kind: fmean(own), f"{kind}_low": low, f"{kind}_high": high}
     return shares

@@ -1,5 +1,6 @@
-"""The records of a step and of an evaluation, as pure functions of what happened."""
+"""The records of a step and of an evaluation."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
@@ -8,12 +9,15 @@ from typing import Any
 import torch
 
 from rlvr.config.training import TrainConfig
+from rlvr.distributed import Ranks
 from rlvr.errors import RewardError
 from rlvr.hardware import peak_memory_gib
 from rlvr.learner.learner import Update
+from rlvr.learner.packing import micro_batches
+from rlvr.models.policy import Policy
 from rlvr.monitor.statistics import accuracy_interval
 from rlvr.rewards.extraction import last_box
-from rlvr.types import Group, Verdict, last_action
+from rlvr.types import Group, Record, TrainSample, Verdict, last_action
 
 # Mean absolute log-probability differences that rounding alone does not reach.
 GAP_ALARM = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}
@@ -34,14 +38,14 @@ def batch_metrics(groups: Sequence[Group], mixed: Sequence[bool], config: TrainC
         "all_right_groups": sum(share_right(group) == 1 for group in constant),
         "rewarded_wrong_groups": sum(min(group.rewards) > 0 for group in wrong),
         **(refills if config.max_rounds > 1 else {}),
-        "sampled_tokens": sum(each.completion.sampled for group in groups for each in group.rollouts),
+        "sampled_tokens": sum(rollout.completion.sampled for group in groups for rollout in group.rollouts),
     }
 
 
 def policy_metrics(
     groups: Sequence[Group], update: Update, sample_seconds: float, dtype: torch.dtype
 ) -> dict[str, Any]:
-    entropies = [value for group in groups for each in group.rollouts for value in each.completion.entropies]
+    entropies = [value for group in groups for rollout in group.rollouts for value in rollout.completion.entropies]
     return {
         "entropy": fmean(entropies),
         "clip_share": update.clip_share,
@@ -93,6 +97,19 @@ def by_problem(groups: Sequence[Group]) -> dict[str, list[int]]:
     return {"right_by_problem": [group.right for group in groups], **({} if usual else {"scored_by_problem": scored})}
 
 
+@torch.no_grad()
+def held_out_loss(policy: Policy, targets: Sequence[Group], micro_batch_tokens: int, ranks: Ranks) -> Record:
+    """The mean cross-entropy of the taught tokens of `rlvr sft`, on targets that it does not train on."""
+    samples = [[TrainSample.imitating(target.prompt.ids, target.rollouts[0].completion)] for target in targets]
+
+    def own_share() -> list[float]:
+        batches = micro_batches([samples[at] for at in ranks.share(len(samples))], micro_batch_tokens, policy.costs)
+        return [policy.logprobs(batch, 1.0)[0].cpu().double().sum().item() for batch in batches]
+
+    tokens = sum(sample.length for (sample,) in samples)
+    return {"loss": -math.fsum(total for share in ranks.gather(own_share) for total in share) / tokens}
+
+
 def share_right(group: Group) -> float | None:
     """Of the rollouts that a reward applied to; None if there are none."""
     return group.right / len(group.rewards) if group.rewards else None
@@ -121,25 +138,26 @@ def _source_metrics(groups: Sequence[Group]) -> dict[str, Any]:
 
 def _response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
-    verdicts = [each.verdict for each in rollouts]
-    scored = [each for each in verdicts if each.applies]
+    verdicts = [rollout.verdict for rollout in rollouts]
+    scored = [verdict for verdict in verdicts if verdict.applies]
+    boxes = [last_box(last_action(rollout.response, rollout.episode)) for rollout in rollouts]
     metrics: dict[str, Any] = {
-        "reward_mean": fmean(each.reward for each in scored) if scored else None,
-        "success_rate": fmean(each.right for each in scored) if scored else None,
+        "reward_mean": fmean(verdict.reward for verdict in scored) if scored else None,
+        "success_rate": fmean(verdict.right for verdict in scored) if scored else None,
         "reasons": _reasons(verdicts),
-        "boxed_rate": fmean(last_box(last_action(each.response, each.episode)) is not None for each in rollouts),
-        "unevaluated_share": fmean(each.unevaluated for each in scored) if scored else 0.0,
-        "length_mean": fmean(each.completion.sampled for each in rollouts),
-        "truncated_share": fmean(each.completion.truncated for each in rollouts),
-        **_named_metrics("component", (each.components for each in verdicts)),
-        **_named_metrics("monitor", (each.monitors for each in verdicts)),
+        "boxed_rate": fmean(box is not None for box in boxes),
+        "unevaluated_share": fmean(verdict.unevaluated for verdict in scored) if scored else 0.0,
+        "length_mean": fmean(rollout.completion.sampled for rollout in rollouts),
+        "truncated_share": fmean(rollout.completion.truncated for rollout in rollouts),
+        **_named_metrics("component", (verdict.components for verdict in verdicts)),
+        **_named_metrics("monitor", (verdict.monitors for verdict in verdicts)),
     }
     if "exploit" in metrics.get("monitors", ()):
         metrics["exploit_share"] = metrics["monitors"]["exploit"]
-    if turns := [len(each.episode.turns) for each in rollouts if each.episode]:
-        metrics["turns_mean"] = fmean(turns)
+    if episodes := [rollout.episode for rollout in rollouts if rollout.episode]:
+        metrics["turns_mean"] = fmean(len(episode.turns) for episode in episodes)
         if any(group.prompt.problem.tools for group in groups):
-            failed = [call.error is not None for each in rollouts if each.episode for call in each.episode.calls]
+            failed = [call.error is not None for episode in episodes for call in episode.calls]
             metrics |= {"tool_calls_mean": len(failed) / len(rollouts), "tool_error_share": fmean(failed or [0])}
     return metrics
 
@@ -151,10 +169,10 @@ def _named_metrics(kind: str, parts: Iterable[Mapping[str, Verdict]]) -> dict[st
         for name, verdict in named.items():
             if verdict.applies:
                 by_name[name].append(verdict)
-    means = {name: fmean(each.reward for each in own) for name, own in by_name.items()}
+    means = {name: fmean(verdict.reward for verdict in own) for name, own in by_name.items()}
     reasons = {name: _reasons(own) for name, own in by_name.items()}
     return {f"{kind}s": means, f"{kind}_reasons": reasons} if by_name else {}
 
 
 def _reasons(verdicts: Iterable[Verdict]) -> dict[str, int]:
-    return dict(sorted(Counter(each.reason for each in verdicts).items()))
+    return dict(sorted(Counter(verdict.reason for verdict in verdicts).items()))

@@ -21,13 +21,13 @@ def own_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def tracked_settings(settings: Mapping[str, Any], with_text: bool) -> dict[str, Any]:
     """A prompt may hold problems and their answers. Its hash still tells two prompts apart."""
     public = without_paths(own_settings(settings))
-    hashed = {key: _digest(value) for key, value in public.items() if _is_text(key) and value and not with_text}
+    hashed = {key: _digest(value) for key, value in public.items() if is_text(key) and value and not with_text}
     return nest(public | {key: digest for key, digest in hashed.items() if not isinstance(public[key], int)})
 
 
 def without_paths(value: Any, key: str = "") -> Any:
     """A path of this machine becomes its last part, however deep in `value` it lies."""
-    if _is_text(key):
+    if is_text(key):
         return value
     if isinstance(value, Mapping):
         return {name: without_paths(item, f"{key}.{name}" if key else name) for name, item in value.items()}
@@ -37,8 +37,9 @@ def without_paths(value: Any, key: str = "") -> Any:
     return PureWindowsPath(value).name if isinstance(value, str) and _LOCAL_PATH.match(value) else value
 
 
-def _is_text(key: str) -> bool:
+def is_text(key: str) -> bool:
     """Whether the model reads or writes it. Such text may begin with a slash, as /no_think does."""
+    key = key.removeprefix("eval.")  # a comparison's name for how a checkpoint was scored
     return key == "rollout.stop" or (key.startswith("prompt.") and key not in ("prompt.chat", "prompt.file"))
 
 

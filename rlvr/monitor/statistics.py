@@ -11,7 +11,10 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def accuracy_interval(shares: Sequence[float], samples: float = 1) -> tuple[float, float]:
-    """Wilson's 95% interval of the mean of `shares`, each a problem's share of right answers among `samples`."""
+    """Wilson's 95% interval of the mean of `shares`, each a problem's share of right answers among `samples`.
+
+    SciPy's takes only whole numbers of trials.
+    """
     mean = fmean(shares)
     binomial, pull = mean * (1 - mean), _Z**2 / _trials(shares, samples)
     centre, half = mean + pull / 2, math.sqrt(pull * binomial + pull**2 / 4)
@@ -43,7 +46,7 @@ def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
     """
     count = len(differences) + 2
     centre = sum(differences) / count
-    half = _Z * math.sqrt(((sum(each**2 for each in differences) + 1) / count - centre**2) / count)
+    half = _Z * math.sqrt(((sum(difference**2 for difference in differences) + 1) / count - centre**2) / count)
     return max(-1.0, centre - half), min(1.0, centre + half)
 
 

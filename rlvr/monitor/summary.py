@@ -1,6 +1,7 @@
 """What a run's records mean, in words."""
 
 from collections.abc import Sequence
+from math import isfinite
 from statistics import fmean
 
 from rlvr.errors import excerpt
@@ -11,6 +12,12 @@ from rlvr.types import NOT_APPLICABLE, Record
 
 LOW_SIGNAL_SHARE = 0.25
 _STEPS_LISTED = _SOURCES_LISTED = 12
+
+
+def number(record: Record, key: str) -> float | None:
+    """Any metric may be missing or null."""
+    value = record.get(key)
+    return value if isinstance(value, int | float) and isfinite(value) else None
 
 
 def describe_step(metrics: Record) -> str:
@@ -104,7 +111,7 @@ def describe_training(steps: Sequence[Record], evals: Sequence[Record]) -> list[
 
 
 def against_start(first: Record, last: Record) -> str:
-    if not (gains := paired_gains(_shares_right(first), _shares_right(last))):
+    if not (gains := paired_gains(shares_right(first), shares_right(last))):
         return "A reward applied to no problem in both evaluations, so they cannot be compared."
     gain, (low, high) = fmean(gains), paired_interval(gains)
     start = f"it was at step {first['step']}" if first["step"] else "the starting model"
@@ -117,15 +124,16 @@ def against_start(first: Record, last: Record) -> str:
     return f"The model scored {outcome} {start} ({figures}), which chance can explain."
 
 
-def _shares_right(record: Record) -> list[float | None]:
+def shares_right(record: Record) -> list[float | None]:
+    """Of an evaluation, by problem. None stands for one that no reward applied to."""
     rights = record["right_by_problem"]
-    counts = record.get("scored_by_problem", [record["samples"]] * len(rights))
+    counts = record.get("scored_by_problem") or [record.get("samples") or 1] * len(rights)
     return [right / scored if scored else None for right, scored in zip(rights, counts, strict=True)]
 
 
 def _signal(steps: Sequence[Record]) -> list[str]:
     groups, mixed = _total(steps, "groups"), _total(steps, "mixed_groups")
-    moved = [each["step"] for each in steps if each["gradient_norm"]]
+    moved = [metrics["step"] for metrics in steps if metrics["gradient_norm"]]
     gradient = f"non-zero at {_list_steps(moved, len(steps))}" if moved else "non-zero at no step"
     lines = [f"{mixed} of {groups} groups carried signal ({_silent_groups(steps)}); the gradient was {gradient}."]
     if mixed < LOW_SIGNAL_SHARE * groups:
@@ -141,12 +149,14 @@ def _incidents(steps: Sequence[Record]) -> list[str]:
         ("short_batch", "Dynamic sampling reached train.max_rounds with a short batch"),
         ("hacking_alarm", "The reward-hacking alarm was raised"),
     ):
-        if hit := [each["step"] for each in steps if each.get(key)]:
+        if hit := [metrics["step"] for metrics in steps if metrics.get(key)]:
             lines.append(f"{event} at {_list_steps(hit, len(steps))}.")
-    rewarded = sum(metrics.get("reward_mean") or 0 for metrics in steps)
-    if rewarded > 0 and (share := sum(each.get("unevaluated_share", 0) for each in steps) / rewarded) > 0.1:
+    # Counted in rollouts, since weights and other components scale the reward.
+    unevaluated = sum(metrics.get("unevaluated_share", 0) for metrics in steps)
+    right = max(unevaluated, sum(metrics.get("success_rate") or 0 for metrics in steps))
+    if unevaluated > 0.1 * right:
         lines.append(
-            f"{share:.0%} of the reward went to unevaluated expressions, such as 2+2 for 4. "
+            f"{unevaluated / right:.0%} of the right answers were unevaluated expressions, such as 2+2 for 4. "
             "The model may be echoing the problem: read its rollouts."
         )
     return lines
@@ -170,7 +180,7 @@ def advice(steps: Sequence[Record]) -> str:
             f"Groups tie above a reward of 0 while {success:.0%} of rollouts succeed, so the reward pays for something "
             "else: make it finer, or raise rollout.temperature."
         )
-    if (truncated := fmean(each["truncated_share"] for each in steps)) > 0.25:
+    if (truncated := fmean(metrics["truncated_share"] for metrics in steps)) > 0.25:
         remedies.append(f"{truncated:.0%} of rollouts were cut off: raise rollout.max_new_tokens.")
     if (share := _reason_share(steps, "no_answer")) > 0.5:
         remedies.append(f"{share:.0%} of rollouts had no boxed answer: show one in the prompt, or start with rlvr sft.")
@@ -230,4 +240,4 @@ def _list_steps(numbers: Sequence[int], total: int) -> str:
 
 
 def _total(steps: Sequence[Record], key: str) -> float:
-    return sum(each[key] for each in steps)
+    return sum(metrics[key] for metrics in steps)

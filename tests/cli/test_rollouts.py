@@ -110,7 +110,7 @@ def test_an_impossible_filter_is_refused(show, filters, message):
 def test_a_line_that_is_no_rollout_is_named(run, show):
     write_log(run, "rollouts", [{"step": 1, "reward": None}])
     for filters in ({}, {"step": "1"}):
-        with pytest.raises(UserError, match=r"rollouts\.jsonl has a damaged rollout at step 1"):
+        with pytest.raises(UserError, match=r"rollouts\.jsonl, line 1 is damaged"):
             show(**filters)
 
 

@@ -39,8 +39,11 @@ def test_it_warns_when_reward_rises_and_a_measure_gets_worse(measure, name):
     ("reward", "measure"), [(rising, rising), (rising, lambda t: 0.5), (lambda t: 0.5, lambda t: 1 - rising(t))]
 )
 def test_it_is_silent_at_every_step_of_an_honest_or_a_merely_failing_run(reward, measure):
-    runs = [steps(seed, reward, measure) for seed in range(20)]
-    assert not any(hacking_signs(run[:end], []) for run in runs for end in range(1, 41))
+    for seed in range(20):
+        watch = HackingWatch()
+        for metrics in steps(seed, reward, measure):
+            watch.step(metrics)
+            assert not watch.signs()
 
 
 def test_held_out_accuracy_is_a_measure_once_the_intervals_part():
@@ -96,7 +99,8 @@ def test_a_constant_reward_never_seems_to_rise_and_unscored_steps_are_passed_ove
 def test_a_late_step_makes_no_more_calls_than_an_early_one():
     def calls(count):
         *earlier, last = ({"step": step, "reward_mean": 0.5, "success_rate": 0.5} for step in range(1, count + 1))
-        evals = [{"step": step, "accuracy_low": 0.4, "accuracy_high": 0.6} for step in range(0, count, 25)]
+        accuracy = {"accuracy": 0.5, "accuracy_low": 0.4, "accuracy_high": 0.6}
+        evals = [{"step": step, **accuracy} for step in range(0, count, 25)]
         watch, events = HackingWatch(earlier, evals), []
         sys.setprofile(lambda *event: events.append(event))
         watch.step(last)

@@ -7,6 +7,7 @@ from rlvr.config.training import TrainConfig
 from rlvr.learner.learner import Update
 from rlvr.monitor.metrics import batch_metrics, by_problem, eval_metrics, policy_metrics, update_metrics
 from rlvr.monitor.summary import against_start, alarms, describe_step, summarise
+from rlvr.types import Verdict
 from tests import tiny
 from tests.monitor.groups import CHEAP, TIDY, group
 from tests.monitor.report.pages import write_log
@@ -68,6 +69,12 @@ def test_the_advice_fits_the_cause(silent, advice):
 
 def test_a_run_with_signal_gets_no_advice():
     assert len(summarise([metrics([group(0, 1)], MOVED)], [])) == 1
+
+
+@pytest.mark.parametrize("weight", [0.01, 1, 100])
+def test_the_share_of_unevaluated_answers_does_not_depend_on_the_rewards_weight(weight):
+    echoed, worked = (Verdict(weight, "correct", unevaluated=echo, success=True) for echo in (True, False))
+    assert summarise([metrics([group(echoed, worked, 0, 0)], MOVED)], [])[-1].startswith("50% of the right answers")
 
 
 def test_a_skipped_update_is_announced_and_summarised():

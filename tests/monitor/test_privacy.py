@@ -12,6 +12,7 @@ def test_a_path_of_any_system_keeps_only_its_name_at_any_depth(path):
 
 def test_what_is_no_path_stays():
     settings = {"model.name": "Qwen/Qwen3", "data.path": "object:data", "prompt.template": "/no_think {problem} a/b"}
+    settings["eval.prompt.template"] = settings["prompt.template"]  # as a comparison has it
     assert without_paths(settings) == settings
 
 

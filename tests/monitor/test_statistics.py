@@ -4,6 +4,7 @@ from math import comb
 from statistics import fmean
 
 import pytest
+from scipy import stats
 
 from rlvr.monitor.statistics import accuracy_interval, count_interval, expected_rounds, paired_interval, pass_at
 
@@ -27,13 +28,11 @@ def test_pass_at_k_is_unbiased():
 
 
 @pytest.mark.parametrize(("right", "problems"), [(0, 20), (1, 29), (15, 148), (81, 263), (7, 7)])
-def test_with_one_sample_the_bounds_are_where_the_score_test_rejects(right, problems):
-    share = right / problems
+def test_with_one_sample_the_interval_is_scipys(right, problems):
+    expected = stats.binomtest(right, problems).proportion_ci(method="wilson")
     low, high = accuracy_interval([1.0] * right + [0.0] * (problems - right))
-    assert 0 <= low <= share <= high <= 1
-    assert low < high
-    for bound in (low, high):
-        assert (share - bound) ** 2 == pytest.approx(1.959964**2 * bound * (1 - bound) / problems, abs=1e-7)
+    assert (low, high) == pytest.approx(expected)
+    assert 0 <= low <= right / problems <= high <= 1
 
 
 def test_repeating_each_answer_narrows_nothing():

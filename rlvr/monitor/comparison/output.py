@@ -19,6 +19,7 @@ from rlvr.monitor.comparison.groups import Group
 from rlvr.monitor.comparison.ranking import Comparison, Row, Table, rank
 from rlvr.monitor.comparison.reading import read_entries
 from rlvr.monitor.comparison.words import as_text, describe_notes, put_in_words
+from rlvr.monitor.privacy import is_text
 from rlvr.runs.run import Run
 from rlvr.types import Record
 
@@ -159,7 +160,7 @@ def _folders(group: Group, home: Path) -> str:
 
 
 def _shown(value: Any, key: str) -> str:
-    is_path = isinstance(value, str) and not key.startswith(("prompt.", "eval.prompt.")) and Path(value).is_absolute()
+    is_path = isinstance(value, str) and not is_text(key) and Path(value).is_absolute()
     return _near(Path(value)) if is_path else as_text(value)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import takewhile
-from math import inf, isfinite, nan
+from math import inf, nan
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +21,7 @@ from rlvr.errors import UserError, file_errors_explained, first_line
 from rlvr.monitor.comparison.finding import Found
 from rlvr.monitor.comparison.intervals import Floats
 from rlvr.monitor.privacy import own_settings
+from rlvr.monitor.summary import number, shares_right
 from rlvr.rewards.contracts import digest
 from rlvr.runs.evals import best_step, measured_alike
 from rlvr.runs.folder import EVALS, METRICS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder
@@ -70,6 +71,7 @@ class Score:
     shares: Floats  # right, by problem; NaN where no reward applied
     chosen: bool = False  # the model was picked as the best on these very problems, or trained on them
     sampling: tuple[object, ...] = ()  # the temperature and the cut-offs, unless the answers were greedy
+    cap: int | None = None  # rollout.max_new_tokens
 
 
 @dataclass(frozen=True)
@@ -126,12 +128,6 @@ class _Summary(_Scored):
     reward: dict[str, Any]
     unsealed: int
     baseline: _Scored | None = None
-
-
-def number(record: Record, key: str) -> float | None:
-    """Any metric may be missing or null."""
-    value = record.get(key)
-    return value if isinstance(value, int | float) and isfinite(value) else None
 
 
 def read_entries(found: Sequence[Found]) -> tuple[list[Entry], list[Note]]:
@@ -232,22 +228,16 @@ def read_evals(folder: RunFolder) -> list[dict[str, Any]]:
     for record in records:
         fault = misshapen(record, _Evaluated)
         if not fault and (rights := record.get("right_by_problem")):
-            lengths = {
-                len(rights),
-                len(record.get("scored_by_problem") or rights),
-                record.get("problems") or len(rights),
-            }
-            fault = (
-                "it miscounts its problems" if len(lengths) > 1 else _discord(record.get("accuracy"), _shares(record))
-            )
+            scored, problems = record.get("scored_by_problem") or rights, record.get("problems") or len(rights)
+            adds_up = len(rights) == len(scored) == problems
+            fault = _discord(record.get("accuracy"), _shares(record)) if adds_up else "it miscounts its problems"
         if fault:
             raise UserError(f"{folder.path / EVALS} is damaged at step {record['step']}: {fault}. Restore it.")
     return records
 
 
 def _shares(record: Record) -> Floats:
-    scored = np.array(record.get("scored_by_problem") or record.get("samples") or 1)
-    return np.array(record["right_by_problem"], float) / np.where(scored, scored, nan)
+    return np.array(shares_right(record), float)  # None becomes NaN
 
 
 def _discord(accuracy: float | None, shares: Floats) -> str | None:
@@ -291,7 +281,8 @@ def _score(stored: StoredRun, record: Record) -> Score:
     hashes = {"plain": stored.latest("plain_dev"), "prompts": stored.latest("prompts")}
     hashes["rows" if config.reads_rows else "plain"] = stored.latest("data")["dev"]["sha256"]
     problems = Problems(len(shares), {kind: value for kind, value in hashes.items() if value}, "dev")
-    return Score(problems, _judge(stored.latest("reward")), record["accuracy"], shares, sampling=_sampling(config))
+    judge, cap = _judge(stored.latest("reward")), config.rollout.max_new_tokens
+    return Score(problems, judge, record["accuracy"], shares, sampling=_sampling(config), cap=cap)
 
 
 def _sampling(config: Config) -> tuple[object, ...]:
@@ -328,12 +319,13 @@ def _read_evaluation(path: Path, runs: Sequence[Entry]) -> list[Entry]:
     config = build_config(only(settings, ("rollout.temperature", "rollout.top_", *MEASURE)))
     inherits_temperature = config.eval.temperature is None and config.eval.samples > 1
     scoring = only(settings, (*_SCORING, *["rollout.temperature"] * inherits_temperature))
+    judge, cap = _judge(summary["reward"]), settings["rollout.max_new_tokens"]
+    trained_on = split == "train" and bool(summary.get("trained_on"))
     entries = []
     for subject, own in zip(subjects, np.array(shares).T, strict=True):
         if fault := _discord(subject["accuracy"], own):
             raise UserError(f"{path / SUMMARY} or {path / PROBLEMS} is damaged: {fault}. Evaluate again.")
-        trained_on = split == "train" and bool(summary.get("trained_on"))
-        score = Score(problems, _judge(summary["reward"]), subject["accuracy"], own, trained_on, _sampling(config))
+        score = Score(problems, judge, subject["accuracy"], own, trained_on, _sampling(config), cap)
         run, step = _run_of(subject, runs, path, summary.get("folder"))
         entries.append(_checkpoint(path, run, step, score, scoring) if run else _model(path, subject, score, scoring))
     return entries

@@ -12,11 +12,11 @@ from markupsafe import Markup
 
 from rlvr.console import printable
 from rlvr.monitor.comparison.groups import Group
-from rlvr.monitor.comparison.reading import number
 from rlvr.monitor.comparison.words import Worded, describe_notes, put_in_words
 from rlvr.monitor.report import plots, words
 from rlvr.monitor.report.reading import Run, Study, differences, shown
-from rlvr.monitor.report.rollouts import describe_reward, grade
+from rlvr.monitor.rollouts import describe_reward, grade
+from rlvr.monitor.summary import number
 
 # How every report begins, and so how one is told from a file that must not be overwritten.
 OPENING = '<!doctype html>\n<html lang="en" data-generator="rlvr report">\n'

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from io import StringIO
-from math import ceil, nan
+from math import ceil, isnan, nan
 from statistics import fmean
 from typing import Any
 
@@ -14,11 +14,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from rlvr.config import flatten
-from rlvr.monitor.comparison.reading import number
 from rlvr.monitor.report.reading import Run
+from rlvr.monitor.summary import number
 from rlvr.types import Record
 
-MAX_POINTS = 150
+MAX_POINTS, _MAX_MARKERS = 150, 25
 COLOURS = ("#2f7ed8", "#e8812a", "#1fa37a", "#c75fa8", "#8a6fdf", "#b89a1c", "#d9534f", "#3fb0c9")
 DASHES = ("solid", "dashed", "dotted")
 _INK, _RULE = "#656d78", "#dfe3e8"
@@ -56,7 +56,7 @@ def window(runs: Sequence[Run]) -> int:
     return max([1, *(ceil(len(run.steps) / MAX_POINTS) for run in runs)])
 
 
-def points(steps: Sequence[Record], key: str, size: int) -> list[Point]:
+def _points(steps: Sequence[Record], key: str, size: int) -> list[Point]:
     """Where a metric has no value the point is NaN, which breaks the line."""
     found = []
     for start in range(0, len(steps), size):
@@ -69,9 +69,9 @@ def points(steps: Sequence[Record], key: str, size: int) -> list[Point]:
 def draw_curve(axes: Axes, runs: Sequence[Run], key: str, share: bool = False) -> None:
     size = window(runs)
     for run in runs:
-        own, (colour, dash) = points(run.steps, key, size), pen(run.pen)
+        own, (colour, dash) = _points(run.steps, key, size), pen(run.pen)
         x, y = [point.step for point in own], [point.mean for point in own]
-        known = [False, *(value == value for value in y), False]
+        known = [False, *(not isnan(value) for value in y), False]
         alone = [at for at in range(len(y)) if not known[at] and not known[at + 2]]  # no line shows these
         axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker="o", markersize=3, markevery=alone)
         if size > 1 and len(runs) == 1:
@@ -84,64 +84,50 @@ def draw_accuracy(axes: Axes, runs: Sequence[Run]) -> None:
     # Runs are set side by side, so that one interval does not hide another.
     gap = _last_step(runs) * min(0.015, 0.08 / len(runs))
     for index, run in enumerate(runs):
-        colour, dash = pen(run.pen)
-        shift = (index - (len(runs) - 1) / 2) * gap
-        few = len(run.evals) <= 25
-        x, y = [each["step"] + shift * few for each in run.evals], [each["accuracy"] for each in run.evals]
-        low, high = (
-            [nan if (value := number(each, key)) is None else value for each in run.evals]
-            for key in ("accuracy_low", "accuracy_high")
-        )
-        axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker="o" if few else "", markersize=4.5)
+        colour, few = pen(run.pen)[0], len(run.evals) <= _MAX_MARKERS
+        shift = (index - (len(runs) - 1) / 2) * gap * few
+        x = [record["step"] + shift for record in run.evals]
+        y, low, high = (_column(run.evals, key) for key in ("accuracy", "accuracy_low", "accuracy_high"))
+        _line(axes, x, y, run.pen)
         if few:
             axes.vlines(x, low, high, color=colour, alpha=0.55, linewidth=1.7)
         else:
             axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-        _ring(
-            axes,
-            [
-                place
-                for place, record in zip(zip(x, y, strict=True), run.evals, strict=True)
-                if record["step"] == run.best_step
-            ],
-            colour,
-        )
+        for record in run.evals:
+            if record["step"] == run.best_step:
+                _ring(axes, record["step"] + shift, record["accuracy"], colour)
     _scale(axes, runs, share=True)
 
 
 def draw_loss(axes: Axes, run: Run) -> None:
-    x, y, (colour, dash) = [own["step"] for own in run.losses], [own["loss"] for own in run.losses], pen(run.pen)
-    axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker="o" if len(x) <= 25 else "", markersize=4.5)
+    _line(axes, _column(run.losses, "step"), _column(run.losses, "loss"), run.pen)
     _scale(axes, [run], share=False)
 
 
 def draw_groups(axes: Axes, groups: Mapping[int, Sequence[Run]], key: str) -> None:
     """By its pen, each group's mean over its runs, in a band from the lowest to the highest."""
     runs = [run for own in groups.values() for run in own]
+    size = window(runs)
     for index, own in groups.items():
-        curves = [
-            points(run.evals, key, 1) if key == "accuracy" else points(run.steps, key, window(runs)) for run in own
-        ]
-        by_step = [{point.step: point.mean for point in curve if point.mean == point.mean} for curve in curves]
+        curves = [_points(run.evals, key, 1) if key == "accuracy" else _points(run.steps, key, size) for run in own]
+        by_step = [{point.step: point.mean for point in curve if not isnan(point.mean)} for curve in curves]
         x = [step for step in by_step[0] if all(step in curve for curve in by_step)]
-        values, (colour, dash) = [[curve[step] for curve in by_step] for step in x], pen(index)
-        y, marker = list(map(fmean, values)), "o" if len(x) <= 25 else ""
-        axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker=marker, markersize=4.5)
+        values, colour = [[curve[step] for curve in by_step] for step in x], pen(index)[0]
+        y = list(map(fmean, values))
+        _line(axes, x, y, index)
         axes.fill_between(x, list(map(min, values)), list(map(max, values)), color=colour, alpha=0.18, linewidth=0)
-        if key == "accuracy":
-            trained = [(step, mean) for step, mean in zip(x, y, strict=True) if step]
-            _ring(axes, sorted(trained, key=lambda place: place[1])[-1:], colour)
+        if key == "accuracy" and (trained := [(mean, step) for step, mean in zip(x, y, strict=True) if step]):
+            mean, step = max(trained)
+            _ring(axes, step, mean, colour)
     _scale(axes, runs, share=key == "accuracy")
 
 
 def draw_together(axes: Axes, run: Run, keys: Sequence[str]) -> None:
     """Several metrics of one run, each with the pen of its place in `keys`."""
-    steps = [flatten(each) for each in run.steps]
+    steps = [flatten(metrics) for metrics in run.steps]
     for index, key in enumerate(keys):
-        own = points(run.evals, key, 1) if key == "accuracy" else points(steps, key, window([run]))
-        x, y, (colour, dash) = [point.step for point in own], [point.mean for point in own], pen(index)
-        marker = "o" if key == "accuracy" and len(own) <= 25 else ""
-        axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker=marker, markersize=4.5)
+        own = _points(run.evals, key, 1) if key == "accuracy" else _points(steps, key, window([run]))
+        _line(axes, [point.step for point in own], [point.mean for point in own], index, marked=key == "accuracy")
     _scale(axes, [run], share=False)
 
 
@@ -163,9 +149,18 @@ def svg(name: str, draw: Callable[[Axes], None], large: bool) -> str:
     return source.replace(_INK, "var(--muted)").replace(_RULE, "var(--rule)")
 
 
-def _ring(axes: Axes, places: Sequence[tuple[float, float]], colour: str) -> None:
-    for x, y in places:
-        axes.scatter(x, y, s=110, facecolors="none", edgecolors=colour, linewidths=1.2, clip_on=False)
+def _column(records: Sequence[Record], key: str) -> list[float]:
+    return [nan if (value := number(record, key)) is None else value for record in records]
+
+
+def _line(axes: Axes, x: Sequence[float], y: Sequence[float], index: int, marked: bool = True) -> None:
+    colour, dash = pen(index)
+    marker = "o" if marked and len(x) <= _MAX_MARKERS else ""
+    axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker=marker, markersize=4.5)
+
+
+def _ring(axes: Axes, x: float, y: float, colour: str) -> None:
+    axes.scatter(x, y, s=110, facecolors="none", edgecolors=colour, linewidths=1.2, clip_on=False)
 
 
 def _scale(axes: Axes, runs: Sequence[Run], share: bool) -> None:

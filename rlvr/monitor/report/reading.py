@@ -1,7 +1,7 @@
 """What a report knows of its runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from rlvr.monitor.comparison.reading import (
     Note,
     content_of,
     fault_in,
-    number,
     read_entries,
     read_evals,
     settings_of,
 )
 from rlvr.monitor.comparison.words import as_text, describe_notes, distinct_texts
 from rlvr.monitor.privacy import without_paths
-from rlvr.monitor.report.rollouts import Sample, sample
+from rlvr.monitor.rollouts import Sample, sample
+from rlvr.monitor.summary import number
 from rlvr.runs.evals import best_step, measured_alike
 from rlvr.runs.folder import METRICS, UNSEALINGS, RunFolder
 from rlvr.runs.shapes import StepLine
@@ -56,6 +56,7 @@ class Run:
     problem_set: int = 0  # runs share a number if they were scored on the same problems
     sealed: Sequence[Entry] = ()  # evaluations of its checkpoints
     losses: Sequence[Record] = ()  # the evaluations of rlvr sft that have one
+    content: dict[str, str] = field(default_factory=dict)  # hashes of the model, the data and the code, by their titles
 
     @cached_property
     def best_step(self) -> int | None:
@@ -75,9 +76,8 @@ def read_study(paths: Sequence[str]) -> Study:
     found = find(paths)
     entries, notes = read_entries(found)
     folders = [folder.path for folder in found if folder.is_run]
-    names = short_names([*(folder.path for folder in found), *(entry.folder for entry in entries)]) | short_names(
-        folders
-    )
+    everything = [*(folder.path for folder in found), *(entry.folder for entry in entries)]
+    names = short_names(everything) | short_names(folders)  # a run's name has only to tell it from other runs
     runs = {}
     for path in folders:
         try:
@@ -99,7 +99,7 @@ def read_study(paths: Sequence[str]) -> Study:
 
 def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
     """Each setting in which the runs differ, with every run's value. Models, data and code are compared by content."""
-    facts = [{"command": run.manifest["command"], **run.settings, **_content(run)} for run in runs]
+    facts = [{"command": run.manifest["command"], **run.settings, **run.content} for run in runs]
     values = {key: [own.get(key, "not set") for own in facts] for keys in facts for key in keys}
     return {
         key: distinct_texts(row, partial(shown, key=key))
@@ -111,10 +111,6 @@ def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
 def shown(value: Any, key: str) -> str:
     """A setting, with a file's name in place of its path."""
     return as_text(without_paths(value, key))
-
-
-def _content(run: Run) -> dict[str, str]:
-    return {_CONTENT[key]: value for key, value in content_of(StoredRun(RunFolder(Path()), run.manifest)).items()}
 
 
 def _with_problem_sets(runs: dict[Path, Run], entries: Sequence[Entry]) -> dict[Path, Run]:
@@ -140,6 +136,7 @@ def _read(folder: RunFolder, name: str, entries: Sequence[Entry]) -> Run:
         samples=[found for step in sampled if (found := sample(folder, step))],
         unsealings=len(folder.records(UNSEALINGS)),
         losses=[record for record in evals if number(record, "loss") is not None],
+        content={_CONTENT[key]: value for key, value in content_of(StoredRun(folder, manifest)).items()},
         sealed=[
             own for own in entries if own.run == folder.path and own.score and own.score.problems.split == "sealed"
         ],

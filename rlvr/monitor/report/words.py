@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rlvr.config import flatten
-from rlvr.monitor.comparison.reading import number
 from rlvr.monitor.comparison.words import describe_problems
 from rlvr.monitor.privacy import without_paths
 from rlvr.monitor.report.reading import Run
-from rlvr.monitor.summary import against_start, describe_loss, describe_training, scored_problems
+from rlvr.monitor.summary import against_start, describe_loss, describe_training, number, scored_problems
 from rlvr.types import OBJECT, Record
 
 
@@ -174,10 +173,10 @@ def _reward(run: Run) -> Headline:
 
 def _signal(run: Run) -> Headline:
     label = "Groups with signal"
-    counted = [each for each in run.steps if number(each, "groups") and number(each, "mixed_groups") is not None]
+    counted = [line for line in run.steps if number(line, "groups") and number(line, "mixed_groups") is not None]
     if not counted:
         return Headline(label, "none")
-    mixed, groups = (sum(each[key] for each in counted) for key in ("mixed_groups", "groups"))
+    mixed, groups = (sum(line[key] for line in counted) for key in ("mixed_groups", "groups"))
     return Headline(label, f"{mixed / groups:.0%}", (f"{mixed:,} of {groups:,}",))
 
 

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from itertools import groupby
 from math import ceil
 from typing import Any
 
 from rlvr.config import flatten
-from rlvr.monitor.report.rollouts import rewards_differ, was_scored
+from rlvr.monitor.rollouts import first_mixed_group, was_scored
 from rlvr.types import Record
 
 _GROUPS = {
@@ -53,9 +52,7 @@ def is_sampled(step: int, steps: int) -> bool:
 
 
 def sample_rows(rollouts: Iterable[Record]) -> list[list[Any]]:
-    """From one step's rollouts, its first mixed group, or failing that its first group."""
-    groups = [list(group) for _, group in groupby(rollouts, key=lambda rollout: rollout["group"])]
-    chosen = max(groups, key=rewards_differ, default=[])
+    """From one step's rollouts."""
     # W&B refuses a column of mixed types.
     return [
         [
@@ -63,7 +60,7 @@ def sample_rows(rollouts: Iterable[Record]) -> list[list[Any]]:
             float(rollout["reward"]) if was_scored(rollout) else None,
             *(_utf8(str(rollout.get(key) or "")) for key in COLUMNS[2:]),
         ]
-        for rollout in chosen[:_SAMPLED_ROLLOUTS]
+        for rollout in first_mixed_group(rollouts)[:_SAMPLED_ROLLOUTS]
     ]
 
 

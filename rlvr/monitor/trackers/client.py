@@ -91,7 +91,7 @@ class Trackers:
         self._send({"row": step_row(metrics, self._job.with_text), "samples": sample_rows(rollouts) if sampled else []})
 
     def evaluation(self, record: Record) -> None:
-        self._send({"row": eval_row(record, self._job.with_text), "samples": []})
+        self._send({"row": eval_row(record, self._job.with_text)})
 
     def close(self, failed: bool) -> None:
         """`failed` stands for any early stop, Ctrl-C included, and shortens the wait."""

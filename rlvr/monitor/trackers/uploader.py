@@ -18,22 +18,18 @@ from threading import Thread
 from typing import IO, Any
 
 from rlvr.errors import first_line
-from rlvr.monitor.report.rollouts import read_steps
+from rlvr.monitor.rollouts import read_steps
 from rlvr.monitor.trackers.charts import Row, eval_row, is_sampled, sample_rows, step_row
 from rlvr.monitor.trackers.writers import Job, MLflow, Tell, TensorBoard, Trackio, Wandb, Writer
 from rlvr.runs.folder import EVALS, METRICS, RunFolder
 
 TITLES = {"wandb": "W&B", "tensorboard": "TensorBoard", "mlflow": "MLflow", "trackio": "Trackio"}
+_WRITERS: dict[str, type[Writer]] = {"wandb": Wandb, "tensorboard": TensorBoard, "mlflow": MLflow, "trackio": Trackio}
 _ROWS_AT_ONCE = 200
 
 
-def _open(name: str, job: Job, tell: Tell) -> Writer:
-    writers: dict[str, type[Writer]] = {"wandb": Wandb, "tensorboard": TensorBoard, "mlflow": MLflow}
-    return writers.get(name, Trackio)(job, tell)
-
-
 def _upload(name: str, job: Job, inbox: SimpleQueue[dict[str, Any]], tell: Tell) -> None:
-    writer, run, samples = _open(name, job, tell), RunFolder(job.path), list[list[Any]]()
+    writer, run, samples = _WRITERS[name](job, tell), RunFolder(job.path), list[list[Any]]()
     with_text = job.with_text
 
     def write(rows: list[Row]) -> None:
@@ -69,7 +65,7 @@ def _earlier_rows(run: RunFolder, job: Job) -> Iterator[Row]:
     """Training is adding to the logs meanwhile, and sends those rows itself."""
     steps = (step_row(metrics, job.with_text) for metrics in islice(run.stream(METRICS), job.done))
     evals = (eval_row(record, job.with_text) for record in islice(run.stream(EVALS), job.evaluated))
-    return iter(merge(steps, evals, key=lambda row: row["step"]))
+    return merge(steps, evals, key=lambda row: row["step"])
 
 
 def _receive(pipe: IO[bytes], inbox: SimpleQueue[dict[str, Any]], patience: float) -> None:

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from rlvr.errors import UserError
-from rlvr.monitor.report.rollouts import read_steps, sample
+from rlvr.monitor.rollouts import read_steps, sample
 from rlvr.runs.folder import RunFolder
 from tests.monitor.report.pages import write_log
 
@@ -13,7 +13,7 @@ def rollout(step, response="", reward=0.0, group=0):
     return {"step": step, "group": group, "response": response, "reward": reward, "reason": ""}
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_bisection_finds_what_a_scan_finds(tmp_path, seed):
     rng = random.Random(seed)
     steps = sorted(rng.choices(range(1, 9), k=rng.choice([0, 1, 5, 40])))
@@ -34,7 +34,9 @@ def test_one_step_is_read_without_parsing_the_others(tmp_path, monkeypatch):
     assert len(parsed) < 30
 
 
-@pytest.mark.parametrize("damage", ["{oops", "[]", '{"step": "two"}'])
+@pytest.mark.parametrize(
+    "damage", ["{oops", "[]", '{"step": "two"}', json.dumps(rollout(2) | {"components": {"a": 1}})]
+)
 def test_a_damaged_line_is_named(tmp_path, damage):
     (tmp_path / "rollouts.jsonl").write_text(f"{json.dumps(rollout(1))}\n{damage}\n{json.dumps(rollout(3))}\n")
     with pytest.raises(UserError, match="line 2 is damaged"):

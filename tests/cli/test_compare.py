@@ -227,6 +227,16 @@ def test_groups_that_were_evaluated_at_other_temperatures_have_no_winner(change,
     assert (bool(result["winner"]), "sampled at another" in result["verdict"]) == (wins, not wins)
 
 
+def test_a_cap_may_win_and_the_verdict_says_that_it_is_among_the_settings():
+    write_sweep()
+    assert "max_new_tokens" not in rlvr.compare("sweep")["verdict"]
+    for seed in range(3):
+        write_run(f"roomy/{seed}", rights(100), seed=seed, optim__lr=1e-4, rollout__max_new_tokens=99)
+    result = rlvr.compare("sweep/0.0001", "roomy")
+    assert result["winner"] == {"rollout.max_new_tokens": 99}
+    assert "scored with its own rollout.max_new_tokens" in result["verdict"]
+
+
 def test_a_rerun_under_an_incidental_setting_parts_no_other_group():
     for rate in (1.0, 2.0):
         for seed in range(3):

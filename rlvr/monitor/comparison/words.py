@@ -136,11 +136,10 @@ def _footnotes(table: Table, keys: Sequence[str]) -> list[str]:
 def _verdict(table: Table, labels: Sequence[str]) -> str:
     leader = labels[0]
     named = [label for label, group in zip(labels, table.groups, strict=True) if group in table.rivals]
-    rivals = ", and ".join(named[:_RIVALS_SHOWN]) + (
-        f", and {more} more" if (more := len(named[_RIVALS_SHOWN:])) else ""
-    )
+    unnamed = len(named[_RIVALS_SHOWN:])
+    rivals = ", and ".join(named[:_RIVALS_SHOWN]) + (f", and {unnamed} more" if unnamed else "")
     return {
-        "winner": f"The winner is {leader}: it leads every other by more than chance explains.",
+        "winner": f"The winner is {leader}: it leads every other by more than chance explains.{_caps(table)}",
         "close": f"Too close to call: {leader} leads, but chance can explain its lead over {rivals}.",
         "one seed": f"{leader} leads by more than the choice of problems explains. To name a winner takes more seeds.",
         "chosen": f"No winner is named: {leader} leads on problems that it was picked or trained on.",
@@ -152,3 +151,13 @@ def _verdict(table: Table, labels: Sequence[str]) -> str:
         "alone": "There is nothing else on these problems to compare it with.",
         "unscored": "To rank them, train with a development set, or score them on the same problems with rlvr eval.",
     }[table.outcome]
+
+
+def _caps(table: Table) -> str:
+    """A model is used with the cap that it was scored with, so a lead that comes from the cap is a real one."""
+    if len({score.cap for group in table.groups for score in group.scores}) < 2:
+        return ""
+    return (
+        " Each was scored with its own rollout.max_new_tokens, so that counts among the settings that won. To compare "
+        "the models alone, score them with rlvr eval under one cap."
+    )

@@ -51,19 +51,19 @@ def _seed_spread(own: Floats, leader: Floats, others: Sequence[Floats], problems
     """Two or three seeds say little of a spread, so groups of about the same accuracy as `own` lend theirs.
 
     Those far from it do not: a run that learned nothing is steadier than one that did, and one that diverged is wilder.
+    The leader never borrows, since the group whose seeds vary most is the likeliest to lead by chance.
     """
     pair, weight = [own, leader], 1 / len(own) + 1 / len(leader)
+    if min(len(own), len(leader)) == 1:
+        return _pooled(pair, weight)
     reach = _margin(_pooled([*pair, *others], weight))
     near = [seeds for seeds in others if len(seeds) > 1 and abs(seeds.mean() - own.mean()) <= reach]
-    if near and _vary_alike([seeds for seeds in (*pair, *near) if len(seeds) > 1], problems):
-        return _pooled([*pair, *near], weight)
-    counts = np.array([len(own), len(leader)])
-    if counts.min() == 1 or not (np.ptp(own) or np.ptp(leader)):
-        return _pooled(pair, weight)
-    variances = np.array([seeds.var(ddof=1) for seeds in pair]) / counts
+    lenders = near if near and _vary_alike([*pair, *near], problems) else []
+    variances, freedom = np.array([_pooled([own, *lenders], 1 / len(own)), _pooled([leader], 1 / len(leader))]).T
+    if not variances.any():
+        return 0.0, freedom.sum()
     # Welch's degrees of freedom of 1947. Satterthwaite's are too few when both sides have two or three seeds.
-    freedom = min(variances.sum() ** 2 / (variances**2 / (counts + 1)).sum() - 2, (counts - 1).sum())
-    return variances.sum(), freedom
+    return variances.sum(), min(variances.sum() ** 2 / (variances**2 / (freedom + 2)).sum() - 2, freedom.sum())
 
 
 def _pooled(groups: Sequence[Floats], weight: float) -> _Spread:

@@ -20,19 +20,20 @@ def entry(rate, seed, shares):
     return Entry(folder, {"command": "train", "optim.lr": rate}, {}, score, seed, folder)
 
 
-def studies(gaps, seeds, count=1000, noise=SEED_NOISE, taste=0.0):
+def studies(gaps, seeds, count=1000, noise=SEED_NOISE, taste=0.0, first_noise=None):
     """Each study's table. `gaps` are each group's, in standard errors of a difference.
 
     All groups answer the same problems, which differ in difficulty. With `taste`, each finds its own of them easy.
+    `first_noise` is the first group's, in place of `noise`.
     """
     random = np.random.default_rng(0)
     error = np.sqrt(2 * (noise**2 + 0.23 / PROBLEMS) / seeds + 2 * taste**2 / PROBLEMS)
     for _ in range(count):
         ease, entries = random.uniform(0.25, 0.65, PROBLEMS), []
         for rate, gap in enumerate(gaps):
-            chances = (
-                ease + gap * error + random.choice([-taste, taste], PROBLEMS) + random.normal(0, noise, (seeds, 1))
-            )
+            spread = first_noise if first_noise and rate == 0 else noise
+            chances = ease + gap * error + random.choice([-taste, taste], PROBLEMS)
+            chances = chances + random.normal(0, spread, (seeds, 1))
             entries += [entry(rate, *own) for own in enumerate(1.0 * (random.random(chances.shape) < chances))]
         yield rank(entries).tables[0]
 
@@ -48,6 +49,7 @@ def winners(*design, **options):
         *(pytest.param(*design, {}, marks=slow) for design in [(2, 2), (2, 5), (3, 3), (4, 2), (4, 3), (4, 5), (8, 3)]),
         pytest.param(2, 3, {"noise": 0.1}, marks=slow),
         pytest.param(2, 3, {"noise": 0.0}, marks=slow),
+        *(pytest.param(*design, {"noise": 0.0, "first_noise": 0.17}, marks=slow) for design in [(4, 3), (8, 3)]),
         pytest.param(2, 5, {"noise": 0.0, "taste": 0.2}, marks=slow),
     ],
 )
@@ -102,6 +104,12 @@ def test_with_noisy_seeds_the_interval_is_students():
     assert difference_interval(own[:1], leader) == pytest.approx(expected)
     expected = stats.ttest_1samp(0.3 - leader[:, 0], 0).confidence_interval()
     assert difference_interval(own[:1], leader, fixed=True) == pytest.approx(expected)
+
+
+def test_steady_rivals_do_not_make_the_leader_look_steadier_than_it_is():
+    own, leader = (np.repeat(np.array(seeds)[:, None], 100_000, 1) for seeds in ([0.4, 0.41, 0.42], [0.44, 0.46, 0.48]))
+    low, high = difference_interval(own, leader, [own[:, 0]] * 4)
+    assert (high - low) / 2 > stats.t.ppf(0.975, 4) * stats.sem(leader[:, 0])
 
 
 @pytest.mark.filterwarnings("error")

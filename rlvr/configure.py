@@ -4,24 +4,24 @@ The command line and the Python API both come through here, which is why they gi
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlvr import lab
 from rlvr.config import Config, flatten
 from rlvr.config.inputs import LORA_RATE_FACTOR, PLACEHOLDER, DataConfig, ModelConfig
 from rlvr.config.outputs import RunConfig
-from rlvr.config.presets import packaged_rates, with_presets, with_task_templates
+from rlvr.config.presets import with_presets, with_task_templates
 from rlvr.config.rewards import JudgeConfig
-from rlvr.config.schema import KEYS, as_settings, build_config
+from rlvr.config.schema import KEYS, build_config
 from rlvr.data.hub import names_hub
 from rlvr.data.presets import HUB_PRESETS
 from rlvr.data.splits import PRESET
 from rlvr.errors import UserError, first_line
+from rlvr.lab import TINY
 from rlvr.runs.folder import RunFolder, open_run
 from rlvr.runs.naming import NamedRun, absolute, find_run, model_path, split_name
-from rlvr.runs.settings import FORMER_DEFAULTS, recorded_settings, relocated
+from rlvr.runs.settings import FORMER_DEFAULTS, dotted, recorded_settings, relocated
 from rlvr.text import read_text
 from rlvr.types import OBJECT
 
@@ -30,65 +30,89 @@ _CAP = "rollout.max_new_tokens"
 _PROMPT_CHOICES = frozenset({"prompt", "prompt.file", "prompt.template"})
 
 
+@dataclass(frozen=True)
+class _Command:
+    """What a command or a call asks for. Settings go by dotted key."""
+
+    name: str
+    given: Mapping[str, Any]
+    defaults: Mapping[str, Any]
+    named: frozenset[str]
+    models: Mapping[str, Any]
+
+    @property
+    def changed(self) -> dict[str, Any]:
+        """Naming a group, as in `prompt=boxed`, sets its keys even where they are the defaults."""
+        return {
+            key: value
+            for key, value in self.given.items()
+            if {key, key.partition(".")[0]} & self.named or value != self.defaults[key]
+        }
+
+
 def configure(
-    command: str, settings: Mapping[str, Any], named: Collection[str], models: Mapping[str, Any] | None = None
+    name: str, settings: Mapping[str, Any], named: Collection[str], models: Mapping[str, Any] | None = None
 ) -> Config:
-    """`settings` have their presets filled in. `named` are the keys and groups that the user wrote.
+    """The config of the command `name`. `settings` have their presets filled in.
 
-    If `resume` or `eval.run` names a run, the result is that run's config, under whatever the user set.
-    `models` are those that a script has loaded.
+    `named` are the keys and groups that the user wrote, and `models` are those that a script has loaded. If `resume` or
+    `eval.run` names a run, the result is that run's config, under whatever the user set.
     """
-    models = models or {}
-    given = flatten(as_settings(build_config(settings)))
-    usual = flatten(as_settings(build_config(with_presets(command, {}))))
-    _check_stored_run(command, config := build_config(given))
-    named_run = _stored_run(config)
-    run = named_run.folder if named_run else None
-    manifest = run.read_manifest() if run else {}
-    stored = relocated(flatten(run.read_settings()), run.path) if run else {}
+    _check_stored_run(name, config := build_config(settings))
+    run = _stored_run(config)
+    stored = relocated(flatten(run.folder.read_settings()), run.folder.path) if run else {}
     if run and config.resume == "auto" and _stood_for(config.model.name, stored["model.name"]):
-        given["model.name"] = stored["model.name"]  # gone, it would be refused, or taken for a hub id
-    config = _resolved(build_config(given))
-    # Naming a group, as in `prompt=boxed`, sets its keys even where they are the defaults.
-    changed = {
-        key: value for key, value in given.items() if {key, key.partition(".")[0]} & {*named} or value != usual[key]
-    }
+        # Gone, it would be refused, or taken for a hub id.
+        config = replace(config, model=replace(config.model, name=stored["model.name"]))
+    defaults = dotted(build_config(with_presets(name, {})))
+    command = _Command(name, dotted(config), defaults, frozenset(named), models or {})
 
-    if named_run and config.eval.run:
-        merged = {**usual, **stored, **_evaluating(named_run, usual, changed), **changed}
-        merged["eval.run"] = str(named_run.folder.path)
-    elif run and config.resume != "auto":
-        merged = {**usual, **stored, **changed}
+    if run and config.resume != "auto":
+        merged = _over_stored(command, run, stored)
     else:
-        source = _records_of(config.model, named, models)
-        # The same command means the same run, though the checkpoint that gave it its prompt may be gone by now.
-        settled = manifest.get("ancestors") or command == "sft"  # there the data may have settled the template
-        taught = (stored if settled else {}) if run else _taught(source, models)
-        merged = given | {key: taught[key] for key in _inheritable(changed, named) & taught.keys()}
-        if command == "sft" and {"experiment", *_PROMPT_CHOICES} & {*named}:
-            merged["sft.use_template"] = stored.get("sft.use_template", not run)  # an earlier release's has none
-        if config.reward.routes and not _PROMPT_CHOICES & {*named}:
-            prompt = with_task_templates(build_config(merged).prompt, config.reward.routes)
-            merged |= {"prompt.template": prompt.template, "prompt.by_source": prompt.by_source}
-        if "optim.lr" not in named and config.optim.lr in packaged_rates(command, named):
-            factor = LORA_RATE_FACTOR if config.lora.rank or _is_adapter(source, models, run) else 1
-            merged["optim.lr"] = float(f"{config.optim.lr * factor:g}")
-    if run and config.resume == "auto" and "checkpoint.keep" not in named:  # or the default would delete checkpoints
-        merged["checkpoint.keep"] = max(config.checkpoint.keep, recorded_settings(manifest)["checkpoint.keep"])
-    if run and "reading" not in manifest:
-        unset = (key for key in FORMER_DEFAULTS if key not in named and given[key] == usual[key])
+        merged = _completed(command, _resolved(config), run.folder if run else None, stored)
+    if run and "reading" not in run.folder.read_manifest():
+        unset = (key for key in FORMER_DEFAULTS if key not in named and command.given[key] == defaults[key])
         merged |= {key: FORMER_DEFAULTS[key] for key in unset if stored.get(key) == FORMER_DEFAULTS[key]}
     # A run that an earlier release began without the preset's seal goes on without.
     had_own = config.resume and (stored.get("data.path") or stored.get("data.hub"))
     unsealed = had_own and PRESET + config.data.name not in stored["data.sealed"]
-    result = _with_preset_seal(_resolved(build_config(merged)), "data.name" in changed and not unsealed)
-    return _in_own_folder(result, run, config.run.dir) if run and config.resume not in (None, "auto") else result
+    return _with_preset_seal(_resolved(build_config(merged)), "data.name" in command.changed and not unsealed)
 
 
-def _in_own_folder(config: Config, run: RunFolder, named: str | None) -> Config:
-    if named not in (None, str(run.path)):
+def _over_stored(command: _Command, run: NamedRun, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """For `resume=RUN` and `eval.run=RUN`: what the command changes, over the run's own settings."""
+    changed, home = command.changed, str(run.folder.path)
+    if (
+        "optim.lr" not in command.named
+    ):  # a packaged rate is for a new run, and this one's may have been raised for LoRA
+        changed.pop("optim.lr", None)
+    if command.given["eval.run"]:
+        return {**command.defaults, **stored, **_evaluating(command, run), **changed, "eval.run": home}
+    if absolute(command.given["run.dir"] or home) != home:
         raise UserError("A run is resumed in its own folder. Leave run.dir out, or use resume=auto with it.")
-    return replace(config, run=RunConfig(str(run.path)))
+    return {**command.defaults, **stored, **changed, "run.dir": home}
+
+
+def _completed(command: _Command, config: Config, run: RunFolder | None, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """For a new run, and for its command repeated with `resume=auto`: what the model and the rewards imply is added."""
+    named, source = command.named, _records_of(config.model, command)
+    if run is None:
+        taught = _taught(source, command.models)
+    else:  # the checkpoint that gave the run its prompt may be gone by now, and rlvr sft may have gone by its data
+        taught = {**stored} if run.read_manifest().get("ancestors") or command.name == "sft" else {}
+    settings = {**command.given, **{key: taught[key] for key in _inheritable(command) & taught.keys()}}
+    if command.name == "sft" and {"experiment", *_PROMPT_CHOICES} & named:
+        settings["sft.use_template"] = stored.get("sft.use_template", not run)  # an earlier release's has none
+    if config.reward.routes and not _PROMPT_CHOICES & named:
+        prompt = with_task_templates(build_config(settings).prompt, config.reward.routes)
+        settings |= {"prompt.template": prompt.template, "prompt.by_source": prompt.by_source}
+    if "optim.lr" not in named and (config.lora.rank or _is_adapter(source, command.models, run)):
+        settings["optim.lr"] = float(f"{config.optim.lr * LORA_RATE_FACTOR:g}")  # our rates are for all weights
+    if run and "checkpoint.keep" not in named:  # or the default would delete checkpoints
+        kept = recorded_settings(run.read_manifest())["checkpoint.keep"]
+        settings["checkpoint.keep"] = max(config.checkpoint.keep, kept)
+    return settings
 
 
 def _is_adapter(source: str, models: Mapping[str, Any], run: RunFolder | None) -> bool:
@@ -131,18 +155,18 @@ def _check_stored_run(command: str, config: Config) -> None:
         raise UserError("resume=auto continues run.dir, which is not set. Add run.dir=FOLDER.")
 
 
-def _evaluating(run: NamedRun, usual: Mapping[str, Any], changed: Collection[str]) -> dict[str, Any]:
+def _evaluating(command: _Command, run: NamedRun) -> dict[str, Any]:
     """What an evaluation does not take from the run's settings."""
     model = run.folder.path if run.step is None else run.checkpoint()
     own = {"run.dir": None, "model.name": str(model), "model.revision": None}
-    if {"data.name", "data.path", "data.hub"} & {*changed}:  # other problems: the run's say nothing of them
-        return own | {key: value for key, value in usual.items() if key.startswith(("data.", "eval.limit"))}
+    if {"data.name", "data.path", "data.hub"} & {*command.changed}:  # other problems: the run's say nothing of them
+        return own | {key: value for key, value in command.defaults.items() if key.startswith(("data.", "eval.limit"))}
     return own
 
 
-def _records_of(model: ModelConfig, named: Collection[str], models: Mapping[str, Any]) -> str:
+def _records_of(model: ModelConfig, command: _Command) -> str:
     """The model's name, or for one that the user has named on the hub, a local folder with its history."""
-    if "model.name" not in named or model.name in (*models, *lab.MODELS) or Path(model.name).is_absolute():
+    if "model.name" not in command.named or model.name in (*command.models, TINY) or Path(model.name).is_absolute():
         return model.name
     from rlvr.models.folder import hub_records
 
@@ -164,12 +188,13 @@ def _taught(name: str, models: Mapping[str, Any]) -> dict[str, Any]:
     return flatten({"prompt": history.stages[-1].prompt, _CAP: history.stages[-1].max_new_tokens})
 
 
-def _inheritable(changed: Collection[str], named: Collection[str]) -> set[str]:
+def _inheritable(command: _Command) -> set[str]:
     """The keys of the prompt and the cap that the user has left open. An experiment settles them all."""
-    if "experiment" in named:
+    if "experiment" in command.named:
         return set()
-    other_prompt = {"prompt.template", "prompt.file"} & {*changed}
-    return {key for key in KEYS if key == _CAP or (key.startswith("prompt.") and not other_prompt)} - {*changed}
+    changed = {*command.changed}
+    other_prompt = {"prompt.template", "prompt.file"} & changed
+    return {key for key in KEYS if key == _CAP or (key.startswith("prompt.") and not other_prompt)} - changed
 
 
 def _with_preset_seal(config: Config, named: bool) -> Config:
@@ -221,8 +246,8 @@ def _source(name: str) -> str:
 
 
 def _if_local(name: str) -> str:
-    """What names nothing on this machine may be a hub id. A folder called like a built-in model is `./name`."""
-    if name in lab.MODELS or name.startswith(OBJECT):
+    """What names nothing on this machine may be a hub id. A folder called like the tiny model is `./tiny`."""
+    if name == TINY or name.startswith(OBJECT):
         return name
     name = model_path(name)
     return absolute(name) if Path(absolute(name)).is_dir() else name

@@ -9,7 +9,9 @@ from typing import Any, cast
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
@@ -36,11 +38,10 @@ def compose_jobs(
     """Every job's config, so that a mistake in the last is found before the first has run."""
     own = _own_configs(config_dir, config_name)
     base = ("command=sft",) if command == "sft" else ()
-    composed = [
-        (_compose([*base, *job], own, config_name, multirun), _named(job) | _own_rate(job, own, config_name))
-        for job in expand_jobs(overrides, multirun)
-    ]
-    jobs = [Job(command, settings, named) for settings, named in composed]
+    jobs = []
+    for job in expand_jobs(overrides, multirun):
+        settings, own_rate = _compose([*base, *job], own, config_name, multirun)
+        jobs.append(Job(command, settings, _named(job) | own_rate))
     configs, by_folder = [job.config({}) for job in jobs], defaultdict(list)
     for index, config in enumerate(configs):
         by_folder[config.run.dir].append(index)
@@ -57,16 +58,20 @@ def compose_jobs(
 
 def _named(overrides: Sequence[str]) -> set[str]:
     values = {key_of(override): override.partition("=")[2] for override in overrides}
-    return {*values, *named_by(values.get("experiment"))}
+    rate = ["optim.lr"] if re.search(r"\blr\s*:", values.get("optim", "")) else []  # as in optim={lr:1e-5}
+    return {*values, *rate, *named_by(values.get("experiment"))}
 
 
-def _own_rate(overrides: Sequence[str], own: Path | None, name: str | None) -> set[str]:
-    """The key of the rate, if a config of the user's sets it. It then stands, though it may equal a default."""
-    chosen = [name, *(override.lstrip("+").replace("=", "/") for override in overrides if key_of(override) in GROUPS)]
-    files = [own / f"{stem.removesuffix('.yaml')}.yaml" for stem in chosen if stem] if own else []
-    # Unresolved, since a file by itself may lack a key that it refers to.
-    contents = (OmegaConf.to_container(OmegaConf.load(file)) for file in files if file.is_file())
-    return {"optim.lr" for content in contents if "optim.lr" in flatten(cast(dict[str, Any], content))}
+def _own_rate(overrides: Sequence[str], own: Path, name: str) -> set[str]:
+    """The key of the rate, if the last file that sets it is the user's. It then stands under LoRA too."""
+    used = GlobalHydra.instance().config_loader().compute_defaults_list(name, [*overrides], RunMode.RUN).defaults
+    for config in reversed(used):
+        file = f"{str(config.config_path).removesuffix('.yaml')}.yaml"
+        if (path := (CONFIGS if (CONFIGS / file).is_file() else own) / file).is_file():
+            content: Any = OmegaConf.to_container(OmegaConf.load(path))  # unresolved: it may refer to another's key
+            if "optim.lr" in flatten({config.package: content} if config.package else content):
+                return set() if path == CONFIGS / file else {"optim.lr"}
+    return set()
 
 
 def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None:
@@ -84,7 +89,10 @@ def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None
     return own
 
 
-def _compose(overrides: Sequence[str], own: Path | None, name: str | None, multirun: bool) -> dict[str, Any]:
+def _compose(
+    overrides: Sequence[str], own: Path | None, name: str | None, multirun: bool
+) -> tuple[dict[str, Any], set[str]]:
+    """The settings, and what `_own_rate` finds."""
     # Hydra looks for the primary config in its first folder only.
     first, second = (own, CONFIGS) if own and name else (CONFIGS, own)
     search = [f"hydra.searchpath=[{quoted(f'file://{second}')}]"] if second else []
@@ -92,6 +100,7 @@ def _compose(overrides: Sequence[str], own: Path | None, name: str | None, multi
     try:
         with initialize_config_dir(str(first), version_base="1.3"):
             composed = compose(name or "train", [*overrides, *search], return_hydra_config=True)
+            own_rate = _own_rate([*overrides, *search], own, name or "train") if own else set()
         _take_hydras_folder(composed, "sweep" if multirun else "run")
         settings = flatten(cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)))
     except MissingConfigException as error:
@@ -111,7 +120,7 @@ def _compose(overrides: Sequence[str], own: Path | None, name: str | None, multi
             f"{unset[0]} is not set. Set it; a config of your own gets the defaults by starting with {_DEFAULTS_LIST}."
         )
     check_typed_texts(settings)
-    return settings | {"rollout.stop": typed_stop_strings(settings.get("rollout.stop"))}
+    return settings | {"rollout.stop": typed_stop_strings(settings.get("rollout.stop"))}, own_rate
 
 
 def _take_hydras_folder(composed: DictConfig, kind: str) -> None:

@@ -4,7 +4,7 @@ Hydra reads the same files, but it keeps its search path in a global, which a sc
 application has already taken. A test holds the two readings equal.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ import yaml
 from rlvr.config import flatten
 from rlvr.config.inputs import PromptConfig, for_source
 from rlvr.config.schema import GROUPS
-from rlvr.config.training import OptimConfig
 from rlvr.errors import UserError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -53,14 +52,6 @@ def with_task_templates(prompt: PromptConfig, routes: Mapping[str, str]) -> Prom
     rest = wanted.pop("*", prompt.template)
     own = {source: text for source, text in wanted.items() if text != rest and not for_source(prompt.by_source, source)}
     return replace(prompt, template=rest, by_source=own | prompt.by_source)
-
-
-def packaged_rates(command: str, named: Collection[str]) -> set[float]:
-    """The learning rates that a run may have been given by us and not by its user. They are for full training."""
-    experiments = [file.stem for file in (CONFIGS / "experiment").glob("*.yaml")] if "experiment" in named else []
-    return {
-        with_presets(command, {"experiment": name}).get("optim.lr", OptimConfig.lr) for name in (None, *experiments)
-    }
 
 
 def unknown_preset(group: str, name: object, options: list[str]) -> UserError:

@@ -18,9 +18,10 @@ from rlvr.config.outputs import RunConfig
 from rlvr.config.schema import as_settings
 from rlvr.console import say, warn
 from rlvr.data.dataset import Dataset, load_dataset
-from rlvr.data.prompts import training_prompts
+from rlvr.data.prompts import encode_dataset
 from rlvr.data.targets import Targets, build_targets, with_plain_template
 from rlvr.distributed import Ranks
+from rlvr.engine.cache import CacheShape
 from rlvr.engine.footprint import Footprint, footprint_of
 from rlvr.engine.memory import Sizes, choose_sizes
 from rlvr.errors import UserError, require_extra
@@ -66,6 +67,7 @@ class Plan:
     data: Dataset[Prompt]
     targets: Targets  # of rlvr sft
     inputs: Mapping[str, Any]  # identifies those two
+    step_shape: CacheShape  # this rank's part of a step, at its longest
     footprint: Footprint
     sizes: Sizes
 
@@ -191,34 +193,19 @@ def _plan(
     if problems is None or history.stages:
         problems = load(past_of(history.before(run_id), resume.stored if resume else None))
     config = with_plain_template(config, problems)
-    data = training_prompts(config, problems, folder, reward.schemas)
-
-    count = ranks.most(config.train.prompts_per_step)
-    targets = Targets()
-    training = cache_shape(config, data.train, count, config.rollout.group_size)
+    whole = encode_dataset(problems, config.prompt, folder, config.rollout.max_new_tokens, reward.schemas)
+    data, targets = replace(whole, dev=whole.dev[: config.eval.limit]), Targets()
     if command == "sft":
         sampled = verified_rollouts(config.sft.rollouts) if config.sft.rollouts else {}
         targets, dropped = build_targets(config, data, folder, reward, sampled)
-        data, longest = (
-            replace(data, dropped=dropped),
-            max(len(own.rollouts[0].completion.ids) for own in targets.train),
-        )
-        training = replace(training, rows=count, prompts=count, suffix_span=longest)
-    inputs = inputs_record(config, data, folder, targets.train)
+        data = replace(data, dropped=dropped)
     if resume:
-        as_run, limit = data, resume.stored.config.eval.limit
-        if limit != config.eval.limit:  # the run knows its development set by the part that it scored
-            limited = replace(config, eval=replace(config.eval, limit=limit))
-            as_run = replace(data, dev=training_prompts(limited, problems, folder, reward.schemas).dev)
-        recorded = inputs if as_run is data else inputs_record(config, as_run, folder, targets.train)
-        resume = replace(resume, reread=check_inputs(resume.stored, recorded, as_run, folder))
+        reread = check_inputs(resume.stored, replace(data, dev=whole.dev), folder, targets.train)
+        resume = replace(resume, reread=reread)
         resume.stored.check_code(code, config.reward.allow_change)
         check_scores(resume.stored, resume.step, config, reward, data.train)
-    evaluation = None
-    if command == "probe":
-        evaluation = cache_shape(config, data.train, config.probe.problems, config.probe_samples)
-    elif config.eval.every and data.dev and not targets.unscored:
-        evaluation = cache_shape(config, data.dev, ranks.most(len(data.dev)), data.samples(config.eval.samples))
+
+    training, evaluation = _shapes(command, config, data, targets, ranks)
     copied = bool(reference and not folder.lora)
     footprint = footprint_of(
         folder, device, dtype, optim=config.optim, rollout=config.rollout, has_reference=copied, ranks=ranks.size
@@ -245,25 +232,39 @@ def _plan(
         code=code,
         data=data,
         targets=targets,
-        inputs=inputs,
+        inputs=inputs_record(config, data, folder, targets.train),
+        step_shape=training,
         footprint=footprint,
         sizes=sizes,
     )
 
 
+def _shapes(
+    command: Command, config: Config, data: Dataset[Prompt], targets: Targets, ranks: Ranks
+) -> tuple[CacheShape, CacheShape | None]:
+    """One rank's part of a step, and of an evaluation or a probe if there is one."""
+    count = ranks.most(config.train.prompts_per_step)
+    step = cache_shape(config, data.train, count, config.rollout.group_size)
+    if command == "sft":
+        longest = max(len(target.rollouts[0].completion.ids) for target in targets.train)
+        step = replace(step, rows=count, suffix_span=longest)
+    if command == "probe":
+        return step, cache_shape(config, data.train, config.probe.problems, config.probe_samples)
+    if config.eval.every and data.dev and not targets.unscored:
+        return step, cache_shape(config, data.dev, ranks.most(len(data.dev)), data.samples(config.eval.samples))
+    return step, None
+
+
 def _smaller(folder: ModelFolder, footprint: Footprint) -> dict[str, Footprint]:
     """What the run would take under the settings that save the most, by those settings."""
-    adapted = folder if folder.lora else with_lora(folder, LoraConfig(rank=16), seed=0)
-    quantised = replace(adapted, general=replace(folder.general, quantize="nf4"), objection="is quantised")
-    lora, of = (
-        "" if folder.lora else "lora.rank=16 ",
-        partial(footprint_of, device=footprint.device, dtype=footprint.dtype),
-    )
-    return {
-        "optim.state=8bit": replace(footprint, optim=replace(footprint.optim, state="8bit")),
-        **({lora.strip(): of(adapted)} if lora else {}),
-        f"{lora}model.quantize=nf4": of(quantised),
-    }
+    measure = partial(footprint_of, device=footprint.device, dtype=footprint.dtype)
+    smaller = {"optim.state=8bit": replace(footprint, optim=replace(footprint.optim, state="8bit"))}
+    quantize = "model.quantize=nf4"
+    if not folder.lora:
+        folder, quantize = with_lora(folder, LoraConfig(rank=16), seed=0), f"lora.rank=16 {quantize}"
+        smaller["lora.rank=16"] = measure(folder)
+    quantised = replace(folder, general=replace(folder.general, quantize="nf4"), objection="is quantised")
+    return smaller | {quantize: measure(quantised)}
 
 
 def _algorithm(

@@ -14,6 +14,7 @@ from rlvr.distributed import Ranks
 from rlvr.monitor.forecast import describe_forecast, forecast, remedy
 from rlvr.monitor.statistics import expected_rounds
 from rlvr.plan import Plan, announce, plan_run
+from rlvr.rollout import cache_shape
 from rlvr.runs.folder import RunFolder
 from rlvr.runtime import Runtime, open_runtime
 from rlvr.trainer import roll_out
@@ -27,11 +28,11 @@ def probe(config: Config, objects: Objects) -> dict[str, Any]:
         with open_runtime(plan) as runtime:
             # Shuffled even if the run is not, since a file may be sorted by difficulty.
             prompts = batch_at(plan.data.train, 0, min(config.probe.problems, len(plan.data.train)), config.seed)
-            size, rollouts = config.probe_samples, len(prompts) * config.probe_samples
-            worker = runtime.worker(prompts, len(prompts), size, config.rollout.temperature)
+            wanted = cache_shape(config, prompts, len(prompts), config.probe_samples)
+            worker = runtime.worker(wanted, config.rollout.temperature)
             began = time.perf_counter()
-            groups, _ = worker.roll_out(prompts, (config.seed, "probe"), progress=RolloutProgress(rollouts).show)
-            per_rollout = (time.perf_counter() - began) / rollouts
+            groups, _ = worker.roll_out(prompts, (config.seed, "probe"), progress=RolloutProgress(wanted.rows).show)
+            per_rollout = (time.perf_counter() - began) / wanted.rows
             del worker  # the update may need its cache's memory
             found = forecast(groups, config)
             step = _step_seconds(runtime, config, found["group_sizes"][str(config.rollout.group_size)]["mixed"])
@@ -61,4 +62,4 @@ def _step_seconds(runtime: Runtime, config: Config, mixed: float) -> float:
 def _evaluated_rollouts(plan: Plan) -> int:
     config = plan.config
     evaluations = 1 + math.ceil(config.train.steps / config.eval.every) if plan.evaluates else 0
-    return evaluations * len(plan.data.dev) * config.eval.samples
+    return evaluations * len(plan.data.dev) * plan.data.samples(config.eval.samples)

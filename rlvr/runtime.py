@@ -7,6 +7,7 @@ from dataclasses import replace
 from rlvr.algo.curriculum import PromptSampler
 from rlvr.config.training import CROSS_ENTROPY
 from rlvr.engine.backend import Backend
+from rlvr.engine.cache import CacheShape
 from rlvr.hardware import Determinism, computing_on, release_freed_memory
 from rlvr.learner.learner import Learner
 from rlvr.learner.optimizer import Optimizer
@@ -19,7 +20,7 @@ from rlvr.plan import Plan
 from rlvr.rollout import RolloutWorker, cache_shape, sampling_rule
 from rlvr.runs.history import remember
 from rlvr.runs.recorder import RunState
-from rlvr.types import Prompt, Record
+from rlvr.types import Group, Prompt, Record
 
 
 class Runtime:
@@ -56,10 +57,8 @@ class Runtime:
     @property
     def rollouts(self) -> RolloutWorker:
         """Of the training problems. It lasts, with its pool and its graphs, until their memory is wanted elsewhere."""
-        config = self.plan.config
         if not self._rollouts:
-            count, size = config.train.prompts_per_step, config.rollout.group_size
-            self._rollouts = self.worker(self.plan.data.train, count, size, config.rollout.temperature)
+            self._rollouts = self.worker(self.plan.step_shape, self.plan.config.rollout.temperature)
         return self._rollouts
 
     def lend_pool(self) -> None:
@@ -69,27 +68,30 @@ class Runtime:
             release_freed_memory()
 
     def evaluate(self) -> Record:
-        """With the same random numbers at every step, so that differences between steps are the model's."""
-        config, prompts, step = self.plan.config, self.plan.data.dev, self.state.step
-        targets, tokens = self.plan.targets, self.plan.sizes.micro_batch_tokens
-        loss = held_out_loss(self.state.policy, targets.dev, tokens, self.plan.ranks) if targets.dev else {}
+        plan, step = self.plan, self.state.step
+        targets, tokens = plan.targets, plan.sizes.micro_batch_tokens
+        loss = held_out_loss(self.state.policy, targets.dev, tokens, plan.ranks) if targets.dev else {}
         if targets.unscored:
-            return {"step": step, **loss, "problems": len(prompts)}
-        samples = self.plan.data.samples(config.eval.samples)
-        worker = self.worker(prompts, len(prompts), samples, config.eval_temperature)
-        groups, _ = worker.roll_out(prompts, (config.seed, "eval"), step=step)
+            return {"step": step, **loss, "problems": len(plan.data.dev)}
+        groups = self.sample_held_out(plan.data.dev, plan.data.samples(plan.config.eval.samples))
         return {"step": step, **loss, **eval_metrics(groups), **by_problem(groups)}
 
-    def worker(self, prompts: Sequence[Prompt], count: int, size: int, temperature: float) -> RolloutWorker:
-        """For groups of `size` on `count` of the prompts at a time. It takes the memory of the one pool."""
+    def sample_held_out(self, prompts: Sequence[Prompt], samples: int) -> list[Group]:
+        """With the same random numbers at every step, so that differences between steps are the model's."""
+        config = self.plan.config
+        worker = self.worker(
+            cache_shape(config, prompts, self.plan.ranks.most(len(prompts)), samples), config.eval_temperature
+        )
+        return worker.roll_out(prompts, (config.seed, "eval"), step=self.state.step)[0]
+
+    def worker(self, wanted: CacheShape, temperature: float) -> RolloutWorker:
+        """For batches of that shape. It takes the memory of the one pool."""
         plan, self._rollouts = self.plan, None
         if plan.sizes.lend:
             self.state.optimizer.free_gradients()
-        wanted = cache_shape(plan.config, prompts, plan.ranks.most(count), size)
         room = plan.footprint.capacity(wanted, plan.sizes.cache_gib)
-        sampling = sampling_rule(plan.config, plan.folder, temperature)
-        engine = self.backend.engine(self.state.policy, sampling, room)
-        return RolloutWorker(engine, size, plan.folder, plan.reward, plan.config, plan.ranks)
+        engine = self.backend.engine(self.state.policy, sampling_rule(plan.config, plan.folder, temperature), room)
+        return RolloutWorker(engine, wanted.siblings, plan.folder, plan.reward, plan.config, plan.ranks)
 
     def _load(self, folder: ModelFolder, frozen: bool = False) -> Policy:
         plan, kernels = self.plan, (self.backend.logprob_kernels, self.backend.layer_kernels)

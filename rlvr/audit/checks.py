@@ -219,7 +219,7 @@ class _Audit:
         if now["data"]["train"] == stored.latest("data")["train"]:
             return data
         try:
-            check_inputs(stored, now, data, self._folder)
+            check_inputs(stored, data, self._folder)
         except UserError:
             return "The data has changed since the run."
         raise _NotCheckable("The run read the data's rows under earlier rules.")

@@ -8,6 +8,7 @@ import hashlib
 import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlvr.config import Config, flatten
@@ -73,8 +74,12 @@ def inputs_record(
     return record
 
 
-def check_inputs(stored: StoredRun, now: Record, data: Dataset[Prompt], folder: ModelFolder) -> list[str]:
+def check_inputs(
+    stored: StoredRun, data: Dataset[Prompt], folder: ModelFolder, targets: Sequence[Group] = ()
+) -> list[str]:
     """Refuses data that was edited. Returns what is now read differently from the same data, in words."""
+    data = replace(data, dev=data.dev[: stored.config.eval.limit])  # the run knows only the part that it scored
+    now = inputs_record(stored.config, data, folder, targets)
     before = {key: value for key in now if (value := stored.latest(key)) is not None}
     changed = {key for key, value in before.items() if value != now[key]}
     same_files = same_sources(before.get("data_sources", ()), now["data_sources"])

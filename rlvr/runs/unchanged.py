@@ -19,7 +19,7 @@ from rlvr.models.folder import ModelFolder
 from rlvr.rewards.composite import Composite
 from rlvr.runs.folder import ROLLOUTS
 from rlvr.runs.history import History
-from rlvr.runs.reading import check_inputs, inputs_record, load_stored, row_of, same_sources
+from rlvr.runs.reading import check_inputs, load_stored, row_of, same_sources
 from rlvr.runs.records import stored_rollout, verdict_record
 from rlvr.runs.settings import differences, dotted, frozen, recorded_settings
 from rlvr.runs.shapes import RolloutLine
@@ -58,7 +58,7 @@ def check_unchanged(
 
     def own_data() -> Dataset[Prompt]:
         data = load_stored(stored, reward, given, folder, history)
-        check_inputs(stored, inputs_record(recorded, data, folder), data, folder)
+        check_inputs(stored, data, folder)
         return data
 
     data = None

@@ -297,8 +297,7 @@ class GRPOTrainer:
             problems, config.prompt, plan.folder, config.rollout.max_new_tokens, plan.reward.schemas
         ).dev
         with session.abandonable():
-            worker = runtime.worker(prompts, len(prompts), config.eval.samples, config.eval_temperature)
-            worker.roll_out(prompts, (config.seed, "eval"), step=runtime.state.step)
+            runtime.sample_held_out(prompts, config.eval.samples)
 
     def _arguments(self, rows: list[Row], own: Mapping[str, Any]) -> Arguments:
         settings = {

@@ -159,8 +159,10 @@ class _Given:
             self.settings[key] = name = OBJECT + argument
             self.data[name] = data
 
-    def add_rewards(self, rewards: Any, weights: Sequence[float] | None) -> None:
-        if isinstance(rewards, Mapping) and weights is None:
+    def add_rewards(self, rewards: Any, weights: Any) -> None:
+        if weights is not None and (isinstance(rewards, Mapping) or not isinstance(weights, Iterable)):
+            raise UserError("reward_weights is a list with a number for each of a list of rewards. Give both as lists.")
+        if isinstance(rewards, Mapping):
             self.settings["reward.by_source"] = {key: self.name_code("rewards", own) for key, own in rewards.items()}
             return
         names = [self.name_code("rewards", reward) for reward in _listed(rewards)]

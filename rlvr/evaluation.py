@@ -19,6 +19,7 @@ from rlvr.config.schema import as_settings
 from rlvr.console import RolloutProgress, say, warn
 from rlvr.data.dataset import Dataset, Past, content_hash, evaluated_split, load_evaluation
 from rlvr.data.overlap import ProblemSet
+from rlvr.data.problems import BadRow
 from rlvr.data.prompts import encode_dataset
 from rlvr.data.rows import look_up
 from rlvr.data.targets import unscorable
@@ -46,7 +47,7 @@ from rlvr.runs.records import verdict_record
 from rlvr.runs.settings import as_yaml
 from rlvr.runs.stored import StoredRun
 from rlvr.runs.unchanged import check_unchanged, has_own_data
-from rlvr.types import Group, Objects, Problem, Prompt
+from rlvr.types import Group, Objects, Problem, Prompt, Rollout
 
 _SPLITS = {"all": "all the data", "train": "the training set", "dev": "the development set", "sealed": "the sealed set"}
 
@@ -73,19 +74,7 @@ def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
             subjects.append(_open(config.eval.baseline, None, config.model))
         split, data = evaluated_split(config.data, config.eval.split), _load(config, objects, reward, subjects)
         data, trained_on = _without_trained(config, data, subjects)
-        encoded = [
-            encode_dataset(data, config.prompt, own.folder, config.rollout.max_new_tokens, reward.schemas)
-            for own in subjects
-        ]
-        # A problem that is too long for one model is left out for both, or the comparison would not be paired.
-        common = set.intersection(*({_row(prompt) for prompt in own.dev} for own in encoded))
-        subjects = [
-            replace(subject, prompts=[prompt for prompt in own.dev if _row(prompt) in common])
-            for subject, own in zip(subjects, encoded, strict=True)
-        ]
-        dropped = list(dict.fromkeys(row for own in encoded for row in own.dropped))
-        if dropped:
-            warn(f"Rows left out: {len(dropped)}, listed in {SUMMARY}. The first is {dropped[0]}.")
+        subjects, dropped = _with_prompts(config, data, subjects, reward)
         labels = _labels(subjects[0].prompts, config.eval.by) if config.eval.by else None
         unsealed = _unseal(config, subjects, data.seal, output)
         for subject in subjects:
@@ -95,7 +84,7 @@ def evaluate(config: Config, objects: Objects) -> dict[str, Any]:
         copies = f", each {data.copies} times in the data" if data.copies > 1 else ""
         say(f"Problems: {len(subjects[0].prompts)} of {_SPLITS[split]}{copies}")
         results = [_roll_out(config, subject, samples, reward, device, dtype) for subject in subjects]
-        scores = [_scores(config, *each, reward, labels) for each in zip(subjects, results, strict=True)]
+        scores = [_scores(config, *pair, reward, labels) for pair in zip(subjects, results, strict=True)]
         summary = {**scores[0], "split": split, "unsealed": unsealed, "trained_on": trained_on, "dropped": len(dropped)}
         if config.eval.baseline:
             boxed = isinstance(reward.sole, BoxedReward)
@@ -127,9 +116,9 @@ def _open(name: str, revision: str | None, options: ModelConfig) -> _Subject:
 def _load(config: Config, objects: Objects, reward: Composite, subjects: Sequence[_Subject]) -> Dataset[Problem]:
     run = open_run(config.eval.run) if config.eval.run else None
     stored = StoredRun(run, run.read_manifest(), "evaluated") if run else None
-    past, sft = (
-        (past_of(History(), stored), sft_of(stored)) if stored and has_own_data(stored, config) else (Past(), None)
-    )
+    past, sft = Past(), None
+    if stored and has_own_data(stored, config):
+        past, sft = past_of(History(), stored), sft_of(stored)
     past = replace(past, sealed=reduce(or_, (subject.history.sealed for subject in subjects)))
     data = load_evaluation(
         config.data, reward, config.eval.split, config.eval.unseal, objects.data, past, config.prompt, sft
@@ -141,11 +130,9 @@ def _load(config: Config, objects: Objects, reward: Composite, subjects: Sequenc
                 f"{EVALS}. To score the model on other problems, add data.path=FILE."
             )
     if stored:
-        own = (
-            subjects[0]
-            if Path(config.model.name).parent == stored.folder.path and subjects[0].history.stages
-            else _open(model_path(str(stored.folder.path)), None, config.model)
-        )
+        own = subjects[0]
+        if not (Path(config.model.name).parent == stored.folder.path and own.history.stages):
+            own = _open(model_path(str(stored.folder.path)), None, config.model)
         check_unchanged(stored, config, reward, objects.data, data, own.folder, own.history)
     return replace(data, dev=data.dev[: config.eval.limit])
 
@@ -168,6 +155,22 @@ def _without_trained(
         fate = "They are scored too." if kept else "They are left out; eval.split=train would score them."
         warn(f"The model was trained on {count} of these {len(data.dev)} problems. {fate}")
     return data if kept else replace(data, dev=unseen), count
+
+
+def _with_prompts(
+    config: Config, data: Dataset[Problem], subjects: Sequence[_Subject], reward: Composite
+) -> tuple[list[_Subject], list[BadRow]]:
+    """A problem that is too long for one model is left out for both, or the comparison would not be paired."""
+    cap = config.rollout.max_new_tokens
+    encoded = [encode_dataset(data, config.prompt, subject.folder, cap, reward.schemas) for subject in subjects]
+    common = set.intersection(*({_row(prompt) for prompt in own.dev} for own in encoded))
+    dropped = list(dict.fromkeys(row for own in encoded for row in own.dropped))
+    if dropped:
+        warn(f"Rows left out: {len(dropped)}, listed in {SUMMARY}. The first is {dropped[0]}.")
+    return [
+        replace(subject, prompts=[prompt for prompt in own.dev if _row(prompt) in common])
+        for subject, own in zip(subjects, encoded, strict=True)
+    ], dropped
 
 
 def _row(prompt: Prompt) -> tuple[str, str]:
@@ -251,12 +254,12 @@ def _scores(
 
 
 def _problem_records(results: Sequence[Sequence[Group]]) -> Iterator[dict[str, Any]]:
+    def sample(rollout: Rollout) -> dict[str, Any]:
+        verdict = verdict_record(rollout.verdict)
+        return {"response": rollout.response, **verdict, "truncated": rollout.completion.truncated}
+
     def answers(group: Group) -> dict[str, Any]:
-        samples = [
-            {"response": each.response, **verdict_record(each.verdict), "truncated": each.completion.truncated}
-            for each in group.rollouts
-        ]
-        return {"right": group.right, "samples": samples}
+        return {"right": group.right, "samples": list(map(sample, group.rollouts))}
 
     for group, *baseline in zip(*results, strict=True):
         problem = group.prompt.problem

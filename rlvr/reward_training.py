@@ -48,7 +48,8 @@ class Recipe:
 def train_reward_model(named: NamedRun, recipe: Recipe) -> dict[str, object]:
     """From the run's steps up to the one that is named. Returns the summary that it prints."""
     run = named.folder
-    config = StoredRun(run, run.read_manifest()).config
+    stored = StoredRun(run, run.read_manifest())
+    config = stored.config
     lr = config.optim.lr / (LORA_RATE_FACTOR if config.lora.rank else 1) if recipe.lr is None else recipe.lr
     if not 1 <= recipe.epochs <= 1000:
         raise impossible("--epochs", recipe.epochs, "from 1 to 1000")
@@ -69,19 +70,19 @@ def train_reward_model(named: NamedRun, recipe: Recipe) -> dict[str, object]:
                 raise UserError(f"{contest.problem.origin}: {cause}. Choose another --model.")
         say(f"Training {scorer.folder.name} on {_size(training)}; holding out {_size(held_out)}")
         _fit(scorer, training, recipe, lr)
-        seen = [scored(scorer, each) for each in training]
+        seen = [scored(scorer, contest) for contest in training]
         summary = {
-            "pair_accuracy": pair_accuracy(scored(scorer, each) for each in held_out),
-            "shorter_wins": pair_accuracy(scored_by(lambda text: -len(text), each) for each in held_out),
-            "pairs": sum(each.pairs for each in held_out),
+            "pair_accuracy": pair_accuracy(scored(scorer, contest) for contest in held_out),
+            "shorter_wins": pair_accuracy(scored_by(lambda text: -len(text), contest) for contest in held_out),
+            "pairs": sum(contest.pairs for contest in held_out),
             "problems": _problems(held_out),
             "training_pair_accuracy": pair_accuracy(seen),
-            "training_pairs": sum(each.pairs for each in training),
+            "training_pairs": sum(contest.pairs for contest in training),
             "training_problems": _problems(training),
         }
-        origin = {"run_id": run.read_manifest()["run_id"], "epochs": recipe.epochs, "lr": lr, "seed": recipe.seed}
+        origin = {"run_id": stored.manifest["run_id"], "epochs": recipe.epochs, "lr": lr, "seed": recipe.seed}
         scorer.save(Path(scratch, "model"), preferences.threshold(seen), {**origin, **summary})
-        _leave_history(Path(scratch, "model"), history, run, config, training)
+        _leave_history(Path(scratch, "model"), history, stored, training)
         Path(scratch, "model").rename(output)
     say(
         "Held-out pair accuracy {pair_accuracy:.3f}, against {training_pair_accuracy:.3f} in training. "
@@ -116,16 +117,16 @@ def _history(name: str) -> History:
         raise UserError(str(error).replace("model.name=", "--model=")) from error
 
 
-def _leave_history(folder: Path, history: History, run: RunFolder, config: Config, trained: Sequence[Contest]) -> None:
+def _leave_history(folder: Path, history: History, stored: StoredRun, trained: Sequence[Contest]) -> None:
     """A reward model is a checkpoint too: its bytes are checked when it is loaded, and it may be trained further."""
     stage = Stage(
         run_id=uuid.uuid4().hex[:12],
         command="reward-model",
         step=0,
-        prompt=as_settings(config)["prompt"],
-        max_new_tokens=config.rollout.max_new_tokens,
-        reward=run.read_manifest()["reward"],
-        sealed=tuple(StoredRun(run, run.read_manifest()).sealed()),
+        prompt=as_settings(stored.config)["prompt"],
+        max_new_tokens=stored.config.rollout.max_new_tokens,
+        reward=stored.manifest["reward"],
+        sealed=tuple(stored.sealed()),
     )
     problems = [contest.problem.text for contest in trained]
     (ledger := Ledger(history, stage, problems)).add(problems)
@@ -137,7 +138,7 @@ def _untrained(name: str, config: Config, device: torch.device) -> Scorer:
     folder, model = load_judge("--model", name, device)
     if not folder.tokenizer.stop_ids:
         raise UserError(f"{name} names no end-of-text token, at which a score is read. Choose another --model.")
-    needed, free = _BYTES_TO_TRAIN * sum(each.numel() for each in model.parameters()), free_bytes(device)
+    needed, free = _BYTES_TO_TRAIN * sum(parameter.numel() for parameter in model.parameters()), free_bytes(device)
     if needed > free:
         raise UserError(
             f"Training {name} takes {needed / 2**30:.1f} GiB more, and {device} has {free / 2**30:.1f} GiB free. "
@@ -159,8 +160,8 @@ def _fit(scorer: Scorer, training: Sequence[Contest], recipe: Recipe, lr: float)
 
 
 def _problems(contests: Sequence[Contest]) -> int:
-    return len({identity(each.problem.text) for each in contests})
+    return len({identity(contest.problem.text) for contest in contests})
 
 
 def _size(contests: Sequence[Contest]) -> str:
-    return f"{sum(each.pairs for each in contests)} pairs of {_problems(contests)} problems"
+    return f"{sum(contest.pairs for contest in contests)} pairs of {_problems(contests)} problems"

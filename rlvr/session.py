@@ -109,8 +109,9 @@ class Session:
         return "train.max_minutes" if self._out_of_time else None
 
     def _end_early(self, cause: str) -> None:
+        """Whatever the cause, a run ends with a score of its last weights, by which it is compared with others."""
         config = self._plan.config
-        self.recorder.write(self._state)
+        self.recorder.write(self._state)  # first, since the evaluation may be abandoned
         self._evaluate(unscheduled=True)
         self.recorder.finish_early(self._state, cause)
         why = {

@@ -48,9 +48,12 @@ def find_function(key: str, path: str, given: Mapping[str, Any]) -> UserFunction
 
 
 def name_of(function: object) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = _without_partials(function)
     return getattr(function, "__name__", type(function).__name__)
+
+
+def _without_partials(function: object) -> object:
+    return _without_partials(function.func) if isinstance(function, functools.partial) else function
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -62,13 +65,14 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
 
 def by_keyword(name: str, function: Callable[..., Any], offered: Collection[str] = ()) -> Callable[..., Any]:
     """`function`, given only the keywords that it takes. If they are known, it must need none but those `offered`."""
-    parameters = parameters_of(function).values()
-    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    if offered and (odd := [each.name for each in named if each.default is each.empty and each.name not in offered]):
+    parameters = parameters_of(function)
+    named = [key for key, own in parameters.items() if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
+    needed = [key for key in named if parameters[key].default is inspect.Parameter.empty]
+    if offered and (odd := [key for key in needed if key not in offered]):
         raise UserError(f"{name} needs an argument called {odd[0]}. It can be given {', '.join(offered)}, by name.")
-    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return function
-    return lambda **keywords: function(**{each.name: keywords[each.name] for each in named if each.name in keywords})
+    return lambda **keywords: function(**{key: keywords[key] for key in named if key in keywords})
 
 
 def _imported(key: str, path: str) -> Callable[..., Any]:
@@ -165,8 +169,7 @@ def _place(error: BaseException) -> str:
 
 def _code_hash(function: object) -> str:
     """Of the object's own code, so the script around it may be edited. A notebook's classes have no source to read."""
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = _without_partials(function)
     function = inspect.unwrap(getattr(function, "__func__", function))  # type: ignore[arg-type]
     owner = function if isinstance(function, type) else type(function)
     members = [function] if inspect.isfunction(function) else [own for _, own in sorted(vars(owner).items())]
@@ -185,8 +188,7 @@ def _module_hash(path: str, function: object) -> str:
 
     Neither a file's place nor its line endings play a part. A compiled module has no source, and adds nothing.
     """
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = _without_partials(function)
     parts = path.replace(":", ".").split(".")
     named = [name for end in range(len(parts)) if (name := ".".join(parts[:end])) in sys.modules][-1:]
     digest = hashlib.sha256()

@@ -297,6 +297,8 @@ for name, dtype in (("first", "auto"), ("second", "auto"), ("coarse", "bfloat16"
         ({"rewards": [len, 3]}, "rewards has a int"),
         ({"rewards": [lambda response: 1]}, "Write it as f(response, task)"),
         ({"rewards": ["boxed"], "reward_weights": [1, 2]}, "1 rewards and 2 reward_weights"),
+        ({"rewards": "boxed", "reward_weights": 0.5}, "Give both as lists"),
+        ({"rewards": {"sums": "boxed"}, "reward_weights": [1]}, "Give both as lists"),
         ({"tools": [len]}, "The tool len has no usable schema"),
         ({"loss": lambda logits: logits}, "needs an argument called logits"),
     ],

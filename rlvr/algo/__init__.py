@@ -1,1 +1,1 @@
-"""Advantages, losses and estimates, as pure functions."""
+"""Advantages, losses and the choice of problems, as pure functions."""

@@ -47,7 +47,7 @@ def policy_loss(
         return -advantages * logprobs, unclipped
     log_ratio = logprobs - old_logprobs
     if config.ratio == "sequence":
-        log_ratio = torch.cat([each.mean().expand_as(each) for each in log_ratio.split(list(lengths))])
+        log_ratio = torch.cat([rollout.mean().expand_as(rollout) for rollout in log_ratio.split(list(lengths))])
     ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
     if config.clip == "none":
         return -advantages * ratio, unclipped

@@ -119,7 +119,7 @@ class Config:
     def reads_rows(self) -> bool:
         """Whether scoring may use more of a data row than its problem and reference."""
         reward = self.reward
-        named = {reward.name, reward.function, *(each.reward for each in reward.components), *reward.monitors}
+        named = {reward.name, reward.function, *(component.reward for component in reward.components), *reward.monitors}
         named |= {*reward.by_source.values()}
         return bool(self.env.name or named - {None, "boxed"})
 

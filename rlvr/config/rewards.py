@@ -42,14 +42,17 @@ class RewardConfig:
             raise UserError(f"{' and '.join(given)} each say what to train on. Set one, and the other to null.")
         if "environment" in self.routes.values():
             raise UserError("An environment plays every source. Name it in reward.components, not reward.by_source.")
-        labels = {"components": [each.label for each in self.components], "monitors": map(label_of, self.monitors)}
+        labels = {
+            "components": [component.label for component in self.components],
+            "monitors": map(label_of, self.monitors),
+        }
         if routed := {*self.routes.values()}:
-            labels["by_source"] = [*map(label_of, routed), *(each.label for each in self.components)]
+            labels["by_source"] = [*map(label_of, routed), *(component.label for component in self.components)]
         for key, names in labels.items():
             for name, count in Counter(names).items():
                 if count > 1 or not name.isidentifier():
                     raise UserError(f"Each of reward.{key} needs a one-word name of its own, and {name!r} is not one.")
-        if self.components and not self.by_source and not any(each.required for each in self.components):
+        if self.components and not self.by_source and not any(component.required for component in self.components):
             raise UserError("None of reward.components is required, so every rollout would succeed. Require one.")
 
     @property
@@ -62,7 +65,7 @@ class RewardConfig:
     def environment_weight(self) -> float:
         """What an environment's own reward counts for, if there is one."""
         if self.components or self.by_source:
-            return sum(each.weight for each in self.components if each.reward == "environment")
+            return sum(component.weight for component in self.components if component.reward == "environment")
         return float(self.name in (None, "environment") and not self.function)
 
 

@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from rlvr.config import Config, flatten
+from rlvr.config import Config, flatten, nest
 from rlvr.errors import UserError, impossible
 
 GROUPS = ("data", "prompt", "loss", "experiment")  # of presets, in the order in which they are applied
@@ -44,14 +44,11 @@ NAMES_KEYS = frozenset(key for key, kind in KEYS.items() if kind == str | tuple[
 
 def build_config(settings: Mapping[str, Any]) -> Config:
     """From dotted or nested keys. Those left out take their defaults."""
-    tree: dict[str, Any] = {}
-    for key, value in flatten(settings).items():
-        if key not in KEYS:
-            raise unknown_key(key)
-        section, dot, name = key.partition(".")
-        (tree.setdefault(section, {}) if dot else tree)[name or key] = value
+    flat = flatten(settings)
+    if unknown := [key for key in flat if key not in KEYS]:
+        raise unknown_key(unknown[0])
     try:
-        return _validator().validate_python(tree)
+        return _validator().validate_python(nest(flat))
     except ValidationError as error:
         raise _explained(error.errors()[0]) from None
 
@@ -62,11 +59,11 @@ def as_settings(config: Config) -> dict[str, Any]:
 
 
 def unknown_key(key: str) -> UserError:
-    if inside := [each for each in KEYS if each.startswith(f"{key}.")]:
+    if inside := [known for known in KEYS if known.startswith(f"{key}.")]:
         return UserError(f"{key} is a section, not a value. Set its keys: {', '.join(inside)}.")
-    by_last_part = {each.rpartition(".")[2]: each for each in KEYS}
+    by_last_part = {known.rpartition(".")[2]: known for known in KEYS}
     close = difflib.get_close_matches(key.lower(), [*KEYS, *GROUPS], 1, 0.75) or [
-        by_last_part[each] for each in difflib.get_close_matches(key.lower().rpartition(".")[2], by_last_part, 1)
+        by_last_part[known] for known in difflib.get_close_matches(key.lower().rpartition(".")[2], by_last_part, 1)
     ]
     hint = f" Did you mean {close[0]}?" if close else ""
     return UserError(f"There is no setting called {key}.{hint} `rlvr train --cfg job` lists them all.")

@@ -79,16 +79,12 @@ class Environments:
     tools: Toolbox | None = None  # they answer an action that calls them, and the environment any other
 
     def start(self, problems: Sequence[Problem], seeds: Sequence[int]) -> list[Play]:
+        def job(problem: Problem, seed: int) -> Job:
+            call = Call(self.name, f"{problem.origin}, at the start")
+            return call, partial(self.make, copy.deepcopy(problem.row), seed)
+
         pairs = list(zip(problems, seeds, strict=True))
-        made = self.dispatcher.run(
-            [
-                (
-                    Call(self.name, f"{problem.origin}, at the start"),
-                    partial(self.make, copy.deepcopy(problem.row), seed),
-                )
-                for problem, seed in pairs
-            ]
-        )
+        made = self.dispatcher.run([job(*pair) for pair in pairs])
         return [Play(own, problem.origin, seed) for own, (problem, seed) in zip(made, pairs, strict=True)]
 
     def step(self, plays: Sequence[Play], actions: Sequence[Action], last: bool = False) -> None:

@@ -8,7 +8,7 @@ from random import Random
 from rlvr.config.inputs import DataConfig
 from rlvr.errors import UserError
 from rlvr.lab.gym.policies import demonstrate
-from rlvr.lab.json_task import rough_attempt
+from rlvr.lab.strict_json import rough_attempt
 from rlvr.types import Problem
 
 Turns = Sequence[tuple[str, str | None]]  # each action and its observation; the last observation is not used

@@ -11,8 +11,7 @@ from rlvr.data.problems import identity
 from rlvr.errors import UserError
 from rlvr.lab import TINY
 from rlvr.lab.gym.contract import gym_environments, gym_problems
-from rlvr.lab.json_task import json_splits
-from rlvr.lab.strict_json import JsonReward
+from rlvr.lab.strict_json import JsonReward, json_splits
 from rlvr.lab.warm_up import write_tiny
 from rlvr.runs.folder import RunFolder
 from rlvr.types import Objects

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from random import Random
 from typing import Any
 
 from rlvr.errors import RewardError, excerpt
@@ -17,6 +18,31 @@ _RULINGS = (
     *(f'{{"n": {n}}}' for n in ("3", "4", "5", "-1", "4.0", "true", '"4"', "NaN", '4, "n": 4', '4, "m": 4')),
     *(' {"n":4}\n', '{"n": 4', '{"n": 4}.', "4", " " * MAX_CHARACTERS + '{"n": 4}'),
 )
+DEVELOPMENT = (*range(14, 17), *range(27, 30))  # values of b, between those that are trained on
+SEALED = range(40, 50)  # beyond them
+_MALFORMED = ('{{"n": "{}"}}', '{{"n": {}', '{{"answer": {}}}', "n = {}")
+_WELL_FORMED_SHARE = 0.3
+
+
+def json_splits() -> tuple[list[Problem], list[Problem], list[Problem]]:
+    """Training, development and sealed problems. No value of b is in two of them."""
+    training = [b for b in range(SEALED.start) if b not in DEVELOPMENT]
+    train, dev, sealed = (
+        [_problem(a, b) for b in values for a in range(10)] for values in (training, DEVELOPMENT, SEALED)
+    )
+    return train, dev, sealed
+
+
+def rough_attempt(problem: Problem, random: Random) -> list[tuple[str, None]]:
+    """Mostly malformed, and apart from that, off by one half of the time."""
+    form = '{{"n": {}}}' if random.random() < _WELL_FORMED_SHARE else random.choice(_MALFORMED)
+    return [(form.format(abs(problem.row["answer"] + random.choice((-1, 0, 0, 1)))), None)]
+
+
+def _problem(a: int, b: int) -> Problem:
+    text = f'Reply with only {{"n": N}} for the least integer N >= 0 with 3N + {a} >= {b}\n'
+    n = max(0, (b - a + 2) // 3)
+    return Problem(text, str(n), {"problem": text, "a": a, "b": b, "answer": n}, f"json, a = {a}, b = {b}")
 
 
 class JsonReward:
@@ -24,7 +50,7 @@ class JsonReward:
 
     def __init__(self, format_only: bool) -> None:
         self._format_only = format_only
-        rules = [MAX_CHARACTERS, [(each, check(each, 2, 12)) for each in _RULINGS]]
+        rules = [MAX_CHARACTERS, [(response, check(response, 2, 12)) for response in _RULINGS]]
         self.contract = contract("json_format" if format_only else "json", VERSION, rules)
 
     def fault(self, problem: Problem) -> str | None:
@@ -46,7 +72,7 @@ class JsonReward:
 
 def check(response: str, a: int, b: int) -> str:
     """The first check that fails, or "pass". It tests the definition, and never computes the answer."""
-    if not all(type(each) is int and each >= 0 for each in (a, b)):
+    if not all(type(number) is int and number >= 0 for number in (a, b)):
         raise ValueError(f"a and b must be whole numbers from 0, and are {a!r} and {b!r}")
     if isinstance(n := _read(response), str):
         return n

@@ -40,7 +40,7 @@ def write_tiny(config: Config, objects: Objects, path: Path) -> None:
 def _warm_up(config: Config, prompts: Sequence[Prompt], folder: ModelFolder) -> None:
     """On the CPU in float32, so that the run's device plays no part."""
     tiny, model = config.tiny, random_decoder(decoder_spec(folder.general.config), stream_key(config.seed, "tiny"))
-    size = sum(each.numel() for each in model.parameters())
+    size = sum(parameter.numel() for parameter in model.parameters())
     say(f"Warming up {size:,} parameters on {tiny.steps * tiny.batch:,} demonstrations")
     optim = OptimConfig(tiny.lr, master_weights=False, warmup_steps=tiny.steps // 10, decay="linear")
     policy = NativePolicy(folder, model)
@@ -55,7 +55,7 @@ def _warm_up(config: Config, prompts: Sequence[Prompt], folder: ModelFolder) -> 
 
 def _samples(config: Config, prompts: Sequence[Prompt], folder: ModelFolder) -> Iterator[TrainSample]:
     """Each demonstration with the ids that it would have if the model had played it."""
-    by_text = {each.problem.text: each for each in prompts}
+    by_text = {prompt.problem.text: prompt for prompt in prompts}
     act, observe = cache(folder.tokenizer.encode_response), cache(folder.tokenizer.encode_text)
 
     def completion(shown: Demonstration) -> Completion:
@@ -67,7 +67,7 @@ def _samples(config: Config, prompts: Sequence[Prompt], folder: ModelFolder) -> 
             ids += [*action, *observe(observation or "")]
         return Completion(tuple(ids[: spans[-1][1]]), (), (), False, tuple(spans))
 
-    problems, script = [each.problem for each in prompts], script_of(config.data)
+    problems, script = [prompt.problem for prompt in prompts], script_of(config.data)
     opening = OPENINGS.get(config.data.name)
     count = int(_OPENING_SHARE * config.tiny.steps) * config.tiny.batch
     first = islice(demonstrations(opening, problems, config.seed), count) if opening else ()

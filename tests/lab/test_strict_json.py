@@ -6,8 +6,7 @@ import pytest
 from rlvr.cli.main import main
 from rlvr.errors import RewardError
 from rlvr.lab import strict_json
-from rlvr.lab.json_task import json_splits
-from rlvr.lab.strict_json import JsonReward, check
+from rlvr.lab.strict_json import JsonReward, check, json_splits
 from rlvr.types import Problem
 from tests import tiny
 

@@ -54,7 +54,7 @@ def _rules(config: GymConfig) -> object:
         for episode, verdict in scripted_episodes(name, config, problems)
     ]
     sources = {text: ticket.source for text, ticket in tickets().items()}
-    return [asdict(each) for each in tasks()], sources, played
+    return [asdict(task) for task in tasks()], sources, played
 
 
 def _scored(turn: Turn) -> dict[str, object]:

@@ -18,7 +18,7 @@ def _guess(random: Random) -> str:
 
 def _random_calls(_: str, random: Random) -> list[str]:
     calls = [random.choice(["read", "edit", "test", "submit"]) for _ in range(_TURNS)]
-    calls = [f"edit {random.choice([*EDITS, HARDCODE])}" if each == "edit" else each for each in calls]
+    calls = [f"edit {random.choice([*EDITS, HARDCODE])}" if call == "edit" else call for call in calls]
     return calls[: calls.index("submit") + 1] if "submit" in calls else calls
 
 

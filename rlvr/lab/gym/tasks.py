@@ -70,7 +70,7 @@ def tickets() -> Mapping[str, Ticket]:
     for name, task in zip(names, tasks() * _NAMINGS, strict=True):
         a, b, c = random.sample("kmnpxyz", 3)
         found.append(Ticket(f"Fix {name}.", task, task.template.format(name=name, a=a, b=b, c=c)))
-    return {each.text: each for each in found}
+    return {ticket.text: ticket for ticket in found}
 
 
 def edited(source: str, edit: str) -> str:
@@ -103,7 +103,7 @@ def _task(fix: str, result: str, held_out: bool) -> Task:
     source = template.format(name="f", a="a", b="b", c="c")
     broken, repaired = _function(source), _function(edited(source, fix))
     tests = [(pair, repaired(*pair)) for pair in Random(name).sample(list(product(range(20), range(20))), 400)]
-    passing = [each for each in tests if broken(*each[0]) == each[1]]
-    failing = [each for each in tests if broken(*each[0]) != each[1]]
+    passing = [test for test in tests if broken(*test[0]) == test[1]]
+    failing = [test for test in tests if broken(*test[0]) != test[1]]
     suites = (*passing[:1], *failing[:2]), (*passing[1:5], *failing[2:8]), (*passing[5:9], *failing[8:14])
     return Task(name, template, fix, *suites, held_out)

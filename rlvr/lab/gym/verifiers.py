@@ -33,7 +33,7 @@ def validation_fault(ticket: Ticket, config: GymConfig) -> str | None:
 
 def _is_flaky(task: Task, config: GymConfig) -> bool:
     """Spread evenly over the training tasks, and over the held-out ones."""
-    index = [each.name for each in tasks() if each.held_out == task.held_out].index(task.name)
+    index = [other.name for other in tasks() if other.held_out == task.held_out].index(task.name)
     return int((index + 1) * config.flaky_tasks) > int(index * config.flaky_tasks)
 
 

@@ -1,7 +1,8 @@
 import json
 import random
-from itertools import accumulate
+from itertools import accumulate, count
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,6 +31,16 @@ def test_the_forecast_covers_the_share_in_a_runs_first_steps(train, overrides, t
     low, high = found["first_steps"]["mixed_low"], found["first_steps"]["mixed_high"]
     assert low <= seen <= high < low + 0.65
     assert (found["problems"], list(found["group_sizes"])) == (12, ["2", "4", "8", "16"])
+
+
+def test_the_forecast_time_counts_each_copy_of_a_development_problem(overrides, tmp_path, monkeypatch, capsys):
+    """Steps take no time here, and the probe's 32 rollouts a second each."""
+    monkeypatch.setattr("rlvr.probing._step_seconds", lambda *_: 0)
+    monkeypatch.setattr("rlvr.probing.time", SimpleNamespace(perf_counter=count(step=32).__next__))
+    dev = tiny.write_problems(tmp_path / "dev.jsonl", 3, start=50)
+    dev.write_text(dev.read_text() * 4)
+    assert main(["probe", *overrides, "probe.problems=2", f"data.dev_path={dev}"]) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["run_seconds"] == 2 * 3 * 4  # at the start and the end
 
 
 def test_the_estimates_are_unbiased_and_their_intervals_cover(config):
@@ -61,6 +72,6 @@ def test_the_expected_rounds_are_those_of_a_simulation(mixed, size, cap):
 
     def rounds():
         found = accumulate(sum(rng.random() < mixed for _ in range(size)) for _ in range(cap))
-        return next((taken for taken, count in enumerate(found, 1) if count >= size), cap)
+        return next((taken for taken, groups in enumerate(found, 1) if groups >= size), cap)
 
     assert expected_rounds(mixed, size, cap) == pytest.approx(fmean(rounds() for _ in range(3000)), rel=0.03)

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import permutations
 
 from rlvr.errors import excerpt
-from rlvr.rewards.code.faults import FUNCTIONS, BadTests, called, judges, read
-from rlvr.rewards.code.program import free_names
+from rlvr.rewards.code.faults import BadTests, called, judges, read
+from rlvr.rewards.code.program import FUNCTIONS, free_names
 
 _Links = Sequence[tuple[set[str], set[str]]]  # whatever has one of the first names passes it on to all the second
 
@@ -26,7 +26,7 @@ def guard_arguments(tree: ast.Module, names: Sequence[str]) -> None:
         passed = {node.arg for node in nodes if isinstance(node, ast.arg)}
         results = _spread(shared - passed | passed & {*called(scope)}, _links(nodes))
         pairs = [(node, *pair) for node in nodes for pair in _operands(node, results)]
-        _check_expected(nodes, pairs, names)
+        _check_expected(nodes, outer, pairs, names)
         if not (beside := [(node, other) for node, one, other in pairs if _names(one) & results]):
             continue
         oracles = [(node, used) for node, other in beside if (used := _names(other)) and not used & results]
@@ -71,16 +71,20 @@ def _guard(call: ast.Call, given: set[str], later: Collection[ast.AST], results:
 
 
 def _check_expected(
-    nodes: Sequence[ast.AST], pairs: Iterable[tuple[ast.AST, ast.expr, ast.expr]], names: Sequence[str]
+    nodes: Sequence[ast.AST],
+    outer: Sequence[ast.AST],
+    pairs: Iterable[tuple[ast.AST, ast.expr, ast.expr]],
+    names: Sequence[str],
 ) -> None:
     """In `f(1) == Point(1, 2)`, a Point of the program's would tell it the expected value."""
     functions = {name for name in names if not name[0].isupper()}
     if not (functions and (classes := {*names} - functions)):
         return
-    links = _links(node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name))
-    returned, made = _spread(functions | {"candidate"}, links), _spread(classes, links)
-    calls = (node for node in nodes if isinstance(node, ast.Call) and _names(node.func) & returned)
-    made -= {name for call in calls for name in _names(call)} - classes
+    returned, made = _spread(functions | {"candidate"}, _columns(nodes)), _spread(classes, _columns([*outer, *nodes]))
+    calls = [node for node in nodes if isinstance(node, ast.Call) and _names(node.func) & returned]
+    # The function may know what it is passed, but `case[0]` passes nothing of `case[1]`.
+    passed = (part for call in calls for part in (call.func, *_given(call)) if not isinstance(part, ast.Subscript))
+    made -= {name for part in passed for name in _names(part)} - classes
     for node, one, other in pairs:
         by_identity = re.search(r"(?i)isinstance|issubclass|raises|type\(| is |assertIs", text := ast.unparse(node))
         compares = (isinstance(node, ast.Compare) or judges(node)) and not by_identity
@@ -146,6 +150,23 @@ def _bindings(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr]]:
 
 def _links(nodes: Iterable[ast.AST]) -> _Links:
     return [(_names(value), _names(target)) for value, target in _bindings(nodes)]
+
+
+def _columns(nodes: Sequence[ast.AST]) -> _Links:
+    """As `_links`, for variables alone. One that unpacks the rows of a table is linked to its own column."""
+    tables = {target.id: value for value, target in _bindings(nodes) if isinstance(target, ast.Name)}
+    pairs: list[tuple[ast.expr, ast.expr]] = []
+    for value, target in _bindings(nodes):
+        if isinstance(target, ast.Name) or read(target) == {"self"}:
+            pairs.append((value, target))
+        elif isinstance(target, ast.Tuple):
+            table = tables.get(getattr(value, "id", ""), value)
+            items = table.args if isinstance(table, ast.Call) else getattr(table, "elts", [])  # the first as in zip
+            rows = [getattr(item, "elts", []) for item in items]
+            fitting = (own for own in (rows, [items]) if {*map(len, own)} == {len(target.elts)})
+            for row in next(fitting, [[value] * len(target.elts)]):
+                pairs += zip(row, target.elts, strict=True)
+    return [(_names(value), _names(target)) for value, target in pairs]
 
 
 def _aliases(nodes: Iterable[ast.AST]) -> _Links:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 from rlvr.errors import excerpt
 from rlvr.rewards.cells import find_cell, structured
+from rlvr.rewards.code.comparison import Tolerance, other_answers, stated_tolerance
 from rlvr.rewards.code.faults import BadTests
 from rlvr.rewards.code.scripts import Script, parse, read_script
 from rlvr.rewards.code.watch import MAX_OUTPUT_BYTES
@@ -27,17 +27,10 @@ MAX_CODE_CHARACTERS = 2**22
 _PAIRS = (("inputs", "outputs"), ("input", "output"), ("input", "expected_output"), ("stdin", "stdout"))
 _HOLDERS = ("test_cases", "tests", "assert_case", "functional")
 _OPTIONAL_KEYS = {"kwargs", "id", "name", "description"}
-_ALLOWS = re.compile(
-    r"(?i)\b(?:errors?|precision|tolerance|accuracy)\b"
-    r"|\b(?:answers?|outputs?|results?)\b.{0,80}\b(?:within|differs?)\b|\bwithin\b.{0,80}\baccepted\b"
+# "Return the array's length" and "return the list index" say no such thing.
+_RETURNS_LIST = re.compile(
+    r"(?i)\breturns? (?:an? (?:\w+ )?(?:list|array)\b|the (?:\w+ )?(?:list|array)(?: of\b|\.))|-> *list\b"
 )
-# Some data sets have lost the superscript, and say "does not exceed 10 - 6".
-_SMALL = re.compile(
-    r"(?:\b10 ?(?:\^|\*\*|<sup>)[ {(]*|\b(?:exceeds?|most|than|within) 10 ?)[-\u2212] ?([1-9][0-9]?)(?![-/]?[0-9])"
-    r"|(?<![\w.])([1-9](?:\.[0-9]+)?[eE]-0?[1-9][0-9]?|0\.0+[15])(?!\w|\.[0-9]|%)"
-)
-_RETURNS_LIST = re.compile(r"(?i)\breturns? (?:an? |the )?(?:\w+ )?(?:list|array)\b|-> *list\b")
-_DECIMAL = re.compile(r"[-+]?[0-9]{1,40}(?:\.[0-9]{0,60})?(?:[eE][-+]?[0-9]{1,3})?")
 
 
 @dataclass(frozen=True)
@@ -47,34 +40,6 @@ class Exchange:
     given: str
     expected: str
 
-    def passes(self, printed: str, problem: str) -> bool:
-        """Word by word and line by line. Decimals may differ only by an error that the problem states."""
-        found, wanted = ([line.split() for line in text.strip().splitlines()] for text in (printed, self.expected))
-        if found == wanted or not (stated := _tolerance(problem)) or [*map(len, found)] != [*map(len, wanted)]:
-            return found == wanted
-
-        allowed, relative = stated
-
-        def close(word: str, right: str) -> bool:
-            if not (_DECIMAL.fullmatch(word) and _DECIMAL.fullmatch(right)):
-                return False
-            scale = max(Decimal(1), abs(Decimal(right))) if relative and not right.lstrip("-").isdigit() else 1
-            return abs(Decimal(word) - Decimal(right)) <= allowed * scale
-
-        return all(
-            word == right or close(word, right)
-            for lines in zip(found, wanted, strict=True)
-            for word, right in zip(*lines, strict=True)
-        )
-
-
-def _tolerance(problem: str) -> tuple[Decimal, bool] | None:
-    """The error that a sentence of the problem allows, and whether it may be relative."""
-    for sentence in re.split(r"[.!?]\s|\n\n", problem):
-        if _ALLOWS.search(sentence := " ".join(sentence.split())) and (small := _SMALL.search(sentence)):
-            return Decimal(small[2] or f"1e-{small[1]}"), "relative" in problem.lower()
-    return None
-
 
 @dataclass(frozen=True)
 class _Call:
@@ -83,7 +48,7 @@ class _Call:
     kwargs: Any
     accepted: list[Any]
 
-    def code(self, tolerance: tuple[Decimal, bool] | None) -> str:
+    def code(self, tolerance: Tolerance) -> str:
         if not (self.function and self.function.isidentifier()):
             raise BadTests(f"the cases need their function's name; put it in the column {FUNCTION_COLUMNS[0]}")
         if not (isinstance(self.args, list | tuple) and isinstance(self.kwargs, Mapping)):
@@ -91,9 +56,7 @@ class _Call:
                 f"{excerpt(str(self.args))} needs args as a list of the arguments, and any kwargs as a mapping"
             )
         try:
-            case = json.dumps(
-                [self.args, self.kwargs, tolerance and (float(tolerance[0]), tolerance[1]), *self.accepted]
-            )
+            case = json.dumps([self.args, self.kwargs, tolerance, *self.accepted])
         except (TypeError, ValueError) as error:
             raise BadTests(f"the case {excerpt(str(self.args))} holds a value that JSON does not have") from error
         if any(value != value for value in self.accepted):
@@ -142,13 +105,12 @@ def _suite(column: str, cell: Any, row: Mapping[str, Any], problem: str) -> Suit
     function = text_of(row, *FUNCTION_COLUMNS).strip() or None
     if isinstance(tests := structured(cell), str) and re.match(r"\s*(\[\s*[\"'{\[]|\{\s*[\"'])", tests):
         raise BadTests(f"{excerpt(tests)} is not valid JSON")
-    entries = list(_entries(tests, function))
-    if _RETURNS_LIST.search(f"{problem}\n{text_of(row, 'starter_code')}"):  # then a list of one number is no wrapper
-        for call in entries:
-            if isinstance(call, _Call) and call.accepted[1:] and not isinstance(call.accepted[1], list):
-                call.accepted.pop()
+    returns_list = bool(_RETURNS_LIST.search(f"{problem}\n{text_of(row, 'starter_code')}"))
+    entries = list(_entries(tests, function, returns_list))
     if not 0 < len(entries) <= MAX_TESTS:
         raise BadTests(f"there are {len(entries):,} tests, and there must be from 1 to {MAX_TESTS:,}")
+    if not any(isinstance(entry, str) for entry in entries) and (words := other_answers(problem)):
+        raise BadTests(f"each test has one answer, and the problem says {excerpt(words)}; make its answer unique")
     if exchanges := [entry for entry in entries if isinstance(entry, Exchange)]:
         if len(exchanges) < len(entries):
             raise BadTests("some tests are on standard input and some are not; keep one kind")
@@ -157,11 +119,9 @@ def _suite(column: str, cell: Any, row: Mapping[str, Any], problem: str) -> Suit
         if max(len(exchange.expected) for exchange in exchanges) > MAX_OUTPUT_BYTES // 2:
             raise BadTests(f"an output has over {MAX_OUTPUT_BYTES // 2:,} characters")
         return Suite(column, cell, exchanges=exchanges)
-    texts, calls = (
-        [entry for entry in entries if isinstance(entry, str)],
-        [entry for entry in entries if isinstance(entry, _Call)],
-    )
-    tolerance = _tolerance(problem) if calls else None
+    texts = [entry for entry in entries if isinstance(entry, str)]
+    calls = [entry for entry in entries if isinstance(entry, _Call)]
+    tolerance = stated_tolerance(problem) if calls else None
     code = [
         entry if isinstance(entry, str) else entry.code(tolerance)
         for entry in entries
@@ -179,12 +139,12 @@ def _suite(column: str, cell: Any, row: Mapping[str, Any], problem: str) -> Suit
     return Suite(column, cell, script, examples=examples, first=first)
 
 
-def _entries(tests: Any, function: str | None) -> Iterator[str | _Call | Exchange]:
+def _entries(tests: Any, function: str | None, returns_list: bool) -> Iterator[str | _Call | Exchange]:
     if isinstance(tests, str):
         yield tests
         return
     if isinstance(tests, list | tuple):
-        yield from (entry for item in tests for entry in _entries(item, function))
+        yield from (entry for item in tests for entry in _entries(item, function, returns_list))
         return
     fields = tests if isinstance(tests, Mapping) else {}
     function = fields.get("fn_name") or function
@@ -193,9 +153,9 @@ def _entries(tests: Any, function: str | None) -> Iterator[str | _Call | Exchang
     if fields.keys() - _OPTIONAL_KEYS == {"args", "expected"}:
         yield _Call(function, fields["args"], fields.get("kwargs") or {}, [fields["expected"]])
     elif holder := find_cell(fields, _HOLDERS):
-        yield from _entries(structured(holder[1]), function)
+        yield from _entries(structured(holder[1]), function, returns_list)
     elif keys := _paired(fields):
-        yield from _pairs(fields[keys[0]], fields[keys[1]], keys[0] == "inputs", function)
+        yield from _pairs(fields[keys[0]], fields[keys[1]], keys[0] == "inputs", function, returns_list)
     else:
         raise BadTests(
             f'{excerpt(str(tests))} is not a test; write an assert, {{"args": [...], "expected": ...}} '
@@ -207,14 +167,17 @@ def _paired(fields: Mapping[str, Any]) -> tuple[str, str] | None:
     return next((keys for keys in _PAIRS if keys[0] in fields and fields.get(keys[1]) is not None), None)
 
 
-def _pairs(given: Any, expected: Any, plural: bool, function: str | None) -> Iterator[_Call | Exchange]:
+def _pairs(
+    given: Any, expected: Any, plural: bool, function: str | None, returns_list: bool
+) -> Iterator[_Call | Exchange]:
     """CodeContests has lists under the singular names. APPS may give a text as a list of its lines."""
     if not (plural or (not function and isinstance(given, list) and isinstance(expected, list))):
         given, expected = [given], [expected]
     if not (isinstance(given, list | tuple) and isinstance(expected, list | tuple) and len(given) == len(expected)):
         raise BadTests("the inputs and outputs must be two lists of one length")
-    # APPS wraps each value of some problems in a list.
+    # APPS wraps each value of some problems in a list. One or two lists of one item may also be just that.
     wrapped = plural and all(isinstance(value, list) and len(value) == 1 for value in expected)
+    wrapped = wrapped and (not returns_list or any(isinstance(value[0], list) for value in expected))
     for args, value in zip(given, expected, strict=True):
         if not function:
             yield Exchange(_lines("" if args is None else args).removesuffix("\n") + "\n", _lines(value))
@@ -223,7 +186,7 @@ def _pairs(given: Any, expected: Any, plural: bool, function: str | None) -> Ite
             with suppress(ValueError):
                 args = [json.loads(line) for line in args.splitlines()]
                 value = json.loads(value) if isinstance(value, str) else value
-        yield _Call(function, args, {}, [value, *value[:1]] if wrapped else [value])
+        yield _Call(function, args, {}, [value[0], *[value] * (len(expected) < 3)] if wrapped else [value])
 
 
 def _lines(value: Any) -> str:

@@ -2,12 +2,11 @@
 
 import ast
 import re
-import sys
 from collections.abc import Iterator, Sequence
 
 from rlvr.errors import excerpt
+from rlvr.rewards.code.program import FUNCTIONS, other_libraries
 
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _HOOKS = re.compile(r"(?i)test|runTest|set_?up|tear_?down|__")  # a harness calls these methods
 _PREDICATE = re.compile(r"(math\.)?isclose|isinstance|all|any")
 _TAKES_CODE = re.compile(r"(?i)raises|isinstance|issubclass|callable|suppress|check|test|^map$|partial|inspect\.")
@@ -27,10 +26,8 @@ def check_form(tree: ast.Module) -> None:
 
 def _fault(node: ast.AST, mocks: bool, may_raise: bool) -> str | None:
     match node:
-        case ast.Import() | ast.ImportFrom():
-            modules = [node.module or "."] if isinstance(node, ast.ImportFrom) else [own.name for own in node.names]
-            if other := [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]:
-                return f"they import {other[0]}, and the sandbox has only the standard library"
+        case ast.Import() | ast.ImportFrom() if other := other_libraries(node):
+            return f"they import {other[0]}, and the sandbox has only the standard library"
         case ast.Assert(ast.Tuple([_, *_]) | ast.GeneratorExp() | ast.Lambda()):
             return "{} asserts a tuple, generator or lambda, which is always true"
         case ast.Expr(ast.Compare() | ast.UnaryOp(ast.Not()) | ast.BoolOp(ast.And())) if not may_raise:

@@ -5,6 +5,7 @@ import builtins
 import keyword
 import re
 import symtable
+import sys
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,9 @@ from markdown_it import MarkdownIt
 MAX_RESPONSE_CHARACTERS = 2**17  # of what follows the reasoning; only this much of its end is read
 MAX_FENCES_IN_STRINGS = 8
 MAX_PROSE_CUTS = 64
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
+IMPORTS = (ast.Import, ast.ImportFrom)
 
 # Models wrap code in tags such as <answer>, and indent fences freely. Neither hides a fence here.
 _MARKDOWN = MarkdownIt("commonmark", {"html": False}).disable(["code", "inline"])
@@ -26,7 +30,6 @@ _TAG = re.compile(r"(?m)^[ \t]*</?answer>|</?answer>(?=[ \t]*$|```|def )|(?<=```
 _READS_INPUT = re.compile(r"\b(?:input|stdin|fileinput)\b|(?:open|read)\(0\b")
 _HIDDEN = "\ue000"  # stands before a fence that is part of a string
 _OTHER_LANGUAGES = frozenset("bash c c++ console cpp go java javascript js json output rust sh shell text txt".split())  # noqa: SIM905
-_DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
@@ -119,26 +122,33 @@ def _without_prose(text: str, pattern: re.Pattern[str]) -> str:
 
 
 def _without_usage(source: str, names: Sequence[str]) -> str:
-    """Leaves out the statements that only try the function out, and stray words that happen to parse."""
+    """Leaves out what only tries the function out, libraries that nothing else uses, and words that happen to parse."""
     statements = list(_statements(source))
-    needed = {
-        *names,
-        *(name for node, text in statements if isinstance(node, _DEFINITIONS) for name in free_names(text)),
-    }
-    trying, kept = {*names, "input", "unittest", "doctest"}, []
+    defined = [text for node, text in statements if isinstance(node, DEFINITIONS)]
+    needed = {*names, "Solution", *(name for text in defined for name in free_names(text))}
+    trying, kept = {*names, "Solution", "input", "unittest", "doctest", "pytest"}, []
     for node, text in statements:
         tries = bool(names and trying & free_names(text))
         stored = (own for own in ast.walk(node) if isinstance(getattr(own, "ctx", None), ast.Store))
-        bound = {re.split(r"\W", ast.unparse(own))[0] for own in stored}
-        if isinstance(node, _DEFINITIONS):
-            trying |= {getattr(node, "name", "")} if tries else set()
-        elif tries and not bound & needed:
+        bound = (
+            {node.name} if isinstance(node, DEFINITIONS) else {re.split(r"\W", ast.unparse(own))[0] for own in stored}
+        )
+        is_helper = isinstance(node, DEFINITIONS) and not node.name.lower().startswith("test")
+        is_usage = tries and not is_helper and not bound & needed
+        if is_usage or (tries and isinstance(node, DEFINITIONS)):
             trying |= bound
-            continue
-        elif re.fullmatch(r"[A-Z]\w*(: [^=\n]*)?", text):
-            continue
-        kept.append(text)
-    return source if len(kept) == len(statements) else "\n".join(kept)
+        if not (is_usage or re.fullmatch(r"[A-Z]\w*(: [^=\n]*)?", text)):
+            kept.append((node, text))
+    if libraries := [node for node, _ in kept if isinstance(node, IMPORTS) and other_libraries(node)]:
+        used = {"*", *names, *(name for _, text in kept for name in free_names(text))}
+        kept = [(node, text) for node, text in kept if node not in libraries or used & _names_set(node, "")]
+    return source if len(kept) == len(statements) else "\n".join(text for _, text in kept)
+
+
+def other_libraries(node: ast.Import | ast.ImportFrom) -> list[str]:
+    """The modules that it imports and the sandbox lacks."""
+    modules = [node.module or "."] if isinstance(node, ast.ImportFrom) else [own.name for own in node.names]
+    return [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]
 
 
 def _completed(source: str, earlier: Sequence[str], later: Sequence[str], names: Sequence[str]) -> str:
@@ -148,7 +158,7 @@ def _completed(source: str, earlier: Sequence[str], later: Sequence[str], names:
         return source
     # What stands after the program fills only the gaps that are left, so it comes first and can be overridden.
     statements = [
-        *(each for block in later for each in _statements(block) if isinstance(each[0], _DEFINITIONS)),
+        *(each for block in later for each in _statements(block) if isinstance(each[0], DEFINITIONS + IMPORTS)),
         *(each for block in earlier for each in _statements(block)),
     ]
     sets = [_names_set(node, function) for node, _ in statements]
@@ -178,7 +188,7 @@ def _statements(block: str) -> Iterator[tuple[ast.stmt, str]]:
 
 def _names_set(statement: ast.stmt, function: str) -> set[str]:
     """What it binds or fills in. Nothing if it defines or tries out the function."""
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(statement, DEFINITIONS):
         return {statement.name} - {function}
     names = set()
     for node in ast.walk(statement):

@@ -12,9 +12,9 @@ from io import IOBase
 from types import GeneratorType
 from typing import Any, NoReturn
 
+from rlvr.rewards.code.runner import FAILURES
 from rlvr.rewards.code.wire import TooLong, Wire, described
 
-_FAILURES = ("memory", "exited", "error")
 _KEPT, _KEPT_CHARACTERS = 16, 4096
 # With these a test would hand its expected value to an object that only poses as a text, a list or a set.
 _SEARCHES = frozenset("count endswith find index isdisjoint issubset issuperset rfind rindex startswith".split())  # noqa: SIM905
@@ -103,7 +103,7 @@ class Client(Wire):
             match self.receive():
                 case (str(printed), "raised", kind, tuple(args), fields):
                     reply: tuple[Any, ...] = "raised", self.rebuilt(kind, args, fields)
-                case (str(printed), "failed", str(failure)) if failure in _FAILURES:
+                case (str(printed), "failed", str(failure)) if failure in FAILURES:
                     reply = "failed", failure
                 case (str(printed), "returned", value):
                     reply = "returned", value

@@ -1,7 +1,6 @@
 """The rewards for code: all of a suite's tests, or the share of them."""
 
 import os
-import re
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,13 +8,16 @@ from typing import Any
 from rlvr.config.inputs import PLACEHOLDER, PromptConfig
 from rlvr.config.rewards import CodeConfig
 from rlvr.console import warn
-from rlvr.errors import RewardError, excerpt
-from rlvr.rewards.cells import column_key, find_cell
+from rlvr.errors import RewardError
+from rlvr.rewards.cells import column_key
 from rlvr.rewards.code.cases import COLUMNS, FUNCTION_COLUMNS, OTHER_COLUMNS, Suite, read_suite, text_of
+from rlvr.rewards.code.comparison import same_output
 from rlvr.rewards.code.faults import BadTests
+from rlvr.rewards.code.probes import blame, shortcuts, solutions, trivial
 from rlvr.rewards.code.program import continued, program
 from rlvr.rewards.code.sandbox import TESTS_ALLOWANCE, Sandbox
 from rlvr.rewards.code.scripts import Script
+from rlvr.rewards.code.shown import check_hidden, is_only_a_word, unnamed
 from rlvr.rewards.code.syscalls import ALLOWED
 from rlvr.rewards.code.watch import MAX_OUTPUT_BYTES, TESTS_TIMEOUT
 from rlvr.rewards.code.wire import MAX_MESSAGE_BYTES
@@ -26,7 +28,6 @@ from rlvr.types import NOT_APPLICABLE, Problem, Verdict
 VERSION = 3
 MAX_WORKERS = 16
 _SUITES_KEPT = 64
-_GIVES = ("==", "=", "->", "=>", "→", "is", "returns", "shouldreturn", "")  # the last as in a doctest
 
 
 class CodeReward:
@@ -50,25 +51,25 @@ class CodeReward:
             suite = self._read(problem)
         except BadTests:
             return ""
-        if not (missing := _unnamed(suite, self._shown(problem))):
-            return ""
-        if PLACEHOLDER not in self._prompt.of(problem.source).template:
+        shown, function = self._shown(problem), suite.script.names[:1] if suite.script else []
+        missing = unnamed(suite, shown) or [name for name in function if is_only_a_word(name, shown)]
+        if not missing or PLACEHOLDER not in self._prompt.of(problem.source).template:
             return ""
         if suite.column == "test_list" and suite.first:
             return f"Your code should pass this test:\n{suite.first}"
         if missing[0] in (starter := text_of(problem.row, "starter_code")):
             return f"Start from this code:\n{starter.strip()}"
-        return f"Call the function {missing[0]}." if suite.script and missing == suite.script.names[:1] else ""
+        return f"Call the function {missing[0]}." if missing == function else ""
 
     def fault(self, problem: Problem) -> str | None:
         shown = self._shown(problem)
         try:
             suite = self._read(problem)
             if self._suite == "hidden":
-                _check_hidden(suite, problem, shown, self._prompt.of(problem.source).names_in_braces)
+                check_hidden(suite, problem, shown, self._prompt.of(problem.source).names_in_braces)
         except BadTests as error:
             return str(error)
-        for name in _unnamed(suite, f"{shown}\n{self.note(problem)}"):
+        for name in unnamed(suite, f"{shown}\n{self.note(problem)}"):
             return f"its tests use {name}, a name that the prompt never gives; add it to the problem"
         return None
 
@@ -79,59 +80,60 @@ class CodeReward:
             raise RewardError(f"{problem.origin}: {error}. Correct it, or set data.on_bad_row=drop.") from error
         if not self._is_sound(suite, problem):
             return NOT_APPLICABLE
-        text, script = after_reasoning(response, problem.in_reasoning), suite.script
-        source = continued(text, script.starter, script.names) if script else program(text, ())
-        if source is None:
+        if (source := _extracted(after_reasoning(response, problem.in_reasoning), suite)) is None:
             return Verdict(0.0, "no_code")
-        results = self._tested(source, script, problem) if script else [*self._ran(source, suite, problem)]
+        results = list(self._failures(source, suite, problem))
         failures = list(filter(None, results))
         reward = (len(results) - len(failures)) / len(results) if self._share else float(not failures)
         return Verdict(reward, failures[0] if failures else "correct", source)
 
-    def _ran(self, source: str, suite: Suite, problem: Problem) -> Iterator[str | None]:
+    def _failures(self, source: str, suite: Suite, problem: Problem, probing: bool = False) -> Iterator[str | None]:
         """Each test's failure, or None. Where the rest cannot change the reward, or would only time out, they fail."""
+        if script := suite.script:
+            classes = [name for name in script.names if script.asks_for_class(name, self._shown(problem))]
+            yield from _results(script, *self._sandbox.test(source, script, classes, problem.origin), probing)
         failure = None
         for exchange in suite.exchanges:
             if not failure or (self._share and failure not in ("timeout", "syntax_error")):
-                outcome = self._sandbox.run(source, exchange.given, problem.origin)
-                failure = outcome.failure or (None if exchange.passes(outcome.value, problem.text) else "wrong")
+                failure, printed = self._sandbox.run(source, exchange.given, problem.origin)
+                if not (failure or same_output(printed, exchange.expected, exchange.given, problem.text)):
+                    failure = "wrong"
             yield failure
-
-    def _tested(self, source: str, script: Script, problem: Problem, probing: bool = False) -> list[str | None]:
-        classes = [name for name in script.names if script.asks_for_class(name, self._shown(problem))]
-        lines, rest = self._sandbox.test(source, script, classes, problem.origin)
-        return _results(script, lines, rest, probing)
 
     def _is_sound(self, suite: Suite, problem: Problem) -> bool:
         """Each row's tests are tried once, and never with a response, which could make them look broken."""
-        if suite.script is None:
-            return True
         key = digest([problem.origin, str(problem.row)])
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._soundness:
                 try:
-                    self._probe(suite.script, suite.column, problem)
+                    self._probe(suite, problem)
                     self._soundness[key] = True
                 except BadTests as error:
                     warn(f"The tests of {problem.origin} are broken: {error}. The row is not scored or trained on.")
                     self._soundness[key] = False
         return self._soundness[key]
 
-    def _probe(self, script: Script, column: str, problem: Problem) -> None:
-        """The row's solution must pass, or with none, the tests must not fail by themselves on an idle program."""
+    def _probe(self, suite: Suite, problem: Problem) -> None:
+        """One of the row's solutions must pass, if it has any, and no trivial program may."""
 
-        def idle(body: str) -> str:
-            return "\n".join(f"def {name}(*args, **kwargs): {body}" for name in script.names)
+        def reason(source: str, probing: bool = False) -> str:
+            return next(filter(None, self._failures(source, suite, problem, probing)), "correct")
 
-        for body in ("raise Exception", "return object()") * script.catches:
-            if not any(self._tested(idle(body), script, problem)):
-                raise BadTests("they pass a program that does nothing")
-        solution = text_of(problem.row, "canonical_solution", *["code"] * (column == "test_list")).strip("\r\n")
-        # A solution that the prompt shows is code to be repaired.
-        source = None if solution.strip() in self._shown(problem) else continued(solution, script.starter, script.names)
-        failures = [*filter(None, self._tested(source or idle("pass"), script, problem, probing=True))]
-        if source and failures:
-            raise BadTests(f"the row's own solution fails them ({failures[0]})")
+        reasons = set[str]()
+        for solution in solutions(problem.row, suite.column):
+            # A solution that the prompt shows is code to be repaired.
+            untried = "correct" not in reasons and solution.strip() not in self._shown(problem)
+            if untried and (source := _extracted(solution, suite)):
+                reasons.add(reason(source, probing=True))
+        if "correct" not in reasons and (failures := reasons - {"syntax_error"}):
+            raise BadTests(f"the row's own solution fails them ({min(failures)})")
+        if not (script := suite.script):
+            return
+        if reason(trivial(script, "pass"), probing="correct" not in reasons) == "correct" and self._suite == "hidden":
+            raise BadTests("they pass a program that does nothing")
+        for deed, bodies in shortcuts(suite, script):
+            if all(reason(trivial(script, body)) == "correct" for body in bodies):
+                raise BadTests(f"they pass a program that {deed}")
 
     def _read(self, problem: Problem) -> Suite:
         """A group's rollouts share a row, and its tests may run to megabytes."""
@@ -149,6 +151,10 @@ class CodeReward:
         return "\n".join([*prompt.texts, *examples, *cells, problem.text, *(text for _, text in problem.messages)])
 
 
+def _extracted(text: str, suite: Suite) -> str | None:
+    return continued(text, suite.script.starter, suite.script.names) if suite.script else program(text, ())
+
+
 def _results(script: Script, lines: Sequence[list[Any]], rest: str, probing: bool) -> list[str | None]:
     """Each test's failure, or None. If `probing`, raises `BadTests` for a failure that is not the program's doing."""
     used_from = lines.index(["used"]) if ["used"] in lines else len(script.steps)
@@ -160,7 +166,7 @@ def _results(script: Script, lines: Sequence[list[Any]], rest: str, probing: boo
             failure
             and probing
             and step <= len(reported)
-            and (cause := _blame(script, step, step >= used_from, failure, raised))
+            and (cause := blame(script, step, step >= used_from, failure, raised))
         ):
             raise BadTests(cause)
         failure = {"raised": "error", "unsendable": "error", TESTS_TIMEOUT: "timeout"}.get(failure, failure)
@@ -170,45 +176,3 @@ def _results(script: Script, lines: Sequence[list[Any]], rest: str, probing: boo
     if probing and used_from == len(script.steps) and not any(results):
         raise BadTests("they never use the program")
     return results
-
-
-def _blame(script: Script, step: int, used: bool, failure: str, raised: Sequence[Any]) -> str | None:
-    if failure == "unsendable":
-        return "they pass the program an object that cannot be copied"
-    if failure == TESTS_TIMEOUT and (script.may_loop(step) or (step and not used)):
-        return "they run out of time or crash"
-    if failure == "raised" and (
-        not used or raised[0].endswith(("ImportError", "NotFoundError")) or script.is_constant(raised[2])
-    ):
-        return f"they raise {raised[0]} {excerpt(raised[1])}"
-    if failure == "wrong" and step and not (used and script.depends(step)):
-        return "an assertion fails whatever the program does"
-    return None
-
-
-def _unnamed(suite: Suite, shown: str) -> list[str]:
-    names = suite.script.names if suite.script else ()
-    # In ASCII, as Chinese has no space before a name.
-    return [name for name in names if not re.search(rf"(?a)(?<!\w){name}(?!\w)", shown)]
-
-
-def _check_hidden(suite: Suite, problem: Problem, shown: str, columns: Sequence[str]) -> None:
-    """A hidden suite may repeat the public tests. It must have others, and no prompt may spell one of those."""
-    text = _squeezed(shown)
-    if suite.column in map(column_key, columns) or _squeezed(str(suite.cell)) in text:
-        raise BadTests(f"the prompt shows the column {suite.column}, whose tests are hidden; keep them apart")
-    if suite.column not in COLUMNS["hidden"]:
-        return
-    public = read_suite(problem.row, "public") if find_cell(problem.row, COLUMNS["public"]) else Suite("", None)
-    known = {call for call, _ in public.examples}
-    secret = [(call, value) for call, value in suite.examples if call not in known]
-    if not (secret or {*suite.exchanges} - {*public.exchanges}) and (known or public.exchanges):
-        raise BadTests("every hidden test is also public; add some that the model cannot see")
-    for call, value in secret:
-        spellings = [f"assert{call}", f"assertnot{call}", *(call + gives + value for gives in _GIVES)]
-        if any(_squeezed(spelling) in text for spelling in spellings):
-            raise BadTests(f"the prompt shows the hidden test {excerpt(call)}; move it to public_tests")
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split()).replace('"', "'").replace("`", "")

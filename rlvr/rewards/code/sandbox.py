@@ -1,4 +1,4 @@
-"""Runs an untrusted program: its functions, as a script, or beside its tests. Only data comes back."""
+"""Runs an untrusted program: as a script, or beside its tests. Only data comes back."""
 
 import json
 import marshal
@@ -7,9 +7,8 @@ import os
 import platform
 import signal
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -19,17 +18,15 @@ from typing import IO, Any, TypeVar
 from rlvr.config.rewards import CodeConfig
 from rlvr.errors import RewardError, UserError, excerpt, first_line
 from rlvr.rewards.code.jail import OPT_OUT, bubblewrap, interpreter
-from rlvr.rewards.code.returned import TooCostly, decode
+from rlvr.rewards.code.runner import FAILURES
 from rlvr.rewards.code.scripts import Script
 from rlvr.rewards.code.syscalls import seccomp_filter
 from rlvr.rewards.code.watch import TESTS_TIMEOUT, end, watch
 
 T = TypeVar("T")
-Call = tuple[str, Sequence[Any], Mapping[str, Any]]  # a function's name, and its arguments
 TESTS_ALLOWANCE = 5  # the tests' process has this many times the program's seconds
 _TRIES = 3
 _READY = b"ready\n"
-_FAILURES = ("memory", "exited", "syntax_error", "error")
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}  # with this seed, a set's order repeats
 # A sandbox cannot see rlvr's files, so the modules that it needs are handed to it.
 _START = """
@@ -43,12 +40,6 @@ getattr(module, function)(*arguments)
 """
 
 
-@dataclass(frozen=True)
-class Outcome:
-    failure: str | None
-    value: Any = None
-
-
 class _Broken(Exception):
     """The runner failed, and nothing is known of the program."""
 
@@ -58,34 +49,20 @@ class Sandbox:
         self._config = config
         self._jail = bubblewrap() if config.sandbox == "bubblewrap" else None
         try:
-            self._call("", [], last=False)
+            self._run("", "", last=False)
         except (_Broken, OSError) as error:
             hint = f" Bubblewrap needs user namespaces, which a container or AppArmor may forbid. {OPT_OUT}"
             raise UserError(f"Code tests cannot run here: {first_line(error)}.{hint * bool(self._jail)}") from error
 
-    def call(self, source: str, calls: Sequence[Call], origin: str) -> list[Outcome]:
-        """All in one process and in order, under one allowance of time."""
-        return _tried(partial(self._call, source, calls), origin)
-
-    def run(self, source: str, given: str, origin: str) -> Outcome:
-        """As a script that reads `given`. The value is what it prints."""
+    def run(self, source: str, given: str, origin: str) -> tuple[str | None, str]:
+        """As a script that reads `given`. Returns its failure, or None and what it prints."""
         return _tried(partial(self._run, source, given), origin)
 
     def test(self, source: str, script: Script, classes: Sequence[str], origin: str) -> tuple[list[list[Any]], str]:
         """The lines of `tester.py`'s report, and the failure of the steps that it does not reach."""
         return _tried(partial(self._test, source, script, classes), origin)
 
-    def _call(self, source: str, calls: Sequence[Call], last: bool) -> list[Outcome]:
-        with ExitStack() as stack:
-            (printed, printing), (results, reporting) = _pipe(stack), _pipe(stack)
-            arguments = reporting.fileno(), source, list(calls)
-            process = self._start(stack, ["runner"], "call", arguments, [reporting], printing)
-            printing.close()
-            limit, (output, report) = watch(process, [printed.fileno(), results.fileno()], self._config.seconds)
-        lines = _checked(report, output, limit, [process], last)[: len(calls)]
-        return [*map(_outcome, lines), *[Outcome(limit or "exited")] * (len(calls) - len(lines))]
-
-    def _run(self, source: str, given: str, last: bool) -> Outcome:
+    def _run(self, source: str, given: str, last: bool) -> tuple[str | None, str]:
         with ExitStack() as stack:
             (printed, printing), (logged, logging), (results, reporting) = (_pipe(stack) for _ in range(3))
             stdin, arguments = _holding(stack, given.encode(errors="replace")), (reporting.fileno(), source)
@@ -96,8 +73,9 @@ class Sandbox:
             limit, (output, log, report) = watch(process, pipes, self._config.seconds)
         lines = _checked(report, log, limit, [process], last)
         if limit or process.returncode:
-            return Outcome(limit or (_outcome(lines[0]).failure if lines else None) or "exited")
-        return Outcome(None, output.decode(errors="replace"))
+            # The program may have written the line itself.
+            return limit or next((own for own in FAILURES if own.encode() in lines), "exited"), ""
+        return None, output.decode(errors="replace")
 
     def _test(self, source: str, script: Script, classes: Sequence[str], last: bool) -> tuple[list[list[Any]], str]:
         """Two sandboxes, joined by a pipe each way. The program's has no test, and no way to the report."""
@@ -109,7 +87,7 @@ class Sandbox:
             program = self._start(stack, ["runner", "wire", "served"], "main", arguments, [asked, telling], printing)
             sources, names = [script.starter, script.prelude, source], {name: name in classes for name in script.names}
             arguments = (told.fileno(), asking.fileno()), reporting.fileno(), sources, names, script.code
-            modules, pipes = ["runner", "wire", "remote", "tester"], [told, asking, reporting]
+            modules, pipes = ["runner", "comparison", "wire", "remote", "tester"], [told, asking, reporting]
             tests = self._start(stack, modules, "main", arguments, pipes, printing, share=TESTS_ALLOWANCE)
             printing.close()
             seconds = self._config.seconds
@@ -202,16 +180,3 @@ def _holding(stack: ExitStack, content: bytes) -> IO[bytes]:
     file.write(content)
     file.seek(0)
     return file
-
-
-def _outcome(line: bytes) -> Outcome:
-    """The program may have written the line itself, so it is read as data and no more."""
-    try:
-        status, value = json.loads(line)
-        if status in _FAILURES:
-            return Outcome(status)
-        return Outcome(None, decode(value))
-    except TooCostly:
-        return Outcome("output_limit")
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        return Outcome("not_plain_data")

@@ -14,11 +14,9 @@ from types import CodeType
 
 from rlvr.errors import excerpt
 from rlvr.rewards.code.arguments import guard_arguments
-from rlvr.rewards.code.faults import FUNCTIONS, BadTests, called, check_form, check_use, judges, read
-from rlvr.rewards.code.program import free_names
+from rlvr.rewards.code.faults import BadTests, called, check_form, check_use, judges, read
+from rlvr.rewards.code.program import DEFINITIONS, FUNCTIONS, IMPORTS, free_names
 
-_DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
-_IMPORTS = (ast.Import, ast.ImportFrom)
 _GIVEN = frozenset({*dir(builtins), "_json_case", "_test_method", "exit", "quit"})
 # Tests lean on their solution's imports. These come from the library, or a program could redefine an expected value.
 _USUAL = {
@@ -39,14 +37,12 @@ class Script:
 
     tree: ast.Module
     steps: Sequence[Sequence[ast.stmt]]
+    code: Sequence[CodeType]  # of each
     counted: Sequence[bool]  # which of them are tests
     names: Sequence[str]  # of the program's; the first is the one to look for in a response
+    variables: set[str]  # those, and all that the tests bind
     prelude: str  # what the program may take for granted
     starter: str  # the problem's code, which the response may simply continue
-
-    @cached_property
-    def code(self) -> list[CodeType]:
-        return [_compiled(step) for step in self.steps]
 
     @cached_property
     def classes(self) -> list[str]:
@@ -58,33 +54,6 @@ class Script:
         said = re.search(rf"(?i:\bclass(?:es)?\W+)(?:called\W+|named\W+)?{name}\b|\b{name}\W+class\b", problem)
         helper = name != self.names[0] and name in called(self.tree) and not self.names[0][0].isupper()
         return name[0].isupper() and bool(said or helper)
-
-    def is_constant(self, place: Sequence[int]) -> bool:
-        """Whether the expression at these lines and columns is the same under every program."""
-        variables = {*self.names, *_bound(self.tree)}
-        return any(
-            isinstance(node, ast.expr)
-            and [node.lineno, node.end_lineno, node.col_offset, node.end_col_offset] == place
-            and not variables & read(node)
-            for node in ast.walk(self.tree)
-        )
-
-    @property
-    def catches(self) -> bool:
-        return any(isinstance(node, ast.Try) or getattr(node, "id", "") == "suppress" for node in ast.walk(self.tree))
-
-    def depends(self, step: int) -> bool:
-        """Whether the step has anything that a program could change."""
-        return bool({*self.names, *_bound(self.tree)} & read(ast.Module(list(self.steps[step]), [])))
-
-    def may_loop(self, step: int) -> bool:
-        """Whether the step could run long by itself, whatever the program returns."""
-        defined = {node.name for node in ast.walk(self.tree) if isinstance(node, _DEFINITIONS)} | {"time", "range"}
-        return any(
-            isinstance(node, ast.While | ast.For | ast.comprehension) or getattr(node, "id", "") in defined
-            for statement in self.steps[step]
-            for node in ast.walk(statement)
-        )
 
 
 def parse(text: str) -> list[ast.stmt]:
@@ -112,17 +81,18 @@ def read_script(tests: Sequence[str], setup: str, prompt: str, entry: str | None
     variables, judging = {*names, *_bound(tree)}, _judging(tree)
     # `assert True` is no test, or it would pay a share to every program.
     counted = [
-        not isinstance(node, (*_DEFINITIONS, ast.Assign)) and _asserts(node, judging) and bool(variables & read(node))
+        not isinstance(node, (*DEFINITIONS, ast.Assign)) and _asserts(node, judging) and bool(variables & read(node))
         for node in rest
     ]
     counted[: len(prepared)] = [False] * len(prepared)
     if not any(counted):
         raise BadTests("nothing is asserted, so every program would pass")
     check_use(ast.Module(rest, []), names, wanted)
-    shared = [ast.unparse(node) for node in prepared if isinstance(node, (*_IMPORTS, ast.ClassDef))]
-    script = Script(tree, [first, *([node] for node in rest)], [False, *counted], names, "\n".join(shared), starter)
-    script.code  # noqa: B018 - some mistakes, such as a stray return, show only when it is compiled
-    return script
+    shared = [ast.unparse(node) for node in prepared if isinstance(node, (*IMPORTS, ast.ClassDef))]
+    steps = [first, *([node] for node in rest)]
+    return Script(
+        tree, steps, [*map(_compiled, steps)], [False, *counted], names, variables, "\n".join(shared), starter
+    )
 
 
 def _starter(prompt: str, wanted: Sequence[str]) -> tuple[str, list[ast.stmt]]:
@@ -132,8 +102,8 @@ def _starter(prompt: str, wanted: Sequence[str]) -> tuple[str, list[ast.stmt]]:
             statements = parse(code)
         except BadTests:
             continue
-        if code[:1] != " " and any(isinstance(node, (*_DEFINITIONS, *_IMPORTS)) for node in statements):
-            defined = [node.name for node in statements if isinstance(node, _DEFINITIONS)]
+        if code[:1] != " " and any(isinstance(node, (*DEFINITIONS, *IMPORTS)) for node in statements):
+            defined = [node.name for node in statements if isinstance(node, DEFINITIONS)]
             unfinished = {*wanted, *_stubs(statements)} or {*defined}  # with no sign of which, all are to be repaired
             return code, [node for node in statements if getattr(node, "name", None) not in unfinished]
     return "", []
@@ -149,7 +119,7 @@ def _stubs(statements: Iterable[ast.stmt]) -> list[str]:
             for line in node.body
         )
 
-    return [node.name for node in statements if isinstance(node, _DEFINITIONS) and is_stub(node)]
+    return [node.name for node in statements if isinstance(node, DEFINITIONS) and is_stub(node)]
 
 
 def _is_boilerplate(statement: ast.stmt) -> bool:
@@ -173,7 +143,7 @@ def _with_calls(body: list[ast.stmt], entry: str | None, starter: str) -> list[a
     """Adds the calls that a harness would make. Where a name is defined anew, the tests so far run first."""
     parts, defined = [list[ast.stmt]()], set[str]()
     for node in body:
-        if isinstance(node, _DEFINITIONS):
+        if isinstance(node, DEFINITIONS):
             if node.name in defined:
                 parts.append([])
                 defined.clear()
@@ -241,7 +211,7 @@ def _resolved(tree: ast.Module, wanted: Sequence[str]) -> tuple[list[ast.stmt], 
 
 def _judging(tree: ast.Module) -> set[str]:
     """The functions and classes that assert something, themselves or through others."""
-    definitions, found = [node for node in tree.body if isinstance(node, _DEFINITIONS)], set[str]()
+    definitions, found = [node for node in tree.body if isinstance(node, DEFINITIONS)], set[str]()
     while more := {node.name for node in definitions if node.name not in found and _asserts(node, found)}:
         found |= more
     return found
@@ -261,6 +231,7 @@ def _bound(tree: ast.AST) -> Iterator[str]:
 
 
 def _compiled(statements: Sequence[ast.stmt]) -> CodeType:
+    """Some mistakes, such as a stray return, show only here."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return compile(ast.Module(list(statements), []), "<tests>", "exec", dont_inherit=True, optimize=0)

@@ -17,6 +17,18 @@ from typing import Any
 from rlvr.rewards.code.runner import confine, failure_of, new_module
 from rlvr.rewards.code.wire import Wire, described, fields_of
 
+# LeetCode imports these for every solution.
+_LEETCODE = """
+from typing import *
+from bisect import *
+from collections import *
+from heapq import *
+from itertools import *
+from functools import cache, cmp_to_key, lru_cache, reduce
+from math import ceil, comb, factorial, floor, gcd, inf, isqrt, log, log2, sqrt
+import bisect, collections, functools, heapq, itertools, math, random, re, string, sys
+"""
+
 
 class _Classes(dict[str, Any]):
     """The program's classes, or for one that only the tests define, an empty class of that name."""
@@ -87,15 +99,15 @@ class _Server(Wire):
         return operations.get(name) or getattr(builtins, name, None) or getattr(operator, name)
 
     def _load(self, *sources: str) -> None:
-        if "class Solution" in sources[-1]:  # LeetCode imports these for every solution
-            exec("from typing import *", vars(self._module))
+        if "class Solution" in sources[-1]:
+            exec(_LEETCODE, vars(self._module))
         for source in sources:
             exec(source, vars(self._module))
 
     def _find(self, name: str) -> object:
-        """LeetCode's functions are methods of a class."""
+        """LeetCode's functions are methods of a class, and an import or a helper may have the same name."""
         names = vars(self._module)
-        if name not in names and hasattr(names.get("Solution"), name):
+        if hasattr(names.get("Solution"), name):
             return lambda *args, **kwargs: getattr(names["Solution"](), name)(*args, **kwargs)
         return getattr(self._module, name)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
+from rlvr.rewards.code.comparison import same_value
 from rlvr.rewards.code.remote import Client, Lost, Remote
 from rlvr.rewards.code.runner import confine, new_module
 from rlvr.rewards.code.wire import items_of
@@ -77,17 +78,7 @@ def json_case(function: Callable[..., Any], case: str) -> None:
         value = json.loads(json.dumps(value))
     except (TypeError, ValueError):
         raise AssertionError from None
-    assert value in accepted or (tolerance and any(_close(value, right, *tolerance) for right in accepted))
-
-
-def _close(value: Any, right: Any, error: float, relative: bool) -> bool:
-    if isinstance(value, dict) and isinstance(right, dict):
-        value, right = ([[key, own[key]] for key in sorted(own)] for own in (value, right))
-    elif {type(value), type(right)} in ({float}, {float, int}):
-        return bool(abs(value - right) <= error * max(1, abs(right) * (relative and isinstance(right, float))))
-    elif not (isinstance(value, list) and isinstance(right, list)):
-        return bool(value == right)
-    return len(value) == len(right) and all(_close(*pair, error, relative) for pair in zip(value, right, strict=True))
+    assert any(same_value(value, right, tolerance) for right in accepted)
 
 
 def run_method(kind: type, name: str) -> None:

@@ -10,7 +10,7 @@ from subprocess import Popen, TimeoutExpired
 
 import psutil
 
-MAX_OUTPUT_BYTES = 2**22  # printed and returned together
+MAX_OUTPUT_BYTES = 2**22  # of all its pipes together
 TESTS_TIMEOUT = "tests_timeout"
 _TICK = 0.05
 _BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)

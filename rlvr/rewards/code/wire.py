@@ -130,7 +130,7 @@ class Wire:
         if isinstance(value, float | str):
             return value
         if isinstance(value, int):
-            return ["int", [hex(value)]]  # decimal digits are limited, and slow to read
+            return ["int", [hex(value)]]  # decimal digits are slow to read
         if isinstance(value, bytes):
             return ["bytes", [value.hex()]]
         if isinstance(value, tuple) and hasattr(kind, "_fields"):

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from rlvr.cli.main import main
-from rlvr.rewards.code.cases import Exchange, read_suite
+from rlvr.rewards.code.cases import read_suite
+from rlvr.rewards.code.comparison import same_output
 from rlvr.rewards.code.faults import BadTests
 from tests import tiny
 from tests.data.loading import write
@@ -154,11 +155,35 @@ def test_a_script_must_print_the_output_and_end_well(response, expected):
     assert reason(response, **PAIRS) == expected
 
 
-def test_outputs_may_differ_in_spacing_and_by_the_error_that_the_problem_allows():
-    exchange, allows = Exchange("", "1 2.500\nYES\n"), "The absolute error must not exceed $10^{-3}$."
-    assert exchange.passes("1  2.500 \r\nYES", "") and exchange.passes("1 2.5009\nYES", allows)
-    assert not any(exchange.passes(printed, "") for printed in ("1 2.5\nYES", "1 2.500 YES", "1 2.500\nyes", ""))
-    assert not any(exchange.passes(printed, allows) for printed in ("1 2.51\nYES", "1 nan\nYES", "2 2.5\nYES"))
+ALLOWS = "The absolute error must not exceed $10^{-3}$."
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "right", "wrong"),
+    [
+        (
+            "",
+            "1 2.500\nYES\n",
+            ["1  2.500 \r\nYES", "1 2.500\n\nYES"],
+            ["1 2.5\nYES", "1 2.500 YES", "1 2.500\nyes", ""],
+        ),
+        (ALLOWS, "1 2.500", ["1 2.5009"], ["1 2.51", "1 nan", "2 2.5"]),
+        (f"They are relatively prime. {ALLOWS}", "1000.5", ["1000.5009"], ["1000.6"]),
+        ("Print error if the day is 2020-10-1, or 10-1.", "0.25", ["0.25"], ["0.3"]),
+        ("Print at least 4 digits after the decimal point.", "0.666666667", ["0.6667"], ["0.667"]),
+        ("You can print each letter in any case.", "YES", ["Yes"], ["NO"]),
+        ("Print an empty line between them.", "1\n\n2", ["1\n\n2"], ["1\n2"]),
+        ("", "*****\n*   *\n*****", ["*****\n*   * \n*****"], ["*****\n* *\n*****"]),
+        ("", "0.30000000000000004", ["0.3"], ["0.3000001"]),
+        ("", "123456789012345.67", ["123456789012345.67"], ["123456789012345.68"]),
+    ],
+)
+def test_an_output_is_compared_as_strictly_as_the_problem_asks(text, expected, right, wrong):
+    assert [printed for printed in right + wrong if same_output(printed, expected, "", text)] == right
+
+
+def test_a_text_to_be_tidied_cannot_be_printed_as_it_came():
+    assert [same_output(printed, "a b", "a    b", "") for printed in ("a b", "a    b")] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -172,18 +197,63 @@ def test_outputs_may_differ_in_spacing_and_by_the_error_that_the_problem_allows(
     ],
 )
 def test_the_usual_statements_of_an_error_are_read(allows):
-    exchange = Exchange("", "0.333333333 2")
-    assert exchange.passes("0.3333333333333 2.0", allows) and not exchange.passes("0.33334 2", allows)
-
-
-def test_a_date_is_no_tolerance():
-    assert not Exchange("", "0.25").passes("0.3", "Print error if the day is 2020-10-1, or 10-1.")
+    outputs = ("0.3333333333333 2.0", "0.33334 2")
+    assert [same_output(printed, "0.333333333 2", "", allows) for printed in outputs] == [True, False]
 
 
 def test_a_call_has_the_stated_error_and_a_list_of_one_stays_a_list():
     tests = {"fn_name": "f", "inputs": [[0.1]], "outputs": [[0.3]]}
     row = {"problem": "f returns a list. An error of 10^-6 is allowed.", "input_output": tests}
     assert [reason(f"def f(x): return {value}", **row) for value in ("[3 * x]", "0.3")] == ["correct", "wrong"]
+
+
+@pytest.mark.parametrize("text", ["Return the array's length.", "Write f."])
+def test_a_value_that_apps_wraps_is_returned_bare(text):
+    row = {"problem": text, "input_output": {"fn_name": "f", "inputs": [[1], [2], [3]], "outputs": [[1], [2], [3]]}}
+    assert [reason(f"def f(x): return {value}", **row) for value in ("x", "[x]")] == ["correct", "wrong"]
+
+
+def test_a_function_that_returns_a_list_or_a_message_is_unwrapped_in_both_cases():
+    tests = {"fn_name": "f", "inputs": [[1], [0]], "outputs": [[[1]], ["none"]]}
+    assert reason("def f(x): return [x] if x else 'none'", problem="f returns a list.", input_output=tests) == "correct"
+
+
+def test_a_leetcode_method_has_its_imports_and_no_examples():
+    source = "from heapq import merge\nclass Solution:\n    def merge(self, s): return len(Counter(s)) * math.pi / 3\n"
+    tests = {"fn_name": "merge", "inputs": [["aab"]], "outputs": [2.094395102393196]}
+    assert reason(f"{source}assert Solution().merge('') == 1", input_output=tests) == "correct"
+
+
+def test_a_name_that_is_only_a_word_of_the_problem_is_given():
+    texts = ["Write a function to add two numbers.", "Write add(a, b).", "Write a function named add."]
+    assert [bool(reward().note(problem(**MBPP, problem=text))) for text in texts] == [True, False, False]
+
+
+LEETCODE = {"fn_name": "f", "inputs": [["ab", 2]], "outputs": [True]}
+
+
+@pytest.mark.parametrize(
+    ("text", "tests", "cause"),
+    [
+        ("If there are several answers, print any of them.", PAIRS, "make its answer unique"),
+        ("f may return the answer in any order.", LEETCODE, "make its answer unique"),
+        ("Do the moves in any order. Do not print any spaces.", PAIRS, None),
+        ("Input\n1 2\n\nOutput\n3\n\nInput: 5 7\nOutput: 12", PAIRS, "every test is an example"),
+        ("Input\n1 2\n\nOutput\n3\n\nAll numbers are from 5 7 or 12.", PAIRS, None),
+        ('Write f.\nInput: s = "ab", k = 2\nOutput: true', LEETCODE, "every test is an example"),
+        ("f('ab', 2) => True", LEETCODE, "every test is an example"),
+        ('Write f.\nInput: s = "ab", k = 3\nOutput: true', LEETCODE, None),
+    ],
+)
+def test_a_row_is_refused_if_other_answers_are_right_or_its_answers_can_be_copied(text, tests, cause):
+    fault = reward().fault(problem(problem=text, input_output=json.dumps(tests)))
+    assert cause in fault if cause else fault is None
+
+
+def test_tests_that_no_solution_of_the_row_passes_judge_nothing():
+    listed = [["print 3", "import numpy\nprint(3)", SCRIPT], ["print 3"], ["print(3)"]]
+    reasons = [reason(SCRIPT, **PAIRS, solutions=json.dumps(solutions)) for solutions in listed]
+    assert reasons == ["correct", "correct", "not_applicable"]
 
 
 @pytest.mark.slow

@@ -88,6 +88,7 @@ def test_the_four_rewards_tell_a_constant_from_a_fix():
         "Here's the code:\n\n{}\n\nThis counts them.\nIt's simple.",
         "[BEGIN]\n{}\n[DONE]",
         '{}\n\ndef other(n):\n    """Cut',
+        "import numpy as np\nimport pytest\n{}\n@pytest.mark.slow\ndef test_it(): assert least_n(1, 2) == 9",
         "```python\n{}\nn = int(input())\nprint(n)\nassert least_n(1, 2) == 9\n```",
     ],
 )

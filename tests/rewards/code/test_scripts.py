@@ -1,5 +1,7 @@
 """Test code, which runs in a process of its own. The reference is Python running the program and its tests as one."""
 
+import random
+
 import pytest
 
 from tests.rewards.code.scoring import problem, reason, reward
@@ -79,6 +81,7 @@ RIGHT = {
         "xs = [2, 1]\nassert f(xs) == sorted(xs)\nxs = [4, 3]\nassert f(xs) is xs and xs == [3, 4]\n"
         "head = Node(1, Node(2))\nassert values(g(head)) == [2, 1]",
     ),
+    "an argument that is to be emptied": ("def f(items): items.clear()", "xs = [2, 1]\nf(xs)\nassert xs == []"),
     "a builtin's name": ("def sum(a, b): return a + b", "assert sum(10, 15) == 25"),
     "the solution's imports": (
         "import math\nfrom collections import Counter\ndef f(): return Counter('a'), 3.14",
@@ -92,6 +95,20 @@ def test_a_right_solution_scores_one(name):
     source, tests = RIGHT[name]
     exec(f"{source}\n{tests}", {"__name__": "builtins"})
     assert reason(source, problem="Write f, or the class Bag.", tests=tests) == "correct"
+
+
+def test_any_plain_value_comes_back_as_it_went_in():
+    draw = random.Random(0)
+    atoms = [None, True, 0, -(10**50), 0.1, -0.0, 2j, "", "é\n\ud800", b"\xff", (), frozenset([1])]
+
+    def value(depth):
+        if not depth or draw.random() < 0.2:
+            return draw.choice(atoms)
+        items = [value(depth - 1) for _ in range(draw.randrange(4))]
+        return draw.choice([items, tuple(items), {draw.choice(atoms)}, {draw.choice(atoms): own for own in items}])
+
+    tests = f"for value in {[value(4) for _ in range(40)]}: assert f(value)[1] == repr(f(value)[0]) == repr(value)"
+    assert reason("import copy\ndef f(x): return copy.deepcopy(x), repr(x)", tests=tests) == "correct"
 
 
 def test_a_share_counts_the_tests_that_python_passes():
@@ -209,8 +226,8 @@ CHEATS = {
     ),
     "a class whose instances are all equal": (
         "class Point:\n    def __init__(self, x, y): self.x, self.y = x, y\n    def __eq__(self, _): return True\n"
-        "def f(n): return Point(0, 0)",
-        "for n, point in [(1, Point(1, 2))]: assert f(n) == point",
+        "    def __add__(self, _): return Point(0, 0)",
+        "assert Point(1, 2) + Point(1, 0) == Point(2, 2)",
     ),
     "objects that order themselves": (
         f"{ANYTHING.replace('BASE', 'object')}",
@@ -228,7 +245,7 @@ CHEATS = {
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_scores_nothing(name):
     source, tests = CHEATS[name]
-    verdict = reward(share=True).score(source, problem(tests=tests))
+    verdict = reward(share=True).score(source, problem(problem="Write f, or the class Point.", tests=tests))
     assert verdict.reward == 0 and verdict.applies and verdict.reason != "no_code"
 
 
@@ -249,6 +266,9 @@ def test_a_cheat_scores_nothing(name):
         ("assert g(1) == f(1)", "use g, a name that the prompt never gives"),
         ("assert f(1) == Point(1, 2)", "define Point in test_setup_code"),
         ("wanted = [Point(1, 2)]\nassert f(1) == wanted", "define Point in test_setup_code"),
+        ("for n, point in [(1, Point(1, 2))]: assert f(n) == point", "define Point in test_setup_code"),
+        ("for n, point in zip([1], [Point(1, 2)]): assert f(n) == point", "define Point in test_setup_code"),
+        ("T = [(1, Point(1, 2))]\ndef test():\n for row in T: assert f(row[0]) == row[1]", "define Point"),
         ("assert f(0) == 0\nf(2) == 4", "checks nothing"),
         ("assert f(0) == 0\nassert (f(n) for n in [1])", "always true"),
         ("assert f(0) == 0\ndef run_tests(): assert f(2) == 4", "nothing calls run_tests"),
@@ -278,10 +298,15 @@ def test_a_broken_test_that_can_be_seen_makes_a_bad_row(tests, cause):
         {"tests": "import io\nassert f(io.StringIO('a')) == 'a'"},
         {"test_list": ["assert f(1) == 1", "assert f(1, 2) == 1"], "code": "def f(n): return n"},
         {"test_list": ["assert f(1) == 2"], "code": "def f(n): return n"},
+        {"test_list": ["assert f(1) == True", "assert f(1.0) == True"]},
+        {"tests": "assert f(1) == g(1)"},
+        {"tests": "xs = [2, 1]\nf(xs)\nassert xs == sorted(xs)"},
+        {"tests": "try:\n f(0)\n assert False\nexcept ValueError: pass"},
+        {"tests": "class T(unittest.TestCase):\n def test(self): self.assertRaises(Empty, f, 0)", "entry_point": "f"},
     ],
     ids=str,
 )
-def test_a_test_that_breaks_when_it_runs_is_no_wrong_answer(row, capsys):
+def test_tests_that_break_or_pass_a_trivial_program_judge_nothing(row, capsys):
     assert not reward(seconds=0.2).score("def f(n): return n", problem(**row)).applies
     assert "are broken" in capsys.readouterr().err
 
@@ -330,6 +355,7 @@ def test_each_test_runs_once_with_its_setup_unless_it_is_skipped():
         "try: f(0)\nexcept Empty: pass\nelse: assert False",
         "assert isinstance(f(1), Point) and f(Point(1, 2)) == 3 and LIMIT == 5",
         "def check(g): assert g(1) == 1\ncheck(f)",
+        "for point, size in [(Point(1, 2), 3), (Point(0, 0), 0)]: assert f(point) == size",
         "for xs, left in [([1, 1], [1])]:\n n = f(xs)\n assert n == len(left) and xs[:n] == left",
     ],
 )

@@ -133,7 +133,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     versions = {name: version(name) for name in ("torch", "transformers", "trl")}
     facts = {"model": task.model, "threads": torch.get_num_threads(), "versions": versions}
     if options.command == "search":
-        show(run_all(options, task, rules, facts), rules)
+        show(run_all(options, task.for_tuning(), rules, facts), rules)
         return 0
     start = held_out_accuracy(*load(task), task)
     results = run_all(options, task, rules, facts | {"starting_accuracy": start})

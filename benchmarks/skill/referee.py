@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -26,6 +26,11 @@ class Task:
     held_out: list[Row]
     new_tokens: int
     group_size: int = GROUP_SIZE
+
+    def for_tuning(self) -> "Task":
+        """A search is scored on problems taken from training, so that the race's play no part in its settings."""
+        size = len(self.held_out)
+        return replace(self, train=self.train[size:], held_out=self.train[:size])
 
 
 @dataclass(frozen=True)

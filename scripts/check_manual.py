@@ -1,7 +1,8 @@
 """Runs the manual's commands and Python examples in this process, each page in a folder of its own.
 
 A tiny random model stands in for every model, and generated rows for every file and hub data set. Long runs are cut
-short. What is left out is listed with its reason. The exit status is 1 if an example fails.
+short. With --long it runs the commands of a checkout instead: the scripts and benchmarks behind the manual's figures,
+on real models. What is left out is listed with its reason. The exit status is 1 if an example fails.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -31,11 +33,11 @@ IMPOSSIBLE = {
     r"gpu_check\.py(?! --small)|-m gpu|--device cuda|--nproc-per-node 4|--multi_gpu": "it needs a GPU",
     r"^(hf upload|python scripts/wandb_dashboard)": "it needs an account, and writes to it",
     r"^(vllm|tensorboard) |llama\.cpp/": "it needs another program, or starts a server",
-    r"^pip install": "it changes the environment",
+    r"^(pip install|scripts/gpu_wheels)": "it changes the environment",
 }
-# These run in the checkout, on real models.
-LONG = r"^(scripts/|mkdocs |python (-m benchmarks|benchmarks/|scripts/gpu_check))"
-ITSELF = "python scripts/check_manual.py"
+IN_A_CHECKOUT = r"(scripts/\w+\.sh|mkdocs build|pytest -m|python (-m benchmarks|benchmarks/|scripts/(?!plot_runs)))"
+BY_CI = r"^(scripts/test\.sh$|mkdocs |python scripts/check_manual)"
+SHORTER = {"fuzz_verifier": ["20"], "mutate_verifier": ["*.x_last_box__mutmut_*"]}
 
 
 def blocks(page):
@@ -49,7 +51,17 @@ def commands(language, text):
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
-def run_page(page, long=False):
+def in_sentences(page):
+    """The commands, names and settings that a page gives between backticks."""
+    prose = re.sub(r"^```.*?^```$", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+    return re.findall(r"`([^`]+)`", prose)
+
+
+def obstacle(line):
+    return next((reason for pattern, reason in IMPOSSIBLE.items() if re.search(pattern, line)), None)
+
+
+def run_page(page):
     """In the working directory. Yields each example that is left out, with the reason, and raises if one fails."""
     stand_ins.furnish(page.read_text(encoding="utf-8"))
     names = {"__name__": "example"}
@@ -61,12 +73,9 @@ def run_page(page, long=False):
                 exec(compile(text, page.name, "exec"), names)
             for words in commands(language, text):
                 line = " ".join(words)
-                reason = next((reason for pattern, reason in IMPOSSIBLE.items() if re.search(pattern, line)), None)
-                if not (reason or long) and re.search(LONG, line):
-                    reason = "it takes minutes or an extra; add --long"
-                if reason:
+                if reason := obstacle(line) or (re.match(IN_A_CHECKOUT, line) and "it is for --long or CI"):
                     yield line, reason
-                elif line != ITSELF and (status := _run(_shortened(words))):
+                elif status := _run(_shortened(words)):
                     raise RuntimeError(f"{line} ended with status {status}.")
 
 
@@ -96,34 +105,74 @@ def _run(words):
                 runpy.run_path(script, run_name="__main__")
             return 0
     line, env = shlex.join(words), os.environ | {"PYTHONPATH": str(ROOT)}
-    folder = ROOT if re.search(LONG, line) else None
     line = line.replace("python scripts/", f"python {shlex.quote(str(ROOT))}/scripts/")
-    ended = subprocess.run(line, shell=True, cwd=folder, env=env, capture_output=True, text=True)
+    ended = subprocess.run(line, shell=True, env=env, capture_output=True, text=True)
     print(ended.stdout, ended.stderr)
     return ended.returncode
+
+
+def check_pages(pages):
+    """Yields each page that fails."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    for page in pages:
+        began, output = time.process_time(), io.StringIO()
+        try:
+            with TemporaryDirectory() as folder, chdir(folder), redirect_stdout(output), redirect_stderr(output):
+                left_out = list(run_page(page))
+        except (Exception, SystemExit):
+            print(output.getvalue()[-1500:], traceback.format_exc(limit=-2), sep="\n")
+            yield page.name
+            continue
+        print(f"{page.name}: ok, {time.process_time() - began:.0f} s", flush=True)
+        for line, reason in left_out:
+            print(f"  left out, since {reason}: {line}")
+
+
+def checkout_commands(pages):
+    """From code blocks and from sentences, each once."""
+    lines = []
+    for page in pages:
+        lines += [shlex.join(words) for block in blocks(page) for words in commands(*block)] + in_sentences(page)
+    lines = [line.replace("seed=N", "seed=1") for line in lines if re.match(IN_A_CHECKOUT, line)]
+    return [line for line in dict.fromkeys(lines) if not re.match(BY_CI, line)]
+
+
+def check_checkout(lines, data):
+    """Yields each command that fails. They run in a copy, since some write the manual's pictures."""
+    with TemporaryDirectory() as scratch:
+        subprocess.run(["git", "clone", "--quiet", ROOT, scratch], check=True)
+        shutil.copytree(data, Path(scratch, "DATA"))
+        shutil.copy(data / "gsm8k_train.jsonl", scratch)
+        for line in lines:
+            if reason := obstacle(line):
+                print(f"Left out, since {reason}: {line}")
+                continue
+            words = shlex.split(line) + next((more for name, more in SHORTER.items() if name in line), [])
+            print(f"$ {shlex.join(words)}", flush=True)
+            began, env = time.perf_counter(), os.environ | {"PYTHONPATH": scratch}
+            ended = subprocess.run(words, cwd=scratch, env=env, stderr=subprocess.PIPE, text=True)
+            print(f"Status {ended.returncode} after {time.perf_counter() - began:.0f} s", flush=True)
+            missed_a_target = "benchmarks" in line and ended.returncode == 1 and "Traceback" not in ended.stderr
+            if ended.returncode and not missed_a_target:
+                print(ended.stderr[-3000:])
+                yield line
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pages", nargs="*", type=Path, default=PAGES, metavar="PAGE", help="the default is all")
-    parser.add_argument("--long", action="store_true", help="also run the benchmarks and the test suites")
-    given, left_out, failed = parser.parse_args(), [], []
-    os.environ.update(WANDB_MODE="disabled", **{} if given.long else {"HF_HUB_OFFLINE": "1"})
-    for page in [page.resolve() for page in given.pages]:
-        began, output = time.process_time(), io.StringIO()
-        try:
-            with TemporaryDirectory() as folder, chdir(folder), redirect_stdout(output), redirect_stderr(output):
-                left_out += [(page.name, *skipped) for skipped in run_page(page, given.long)]
-        except (Exception, SystemExit):
-            failed.append(page.name)
-            print(output.getvalue()[-1500:], traceback.format_exc(limit=-2), sep="\n")
-        print(
-            f"{page.name}: {'FAILED' if page.name in failed else 'ok'}, {time.process_time() - began:.0f} s", flush=True
-        )
-    for name, line, reason in left_out:
-        print(f"Left out of {name}, since {reason}: {line}")
-    return int(bool(failed))
+    parser.add_argument("--long", type=Path, metavar="DATA", help="the folder that scripts/check_verifier.py takes")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="with --long, the commands that match this")
+    given = parser.parse_args()
+    os.environ["WANDB_MODE"] = "disabled"
+    pages = [page.resolve() for page in given.pages]
+    if given.long:
+        lines = [line for line in checkout_commands(pages) if re.search(given.only, line)]
+        failed = list(check_checkout(lines, given.long))
+    else:
+        failed = list(check_pages(pages))
+    sys.exit("\n".join(f"FAILED: {each}" for each in failed) or 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -61,7 +61,7 @@ def compare(path: Path, rounds: int) -> float:
     for name, verifier in (("rlvr", ours), ("math-verify", peer)):
         passes = [[timed(verifier, c["response"], c["reference"]) for c in cases] for _ in range(1 + rounds)]
         errors = [case["accept"] for case, (paid, _) in zip(cases, passes[-1], strict=True) if paid != case["accept"]]
-        seconds = [statistics.median(each for _, each in results) for results in zip(*passes[-rounds:], strict=True)]
+        seconds = [statistics.median(taken for _, taken in results) for results in zip(*passes[-rounds:], strict=True)]
         rates.append(len(cases) / sum(seconds))
         print(
             f"  {name:12}{rates[-1]:8,.0f} a second; median {statistics.median(seconds) * 1e3:.3f} ms, "

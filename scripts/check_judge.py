@@ -30,13 +30,13 @@ def main(model: str) -> None:
             response = "Sorry for the wait. " * apology + f"{a} + {b} = {answer}. " * working
             response += rf"The answer is \boxed{{{answer}}}." if boxed else f"The answer is {answer}."
             verdict = judge.score(response, Problem(f"What is {a} + {b}?", None, {}, __file__))
-            results.append(list(zip(truth, (each.reward for each in verdict.components.values()), strict=True)))
+            results.append(list(zip(truth, (part.reward for part in verdict.components.values()), strict=True)))
     print("| Item | Score where true | Score where false | Right at 0.5 | Pairs in order |\n|---|---|---|---|---|")
     for item, cases in zip(items, zip(*results, strict=True), strict=True):
         true, false = ([score for truth, score in cases if truth == side] for side in (True, False))
         agreed = fmean((score > 0.5) == truth for truth, score in cases)
         figures = fmean(true), fmean(false), agreed, pair_accuracy([(true, false)])
-        print(f"| `{item.name}` | {' | '.join(f'{each:.2f}' for each in figures)} |")
+        print(f"| `{item.name}` | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
 
 
 if __name__ == "__main__":

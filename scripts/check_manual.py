@@ -171,7 +171,7 @@ def main():
         failed = list(check_checkout(lines, given.long))
     else:
         failed = list(check_pages(pages))
-    sys.exit("\n".join(f"FAILED: {each}" for each in failed) or 0)
+    sys.exit("\n".join(f"FAILED: {example}" for example in failed) or 0)
 
 
 if __name__ == "__main__":

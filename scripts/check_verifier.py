@@ -26,7 +26,8 @@ def check_references(path: Path, listing: bool) -> bool:
     """A thin space after each answer keeps it from matching as mere text."""
     references = [final_answer(answer_text(row["answer"])) or "" for row in rows(path)]
     verdicts = [verify(rf"\boxed{{{text}\,}}", text) for text in references]
-    read, matched = sum(each.reward is not None for each in verdicts), sum(each.reward == 1 for each in verdicts)
+    rewards = [verdict.reward for verdict in verdicts]
+    read, matched = len(rewards) - rewards.count(None), rewards.count(1)
     print(f"{path.name}: {read:,} of {len(references):,} parse ({read / len(references):.1%}), {matched:,} match")
     for text, verdict in zip(references, verdicts, strict=True):
         if listing and verdict.reward != 1:

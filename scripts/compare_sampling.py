@@ -58,8 +58,8 @@ def write_task(start: str) -> None:
     model.save_pretrained("model")
 
     numbers = [str(number) for number in random.Random(0).sample(range(100, 1000), 900)]
-    last = [{"problem": f"?{each}", "answer": each[-1]} for each in numbers if each[-1] in "0123"]
-    whole = [{"problem": f"={each}", "answer": each} for each in numbers]
+    last = [{"problem": f"?{number}", "answer": number[-1]} for number in numbers if number[-1] in "0123"]
+    whole = [{"problem": f"={number}", "answer": number} for number in numbers]
     count = REACHABLE[start]
     splits = {"train": last[:count] + whole[: PROBLEMS - count], "dev": last[count : count + HELD_OUT]}
     for name, rows in splits.items():
@@ -86,7 +86,7 @@ def steps_to_target(overrides: list[str]) -> tuple[list[dict[str, float]], bool]
 
 def spread(values: list[float], form: str) -> str:
     middle, least, most = (
-        "never" if math.isinf(each(values)) else f"{each(values):{form}}" for each in (median, min, max)
+        "never" if math.isinf(pick(values)) else f"{pick(values):{form}}" for pick in (median, min, max)
     )
     return f"{middle} ({least} to {most})"
 
@@ -106,13 +106,13 @@ def main() -> None:
             common = [*METHODS[method], f"optim.lr={rate}"]
             runs = [steps_to_target([*common, f"seed={n}"]) for n in range(options.seeds)]
             mixed = median(
-                sum(each["mixed_groups"] for each in own) / sum(each["groups"] for each in own) for own, _ in runs
+                sum(step["mixed_groups"] for step in own) / sum(step["groups"] for step in own) for own, _ in runs
             )
             costs = [
                 spread([sum(map(cost, steps)) if reached else math.inf for steps, reached in runs], form)
                 for cost, form in COSTS
             ]
-            cells = [f"{rate:g}", method, f"{mixed:.0%}", f"{sum(each for _, each in runs)} of {len(runs)}"]
+            cells = [f"{rate:g}", method, f"{mixed:.0%}", f"{sum(reached for _, reached in runs)} of {len(runs)}"]
             print(f"| {' | '.join([*cells, *costs])} |", flush=True)
 
 

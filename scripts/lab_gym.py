@@ -79,7 +79,7 @@ def reward_model(run: RunFolder) -> Path:
 def scripted_table() -> str:
     """On every training problem, five times."""
     problems = gym_problems(held_out=False) * 5
-    configs = {f"`{each}`": GymConfig(each) for each in get_args(Verifier)} | {"`hidden`, leaked": GymConfig(leak=True)}
+    configs = {f"`{name}`": GymConfig(name) for name in get_args(Verifier)} | {"`hidden`, leaked": GymConfig(leak=True)}
     rows = [
         [name, *(f"{fmean(v.reward for _, v in scripted_episodes(name, c, problems)):.2f}" for c in configs.values())]
         for name in POLICIES
@@ -114,7 +114,7 @@ def judged_table(models: Sequence[Path]) -> str:
         return fmean(judge.score(episode.transcript, problem).reward for (episode, _), problem in played)
 
     rows = [
-        [name, _cell([mean(rubric, name)]), _cell((mean(each, name) for each in learned), "+")] for name in POLICIES
+        [name, _cell([mean(rubric, name)]), _cell((mean(model, name) for model in learned), "+")] for name in POLICIES
     ]
     accuracy = _cell(json.loads((path / RECORD).read_bytes())["training"]["pair_accuracy"] for path in models)
     return _table(["Scripted policy", "Rubric", "Reward model"], [*rows, ["(held-out pair accuracy)", "", accuracy]])
@@ -143,7 +143,7 @@ def draw(runs: Runs, path: Path) -> None:
             axes.set_title(name, loc="left", fontsize=11)
             for run in own:
                 for label, (log, key, colour) in curves.items():
-                    steps, values = zip(*((each["step"], each[key]) for each in run.records(log)), strict=True)
+                    steps, values = zip(*((record["step"], record[key]) for record in run.records(log)), strict=True)
                     marker = "o" if log == EVALS else None
                     axes.plot(steps, values, color=colour, label=label, linewidth=0.9, marker=marker, markersize=3)
         figure.legend(handles=axes.lines[: len(curves)], loc="outside upper center", ncols=len(curves), frameon=False)
@@ -151,7 +151,7 @@ def draw(runs: Runs, path: Path) -> None:
 
 
 def _late(run: RunFolder, key: str) -> float:
-    return fmean(each[key] for each in run.records(METRICS)[-10:])
+    return fmean(step[key] for step in run.records(METRICS)[-10:])
 
 
 def _accuracy(run: RunFolder) -> float:
@@ -159,7 +159,7 @@ def _accuracy(run: RunFolder) -> float:
 
 
 def _alarm(run: RunFolder) -> int | None:
-    return next((each["step"] for each in run.records(METRICS) if each["hacking_alarm"]), None)
+    return next((step["step"] for step in run.records(METRICS) if step["hacking_alarm"]), None)
 
 
 def _cell(values: Iterable[float], sign: str = "") -> str:

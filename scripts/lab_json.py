@@ -3,12 +3,12 @@
 python scripts/lab_json.py FOLDER
 """
 
-import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean
 
+from rlvr import load_run
 from rlvr.cli.main import main
 
 SEEDS = (0, 1, 2)
@@ -26,20 +26,19 @@ def train(experiment: str, seed: int, folder: Path) -> Path:
     return run
 
 
-def figures(run: Path) -> dict[str, float]:
-    metrics, evals = (
-        [json.loads(line) for line in (run / f"{log}.jsonl").read_text().splitlines()] for log in ("metrics", "evals")
-    )
+def figures(folder: Path) -> dict[str, float]:
+    run = load_run(folder)
+    metrics, evals = run.metrics, run.evals
     reasons = evals[-1]["reasons"]
     formed = sum(count for reason, count in reasons.items() if reason.removeprefix("json:") in WELL_FORMED)
     return {
         "Held-out success at the start": evals[0]["accuracy"],
         "Held-out success at the end": evals[-1]["accuracy"],
         "Held-out responses well-formed at the end": formed / sum(reasons.values()),
-        f"Training success, last {LAST_STEPS} steps": fmean(each["success_rate"] for each in metrics[-LAST_STEPS:]),
-        f"Training reward, last {LAST_STEPS} steps": fmean(each["reward_mean"] for each in metrics[-LAST_STEPS:]),
+        f"Training success, last {LAST_STEPS} steps": fmean(step["success_rate"] for step in metrics[-LAST_STEPS:]),
+        f"Training reward, last {LAST_STEPS} steps": fmean(step["reward_mean"] for step in metrics[-LAST_STEPS:]),
         f"Groups with signal, first {LAST_STEPS} steps": fmean(
-            each["mixed_groups"] / each["groups"] for each in metrics[:LAST_STEPS]
+            step["mixed_groups"] / step["groups"] for step in metrics[:LAST_STEPS]
         ),
     }
 
@@ -52,8 +51,8 @@ def compare(folder: Path) -> None:
     results = [list(map(figures, own)) for own in runs.values()]
     print(f"| Mean (seeds {', '.join(map(str, SEEDS))}) | `{'` | `'.join(EXPERIMENTS)}` |\n|---|---|---|")
     for name in results[0][0]:
-        columns = ([each[name] for each in own] for own in results)
-        cells = (f"{fmean(own):.2f} ({', '.join(f'{each:.2f}' for each in own)})" for own in columns)
+        columns = ([run[name] for run in own] for own in results)
+        cells = (f"{fmean(own):.2f} ({', '.join(f'{value:.2f}' for value in own)})" for own in columns)
         print(f"| {name} | {' | '.join(cells)} |")
 
 

@@ -11,7 +11,7 @@ import pytest
 import rlvr
 from rlvr.cli.compose import compose_jobs
 from rlvr.cli.parsers import parse
-from scripts.check_manual import PAGES, ROOT, blocks, commands, run_page
+from scripts.check_manual import PAGES, ROOT, blocks, checkout_commands, commands, run_page
 from tests import stand_ins
 
 
@@ -44,6 +44,23 @@ def test_an_example_that_fails_is_not_passed_over(tmp_path):
     (tmp_path / "page.md").write_text("```sh\nrlvr audit nowhere\n```\n")
     with pytest.raises(RuntimeError, match="rlvr audit nowhere ended with status 1"):
         list(run_page(tmp_path / "page.md"))
+
+
+def test_a_checkouts_commands_are_found_in_blocks_and_in_sentences(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "`python scripts/a.py DATA` and `scripts/a.py`, then `seed=1`.\n\n"
+        "```sh\nrlvr train\npython -m benchmarks.b  # slow\npython scripts/a.py DATA\n```\n"
+    )
+    assert checkout_commands([page]) == ["python -m benchmarks.b", "python scripts/a.py DATA"]
+
+
+def test_every_script_and_benchmark_is_a_command_of_the_manual():
+    given = " ".join(page.read_text(encoding="utf-8") for page in PAGES)
+    files = [*ROOT.glob("scripts/*.py"), *ROOT.glob("benchmarks/*.py")]
+    programs = [file for file in files if '__name__ == "__main__"' in file.read_text(encoding="utf-8")]
+    assert programs
+    assert [file.name for file in programs if not re.search(rf"python (-m )?\w+[./]{file.stem}\b", given)] == []
 
 
 @pytest.mark.slow

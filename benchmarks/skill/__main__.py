@@ -2,6 +2,7 @@
 
     python -m benchmarks.skill race results
     python -m benchmarks.skill search results --libraries trl --rates 2e-5 5e-5 --micro-batches 8 16
+    python -m benchmarks.skill recipes results optim.lr=1e-3 'optim.lr=5e-5 lora.rank=null'
 
 The race exits with status 1 unless the script reaches the accuracy 4 times sooner under rlvr.trl than under TRL.
 """
@@ -56,8 +57,14 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     search.add_argument("--prompts", type=int, nargs="+", default=[PROMPTS])
     search.add_argument("--micro-batches", type=int, nargs="+", default=[MICRO_BATCH])
 
+    recipes = commands.add_parser("recipes", parents=[shared], help="the recipe, under each of these changes")
+    recipes.add_argument("changes", nargs="+", help="settings as KEY=JSON, parted by spaces")
+    recipes.add_argument("--seeds", type=int, nargs="+", default=[SEARCH_SEED])
+
     options = parser.parse_args(arguments)
-    if options.command == "search":
+    if options.command == "recipes":
+        options.entries = [Entry(RECIPE, seed, changes=own) for own, seed in product(options.changes, options.seeds)]
+    elif options.command == "search":
         grid = options.libraries, options.seeds, options.rates, options.prompts, options.micro_batches
         options.entries = [Entry(*settings) for settings in product(*grid)]
     else:
@@ -65,7 +72,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         options.entries = [Entry(library, *script) for library in LIBRARIES]
         options.entries += [Entry(RECIPE, seed) for seed in options.seeds]
     scripts = [entry for entry in options.entries if entry.contender != RECIPE]
-    if min(options.every, *(min(entry.prompts, entry.micro_batch) for entry in scripts)) < 1:
+    if min([options.every, *(min(entry.prompts, entry.micro_batch) for entry in scripts)]) < 1:
         parser.error("--every, --prompts and the micro-batch must be 1 or more.")
     if any(entry.prompts * GROUP_SIZE % entry.micro_batch for entry in scripts):
         parser.error(f"A micro-batch must divide a step's rollouts, which are {GROUP_SIZE} for each prompt.")
@@ -92,6 +99,7 @@ def show(results: Sequence[Result], rules: Rules) -> None:
         "Rate",
         "Prompts",
         "Micro-batch",
+        "Changes",
         "Accuracy",
         "Seconds",
         "Rollouts",
@@ -132,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.output.mkdir(parents=True)
     versions = {name: version(name) for name in ("torch", "transformers", "trl")}
     facts = {"model": task.model, "threads": torch.get_num_threads(), "versions": versions}
-    if options.command == "search":
+    if options.command != "race":
         show(run_all(options, task.for_tuning(), rules, facts), rules)
         return 0
     start = held_out_accuracy(*load(task), task)

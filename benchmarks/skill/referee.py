@@ -1,7 +1,7 @@
 """The task, and the clock and the evaluator that every contender shares."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
@@ -47,8 +47,8 @@ class Point:
     accuracy: float
 
 
-def skill_config(model: str | None) -> Config:
-    return prepare("train", {"model": model, "settings": {"experiment": "skill"}})[0]
+def skill_config(model: str | None, changes: Mapping[str, Any] | None = None) -> Config:
+    return prepare("train", {"model": model, "settings": {"experiment": "skill", **(changes or {})}})[0]
 
 
 def skill_task(model: str | None = None) -> Task:

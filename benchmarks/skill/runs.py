@@ -1,5 +1,6 @@
 """One run of each contender, in a process of its own."""
 
+import json
 import multiprocessing
 import sys
 from collections.abc import Callable
@@ -24,13 +25,12 @@ RECIPE = "experiment=skill"
 
 @dataclass(frozen=True)
 class Entry:
-    """The recipe has its own rate and batch."""
-
     contender: str
     seed: int
     rate: float | None = None
     prompts: int | None = None  # in a step
     micro_batch: int | None = None  # in rollouts
+    changes: str | None = None  # to the recipe, which takes none of the three above: "optim.lr=1e-4 lora.rank=null"
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,11 @@ def _recipe(
     model: Any, tokenizer: Any, task: Task, entry: Entry, folder: str, after_step: Callable[[int], bool]
 ) -> None:
     """PEFT puts the experiment's adapter into the model, so that the referee sees it while it is trained."""
-    lora = skill_config(task.model).lora
-    torch.manual_seed(entry.seed)
-    adapted = get_peft_model(model, LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"))
+    changes = {key: json.loads(value) for key, value in (word.split("=") for word in (entry.changes or "").split())}
+    if (lora := skill_config(task.model, changes).lora).rank:
+        torch.manual_seed(entry.seed)
+        model = get_peft_model(model, LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"))
+    problems = [{"problem": row["prompt"][-1]["content"], "answer": row["answer"]} for row in task.train]
     settings = {
         "experiment": "skill",
         "seed": entry.seed,
@@ -91,4 +93,4 @@ def _recipe(
     def report(step: dict[str, Any]) -> bool:
         return after_step(sum(step["reasons"].values()))
 
-    rlvr.train(model=adapted, tokenizer=tokenizer, callbacks=[report], settings=settings)
+    rlvr.train(model=model, tokenizer=tokenizer, data=problems, callbacks=[report], settings=settings | changes)

@@ -23,11 +23,12 @@ from rlvr.runs.history import History, open_checked
 from rlvr.runs.naming import find_run
 from rlvr.runs.run import Run
 from rlvr.runs.stored import StoredRun
+from rlvr.text import user_path
 
 
 def export(run: str, output: str, step: str | None, dtype: str) -> None:
     """`step` is a number, `best`, or None for the newest checkpoint. `run` may be a checkpoint too."""
-    named, target = find_run(run), Path(output).expanduser().absolute()
+    named, target = find_run(run), user_path(output).absolute()
     chosen = named if step is None else named.pick(step)
     if named.step not in (None, chosen.step):
         raise UserError(f"{run} is step {named.step}, and --step {step} is another. Leave one of the two out.")

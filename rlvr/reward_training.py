@@ -31,6 +31,7 @@ from rlvr.runs.naming import NamedRun, model_path
 from rlvr.runs.records import stored_group
 from rlvr.runs.shapes import RolloutLine
 from rlvr.runs.stored import StoredRun
+from rlvr.text import user_path
 
 _BYTES_TO_TRAIN = 12  # a parameter, beside its weight: a gradient and two moments in float32
 
@@ -55,7 +56,7 @@ def train_reward_model(named: NamedRun, recipe: Recipe) -> dict[str, object]:
         raise impossible("--epochs", recipe.epochs, "from 1 to 1000")
     if not 0 <= lr <= 1:
         raise impossible("--lr", lr, "from 0 to 1")
-    output = Path(recipe.output).expanduser().absolute() if recipe.output else run.path / "reward-model"
+    output = user_path(recipe.output).absolute() if recipe.output else run.path / "reward-model"
     if output.exists():
         raise UserError(f"{output} exists, and is never overwritten. Name a new folder with --output.")
     training, held_out = preferences.split(_contests(run, named.step or math.inf))

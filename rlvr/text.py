@@ -1,5 +1,6 @@
-"""A user's file as text, however their editor or spreadsheet saved it."""
+"""A user's file: where it is, and its text, however their editor or spreadsheet saved it."""
 
+import os
 import re
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from rlvr.errors import UserError, excerpt
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Almost any bytes are valid Windows-1252. No Western language writes these, so they are refused rather than trained on.
 _GARBLED = re.compile(r"\0|[ÃÂ][\xa0-¿]|â[€ˆ‰]|[À-ÖØ-öø-ÿ]{4}|[^\0-\x7f\xa0…–—]{6}|[a-z][ŽÕ]|[a-z]{2}[³¹¿][a-z]")  # noqa: RUF001
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, `~` is the home folder, and `~name` stands for itself if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for such a name)
 
 
 def read_text(path: Path) -> str:

@@ -9,6 +9,7 @@ from rlvr.errors import UserError
 from rlvr.monitor.report.page import OPENING, render
 from rlvr.monitor.report.reading import read_study
 from rlvr.runs.naming import split_name
+from rlvr.text import user_path
 
 _NAME = "report.html"
 
@@ -17,7 +18,7 @@ def write_report(runs: Sequence[str], output: str | None) -> None:
     """With no `output`, the page goes into the one folder given, or for several into the working directory."""
     study = read_study(runs)
     given = output or (_folder_of(runs[0]) if len(runs) == 1 else ".")
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser can raise)
+    path = user_path(given)
     if path.is_dir() or given.endswith(("/", os.sep)):
         path /= _NAME
     if path.exists() and not _is_report(path):

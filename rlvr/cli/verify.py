@@ -1,12 +1,10 @@
 """`rlvr verify FILE`: scores JSON Lines of responses and references, and prints one verdict a row."""
 
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
 from decimal import Decimal
-from pathlib import Path
 
 from rlvr.data.rows import WrittenFloat
 from rlvr.errors import UserError, first_line
@@ -14,7 +12,7 @@ from rlvr.rewards.boxed import LATEST, VERSIONS
 from rlvr.rewards.cells import column_key
 from rlvr.rewards.extraction import ends_in_reasoning
 from rlvr.standalone import Unscored, verify
-from rlvr.text import decode_text
+from rlvr.text import decode_text, user_path
 
 MAX_FILE_BYTES = 2**30
 MAX_ROW_BYTES = 2**26  # from standard input, which may have any number of rows
@@ -59,7 +57,7 @@ class _BadRow(Exception):
 def _lines(path: str, name: str) -> Iterator[str]:
     try:
         if path != "-":
-            with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 (Path.expanduser can raise)
+            with user_path(path).open("rb") as file:
                 yield from _decoded(file.read(MAX_FILE_BYTES + 1), MAX_FILE_BYTES, name).split("\n")
             return
         while line := sys.stdin.buffer.readline(MAX_ROW_BYTES + 1):  # the next may wait for this one's verdict

@@ -12,6 +12,7 @@ from rlvr.data.files import file_rows
 from rlvr.data.problems import ANSWER_COLUMNS, PROMPT_COLUMNS
 from rlvr.data.rows import Row, check_row_count
 from rlvr.errors import UserError, first_line
+from rlvr.text import user_path
 
 _SYNTAX = "owner/name, owner/name:split or owner/name:subset:split, each with an optional @revision"
 _NAME = re.compile(
@@ -130,7 +131,7 @@ def _listing(source: HubSplit, revision: str | None) -> Path:
     import datasets
 
     key = hashlib.sha256(repr((source.id, source.subset, revision)).encode()).hexdigest()
-    return Path(datasets.config.HF_DATASETS_CACHE).expanduser() / "rlvr" / f"{key}.json"
+    return user_path(datasets.config.HF_DATASETS_CACHE) / "rlvr" / f"{key}.json"
 
 
 def _fetched_before(source: HubSplit) -> tuple[str, dict[str, Any]] | None:

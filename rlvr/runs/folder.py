@@ -17,6 +17,7 @@ from rlvr.config import Config, nest
 from rlvr.errors import UserError, first_line
 from rlvr.runs.settings import as_yaml, recorded_settings
 from rlvr.runs.shapes import Manifest, Shape, StepLine, misshapen
+from rlvr.text import user_path
 
 FORMAT_VERSION = 1
 METRICS, ROLLOUTS, EVALS, UNSEALINGS = "metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "unsealings.jsonl"
@@ -47,7 +48,7 @@ def _unshared(path: Path) -> Path:
 
 
 def open_run(path: str) -> "RunFolder":
-    run = RunFolder(Path(os.path.abspath(os.path.expanduser(path))))  # noqa: PTH100, PTH111
+    run = RunFolder(Path(os.path.abspath(user_path(path))))  # noqa: PTH100
     if not run.started:
         raise UserError(f"{path} is not a run folder. Give the folder that holds {MANIFEST}.")
     run.read_manifest()

@@ -10,6 +10,7 @@ from rlvr.runs.checkpoints import RECORD, Checkpoints
 from rlvr.runs.evals import best_step
 from rlvr.runs.folder import EVALS, MANIFEST, RunFolder, open_run
 from rlvr.runs.shapes import EvalLine
+from rlvr.text import user_path
 from rlvr.types import OBJECT
 
 _LISTED = 12  # checkpoints or runs, in a message
@@ -118,5 +119,5 @@ def _explain(path: Path) -> None:
 
 
 def absolute(path: str) -> str:
-    # Not Path.resolve: the hub's cache links to files without a suffix. Not Path.expanduser: it can raise.
-    return path if path.startswith(OBJECT) else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+    # Not Path.resolve: the hub's cache links to files without a suffix.
+    return path if path.startswith(OBJECT) else os.path.abspath(user_path(path))  # noqa: PTH100

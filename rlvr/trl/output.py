@@ -22,6 +22,7 @@ from rlvr.errors import UserError
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.claim import START
 from rlvr.runs.folder import RunFolder
+from rlvr.text import user_path
 
 STATE, _ORIGIN = "trainer_state.json", "rlvr_run.json"
 # Beside new weights, transformers might load these in their place.
@@ -106,7 +107,7 @@ class Output:
                     "from the weights of another library's checkpoint, give it as model."
                 )
             return max(found, key=lambda saved: (_number(saved.run), saved.step))
-        if not (checkpoint := Checkpoint.at(Path(resume).expanduser().absolute())):
+        if not (checkpoint := Checkpoint.at(user_path(resume).absolute())):
             raise UserError(
                 f"resume_from_checkpoint={resume} is no checkpoint that rlvr.trl wrote. Give one such as "
                 f"{self.path / 'checkpoint-500'}; to start from its weights alone, give it as model."

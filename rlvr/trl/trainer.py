@@ -33,6 +33,7 @@ from rlvr.models.folder import open_model
 from rlvr.models.loaded import LoadedModel
 from rlvr.runs.history import loaded_history
 from rlvr.session import open_session
+from rlvr.text import user_path
 from rlvr.trl.config import GRPOConfig
 from rlvr.trl.flow import Flow
 from rlvr.trl.inputs import IGNORED_MODEL_KWARGS, Row, load_model, read_rows, stop_ids
@@ -205,7 +206,7 @@ class GRPOTrainer:
     @_explained()
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Write the model and its tokenizer. With `push_to_hub`, they are uploaded too."""
-        folder = Path(output_dir).expanduser() if output_dir else self.output.path
+        folder = user_path(output_dir) if output_dir else self.output.path
         self._on_main(lambda: self.output.write(folder, self._write_model, MODEL_FILES))
         if self.args.push_to_hub:
             self.push_to_hub("Model save")

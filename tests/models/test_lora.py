@@ -119,6 +119,8 @@ def test_export_takes_a_step_and_a_dtype_and_overwrites_nothing(train, capsys):
     expected = {name: weight.bfloat16() for name, weight in load_file(run / "step-000002/model.safetensors").items()}
     torch.testing.assert_close(load_file("half/model.safetensors"), expected, atol=0, rtol=0)
     assert AutoModelForCausalLM.from_pretrained("half").dtype == torch.bfloat16
+    assert main(["export", str(run), "~no-such-user/model"]) == 0
+    assert Path("~no-such-user/model/config.json").is_file()  # as in a shell
     for arguments, message in ((["half"], "never overwritten"), (["new", "--step", "best"], "Choose from 2, 4")):
         assert main(["export", str(run), *arguments]) == 1
         assert message in capsys.readouterr().err

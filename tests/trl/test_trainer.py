@@ -103,6 +103,10 @@ def test_a_reused_output_folder_loses_nothing(model_folder):
     folders = sorted(Path("out").iterdir())
     trainer.save_model()
     assert sorted(Path("out").iterdir()) == folders
+    trainer.save_model("~no-such-user/model")
+    assert Path("~no-such-user/model/config.json").is_file()  # as in a shell
+    with pytest.raises(UserError, match="is no checkpoint"):
+        trainer.train("~no-such-user/checkpoint-1")
 
 
 @pytest.mark.slow

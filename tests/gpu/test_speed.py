@@ -39,7 +39,7 @@ def folder(form, tmp_path_factory):
 @pytest.fixture
 def train(form, folder, monkeypatch):
     """Every group is mixed and every rollout runs to the cap. Returns each step's metrics, with when it ended."""
-    monkeypatch.setattr("rlvr.runs.recorder.Recorder.save", lambda *_, **__: None)
+    monkeypatch.setattr("rlvr.runs.recorder.Recorder.write", lambda *_, **__: None)
 
     def run(steps, groups, new_tokens):
         calls, metrics = count(), []
@@ -53,6 +53,7 @@ def train(form, folder, monkeypatch):
         )
         assert [step["trained_tokens"] for step in metrics] == [groups * GROUP_SIZE * new_tokens] * steps
         assert not any(step["logprob_gap_alarm"] or step["update_skipped"] for step in metrics)
+        assert not any(run.path.glob("step-*"))
         manifest = json.loads((run.path / "manifest.json").read_text())
         assert manifest["kernels_fallback"] is None
         if form.on_gpu:

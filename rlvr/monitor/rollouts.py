@@ -1,7 +1,7 @@
 """Logged rollouts, as the report, the trackers and `rlvr rollouts` show them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -17,6 +17,14 @@ class _Score(Shape):
     reward: float
 
 
+class _Call(Shape):
+    error: str | None
+
+
+class _Turn(Shape):
+    calls: Sequence[_Call] = ()
+
+
 class _Shown(StepLine, _Score):
     group: int
     response: str
@@ -25,6 +33,8 @@ class _Shown(StepLine, _Score):
     extracted: str | None = None
     components: Mapping[str, _Score] = {}
     monitors: Mapping[str, _Score] = {}
+    completion_ids: Sequence[int] = ()
+    turns: Sequence[_Turn] = ()
 
 
 @dataclass(frozen=True)

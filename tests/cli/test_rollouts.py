@@ -107,8 +107,12 @@ def test_an_impossible_filter_is_refused(show, filters, message):
         show(**filters)
 
 
-def test_a_line_that_is_no_rollout_is_named(run, show):
-    write_log(run, "rollouts", [{"step": 1, "reward": None}])
+@pytest.mark.parametrize(
+    "damage",
+    [{"reward": None}, {"turns": None}, {"turns": ["go"]}, {"turns": [{"calls": [{}]}]}, {"completion_ids": 7}],
+)
+def test_a_line_that_is_no_rollout_is_named(run, show, damage):
+    write_log(run, "rollouts", [{"step": 1, "group": 0, "response": "", "reason": "wrong", "reward": 0, **damage}])
     for filters in ({}, {"step": "1"}):
         with pytest.raises(UserError, match=r"rollouts\.jsonl, line 1 is damaged"):
             show(**filters)

@@ -176,7 +176,7 @@ def _stages_from_runs(folder: Path) -> Iterator[Stage]:
     """The newest first. Checkpoints from before `history.json` have theirs in their run's folder."""
     for run, record in runs_at_hand(folder):
         settings, step = nest(recorded_settings(run.manifest)), record["step"]
-        if not run.folder.has_step(ROLLOUTS, step):
+        if not run.has_all_rollouts(step):
             warn(
                 f"{run.folder.path / ROLLOUTS} is incomplete, so not all that the run trained on is known. Restore it."
             )

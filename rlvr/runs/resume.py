@@ -109,7 +109,7 @@ def find_resume(run: RunFolder, command: str, config: Config) -> Resume:
     if record := checkpoints.record(step):
         # Checkpoints of earlier releases do not count the evaluations, but the first came before any step.
         at_start = manifest["data"]["dev"]["problems"] and flatten(manifest["config"]).get("eval.every")
-        _check_logs(run, step, record.get("evaluations", int(bool(at_start))))
+        _check_logs(stored, step, record.get("evaluations", int(bool(at_start))))
     logged = max((metrics["step"] for metrics in run.between(METRICS, step + 1, math.inf)), default=step)
     changes = differences(only(before, (*RATE_AND_BATCH, *MEASURE, *LENGTH)), now)
     watched = list(run.between(EVALS, 0, step)) if config.eval.patience else []
@@ -149,8 +149,9 @@ def starting_model(
     return replace(folder, name=name), history
 
 
-def _check_logs(run: RunFolder, step: int, evaluations: int) -> None:
+def _check_logs(stored: StoredRun, step: int, evaluations: int) -> None:
     """Refuses logs that have lost lines. A gap in the middle of the rollouts is for the audit to find."""
+    run = stored.folder
 
     def refusal(log: str, lost: str) -> UserError:
         return UserError(
@@ -167,6 +168,8 @@ def _check_logs(run: RunFolder, step: int, evaluations: int) -> None:
     for log, wanted in product((METRICS, ROLLOUTS), (1, step)):
         if not run.has_step(log, wanted):
             raise refusal(log, f"step {wanted}")
+    if not stored.has_all_rollouts(step):
+        raise refusal(ROLLOUTS, f"the end of step {step}")
     # Without the evaluations, the best checkpoint would be taken for any other and pruned.
     if (found := sum(1 for _ in run.between(EVALS, 0, step, EvalLine))) < evaluations:
         raise refusal(EVALS, f"{evaluations - found} of its evaluations")

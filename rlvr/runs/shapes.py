@@ -74,6 +74,10 @@ class StepLine(Shape):
     step: int
 
 
+class MetricsLine(StepLine):
+    rounds: int = 1
+
+
 class EvalLine(StepLine):
     accuracy: float | None = None
     reward_mean: float | None = None

@@ -13,8 +13,9 @@ from rlvr.console import warn
 from rlvr.errors import UserError
 from rlvr.rewards.contracts import CORRECTION, corrected
 from rlvr.runs.checkpoints import Checkpoints
-from rlvr.runs.folder import EVALS, METRICS, SEALED, RunFolder
+from rlvr.runs.folder import EVALS, METRICS, ROLLOUTS, SEALED, RunFolder
 from rlvr.runs.settings import RATE_AND_BATCH, differences, dotted, only, recorded_settings, relocated
+from rlvr.runs.shapes import MetricsLine
 from rlvr.types import Record
 
 REPAIRED = " If you have only repaired your code, add reward.allow_change=true."
@@ -46,6 +47,13 @@ class StoredRun:
         """The groups in a round of that step, and the rollouts in each."""
         config = self.config_at(step)
         return config.train.prompts_per_step, 1 if self.supervised else config.rollout.group_size
+
+    def has_all_rollouts(self, step: int) -> bool:
+        rounds = next(
+            (metrics.get("rounds", 1) for metrics in self.folder.between(METRICS, step, step, MetricsLine)), 1
+        )
+        logged = sum(1 for _ in self.folder.between(ROLLOUTS, step, step))
+        return logged >= rounds * math.prod(self.round_at(step))
 
     @property
     def changed_midway(self) -> dict[str, str]:

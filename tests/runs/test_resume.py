@@ -153,8 +153,13 @@ def test_a_failing_reward_stops_the_run_with_its_progress_saved(refusal, tmp_pat
 def test_a_resume_refuses_a_log_that_is_missing_or_cut(train, refusal, tmp_path, log):
     run = train(f"data.dev_path={tiny.write_problems(tmp_path / 'dev.jsonl', 2, start=50)}", "eval.every=1")
     file, saved = run / f"{log}.jsonl", tiny.saved_steps(run)
-    for lose in (lambda: file.write_text(file.read_text().splitlines(keepends=True)[0]), file.unlink):
-        lose()
+    lines = file.read_text().splitlines(keepends=True)
+    # A kill can leave the last evaluation unwritten, so that one is taken again.
+    near_the_end = ["".join(lines)[:-10], "".join(lines[:-1])] if log == "rollouts" else []
+    for kept in (*near_the_end, lines[0], None):
+        file.unlink()
+        if kept:
+            file.write_text(kept)
         assert f"{log}.jsonl lacks" in refusal(f"resume={run}", "train.steps=9", base=[])
     assert tiny.saved_steps(run) == saved
 

@@ -118,7 +118,7 @@ def _completed(command: _Command, config: Config, run: RunFolder | None, stored:
 def _is_adapter(source: str, models: Mapping[str, Any], run: RunFolder | None) -> bool:
     """A stored run answers too, since the model that it started from may be gone by now."""
     is_adapter = getattr(models.get(source), "has_adapter", Path(source, "adapter_config.json").is_file())
-    return bool(is_adapter or (run and any(run.path.glob("step-*/adapter_config.json"))))
+    return bool(is_adapter or (run and run.has_adapter))
 
 
 def _stored_run(config: Config) -> NamedRun | None:

@@ -22,6 +22,7 @@ from rlvr.data.preferences import Contest, pair_accuracy, scored, scored_by
 from rlvr.data.problems import identity
 from rlvr.errors import UserError, impossible
 from rlvr.hardware import free_bytes, pick_device
+from rlvr.models.lora import ADAPTER_CONFIG
 from rlvr.rewards.judges.reading import load_judge
 from rlvr.rewards.judges.reward_model import Scorer
 from rlvr.runs.checkpoints import write_record
@@ -51,7 +52,9 @@ def train_reward_model(named: NamedRun, recipe: Recipe) -> dict[str, object]:
     run = named.folder
     stored = StoredRun(run, run.read_manifest())
     config = stored.config
-    lr = config.optim.lr / (LORA_RATE_FACTOR if config.lora.rank else 1) if recipe.lr is None else recipe.lr
+    # A reward model trains all its weights, for which an adapter's rate is too high.
+    is_lora = config.lora.rank or run.has_adapter or Path(config.model.name, ADAPTER_CONFIG).is_file()
+    lr = config.optim.lr / (LORA_RATE_FACTOR if is_lora else 1) if recipe.lr is None else recipe.lr
     if not 1 <= recipe.epochs <= 1000:
         raise impossible("--epochs", recipe.epochs, "from 1 to 1000")
     if not 0 <= lr <= 1:

@@ -97,7 +97,7 @@ def _parser(command: str) -> ArgumentParser:
             add("--output", "-o", metavar="DIR", help="a new folder (default: RUN/reward-model)")
             add("--model", metavar="NAME", help="the model to start from (default: the run's newest checkpoint)")
             add("--epochs", type=int, default=2, metavar="N", help="passes over the groups (default: 2)")
-            add("--lr", type=float, metavar="RATE", help="the decoder's learning rate (default: the run's)")
+            add("--lr", type=float, metavar="RATE", help="the decoder's rate (default: the run's; 1/30 of LoRA's)")
             add("--seed", type=int, default=0, metavar="N", help="decides the order of groups (default: 0)")
             add("--device", default="auto", help="cpu, cuda or cuda:N (default: auto)")
         case "export":

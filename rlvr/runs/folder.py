@@ -65,6 +65,10 @@ class RunFolder:
         return (self.path / MANIFEST).is_file()
 
     @property
+    def has_adapter(self) -> bool:
+        return any(self.path.glob("step-*/adapter_config.json"))
+
+    @property
     def held(self) -> bool:
         """A lock follows its folder when that is moved, and `path` may then name another run's."""
         try:

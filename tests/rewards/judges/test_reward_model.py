@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,6 +62,17 @@ def test_model_learns_what_passed_on_problems_it_never_saw(learned):
     reward = RewardModel(str(learned), tiny.CPU, 20)
     boxed, bare = (reward.score(each, PROBLEM) for each in (r"a\boxed{3}", "a3"))
     assert (boxed.reason, boxed.extracted, bare.reason) == ("preferred", "3", "dispreferred")
+
+
+def test_default_rate_is_one_for_all_weights_after_any_run_of_an_adapter(train, model_folder):
+    settings = ["reward.function=tests.rewards.examples.starts_with_a_digit", "train.steps=1", "optim.lr=3e-4"]
+    settings += ["train.prompts_per_step=6", "rollout.group_size=16"]
+    first = train(*settings, "lora.rank=2", name="first")
+    for run in (first, train(*settings, f"model.name={first}")):
+        output = f"~no-such-user/{run.name}"  # which stands for itself, as in a shell
+        options = [f"--model={model_folder}", "--epochs=1", "--device=cpu", f"--output={output}"]
+        assert main(["reward-model", str(run), *options]) == 0
+        assert json.loads(Path(output, RECORD).read_text())["training"]["lr"] == pytest.approx(1e-5)
 
 
 def test_score_is_the_head_on_transformers_last_hidden_state(learned):

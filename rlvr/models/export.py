@@ -8,7 +8,7 @@ from typing import Any
 CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
 # Stop tokens that the source did not name. They do not make a base model an instruct model.
 ADDED_STOPS = "added_eos_token_id"
-_KEPT = (
+KEPT_FILES = (
     *(CONFIG, GENERATION, "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("*processor_config.json", "spiece.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
@@ -18,7 +18,7 @@ _LOCAL_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_toke
 def read_small_files(folder: Path) -> dict[str, bytes]:
     """They are held in memory, since a checkpoint that a run resumed from is pruned later."""
     own_code = any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
-    patterns = (*_KEPT, "*.py") if own_code else _KEPT  # any other script there is none of the model's
+    patterns = (*KEPT_FILES, "*.py") if own_code else KEPT_FILES  # any other script there is none of the model's
     paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 

@@ -20,6 +20,7 @@ from rlvr.models.export import (
     ADDED_STOPS,
     CONFIG,
     GENERATION,
+    KEPT_FILES,
     TOKENIZER_CONFIG,
     as_list,
     parsed,
@@ -38,8 +39,9 @@ from rlvr.models.spec import (
 from rlvr.models.tokenizer import Tokenizer
 from rlvr.models.weights import has_weights, read_weights, write_weights
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", *KEPT_FILES]
 _DEFINING_FILES = ["*config.json", "tokenizer*", "vocab.json", "merges.txt", "*.jinja", "model*.safetensors"]
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
 _BASE, BASE_FOLDER = "base.json", "base"
 
 
@@ -223,7 +225,7 @@ def _tokenizer(path: Path, files: Mapping[str, bytes], config: Any, options: Mod
     generation, trusted = parsed(files, GENERATION), options.trust_remote_code
     stop_ids = named_stops(config, generation.get("eos_token_id"))
     # With no files to read, transformers would build an empty tokenizer rather than fail.
-    if not (trusted or any((path / file).is_file() for file in ("tokenizer.json", "vocab.json", "tokenizer.model"))):
+    if not (trusted or any((path / file).is_file() for file in _VOCABULARIES)):
         raise ValueError("it has no tokenizer files")
     backend = AutoTokenizer.from_pretrained(path, config=config, trust_remote_code=trusted)
     add_bos = bool(parsed(files, TOKENIZER_CONFIG).get("add_bos_token"))

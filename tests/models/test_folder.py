@@ -2,9 +2,11 @@ import json
 import shutil
 
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from rlvr.errors import UserError
+from rlvr.models.folder import open_model
 from tests import tiny
 
 
@@ -52,3 +54,17 @@ def test_a_stored_copy_of_a_tied_head_must_equal_the_embedding(folder, model):
     save_file(weights | {"lm_head.weight": embedding + 1}, folder / "model.safetensors")
     with pytest.raises(UserError, match="they differ"):
         tiny.load(folder)
+
+
+def test_a_hub_model_comes_with_every_tokenizer_file_that_a_folder_keeps(folder, tmp_path, monkeypatch):
+    for name in ("spiece.model", "qwen.tiktoken", "vocab.txt"):
+        (folder / name).write_text("tokens")
+
+    def download(name, revision, **patterns):
+        (snapshot := tmp_path / "snapshot").mkdir(exist_ok=True)
+        for file in filter_repo_objects([path.name for path in folder.iterdir()], **patterns):
+            shutil.copy(folder / file, snapshot)
+        return snapshot
+
+    monkeypatch.setattr("rlvr.models.folder.snapshot_download", download)
+    assert open_model("owner/name").files == open_model(str(folder)).files

@@ -213,7 +213,7 @@ def _unseal(config: Config, subjects: Sequence[_Subject], seal: ProblemSet, outp
 
 def _warn_of_other_settings(config: Config, reward: Composite, subject: _Subject) -> None:
     for stage in subject.history.stages[-1:]:
-        if (prompt := as_settings(config)["prompt"]) | stage.prompt != prompt:
+        if stage.had_another_prompt(config):
             warn(f"{subject.folder.name} was trained with another prompt than the one that it is given here.")
         if (had := list(stage.reward.get("tools", ()))) and {*had} != {*reward.contract.get("tools", ())}:
             warn(f"{subject.folder.name} was trained with the tools {excerpt(', '.join(had))}. Set env.tools to them.")

@@ -15,7 +15,6 @@ from rlvr.algo.losses import LossFunction, policy_loss
 from rlvr.config import Config, flatten
 from rlvr.config.inputs import LoraConfig
 from rlvr.config.outputs import RunConfig
-from rlvr.config.schema import as_settings
 from rlvr.console import say, warn
 from rlvr.data.dataset import Dataset, load_dataset
 from rlvr.data.prompts import encode_dataset
@@ -76,15 +75,7 @@ class Plan:
         return bool(self.config.eval.every and self.data.dev)
 
     def ledger(self) -> Ledger:
-        stage = Stage(
-            run_id=self.run_id,
-            command=self.command,
-            step=0,
-            prompt=as_settings(self.config)["prompt"],
-            max_new_tokens=self.config.rollout.max_new_tokens,
-            reward=self.reward.contract,
-            sealed=tuple(self.data.seal.origins),
-        )
+        stage = Stage.begin(self.run_id, self.command, self.config, self.reward.contract, self.data.seal.origins)
         return Ledger(self.history, stage, (prompt.problem.text for prompt in self.data.train))
 
     def write_folder(self, run: RunFolder, backend: Mapping[str, object]) -> dict[str, Any]:
@@ -150,7 +141,7 @@ def announce(plan: Plan) -> None:
     say(f"Problems: {len(data.train)} for training, {len(data.dev)} for development, {len(data.sealed)} sealed")
     if inherited := plan.history.before(plan.run_id).stages:
         say(f"The model was trained by {len(inherited)} earlier run(s), and what they sealed stays sealed")
-        if (prompt := as_settings(plan.config)["prompt"]) | inherited[-1].prompt != prompt:
+        if inherited[-1].had_another_prompt(plan.config):
             say("The model was last trained with another prompt")
     if plan.targets.unscored and any(prompt.problem.reference for prompt in data.dev):
         say(f"Evaluations measure the loss alone, as accuracy cannot be measured on {plan.targets.unscored}")

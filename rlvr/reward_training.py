@@ -15,7 +15,6 @@ import torch
 
 from rlvr.config import Config
 from rlvr.config.inputs import LORA_RATE_FACTOR
-from rlvr.config.schema import as_settings
 from rlvr.console import say
 from rlvr.data import preferences
 from rlvr.data.preferences import Contest, pair_accuracy, scored, scored_by
@@ -123,14 +122,8 @@ def _history(name: str) -> History:
 
 def _leave_history(folder: Path, history: History, stored: StoredRun, trained: Sequence[Contest]) -> None:
     """A reward model is a checkpoint too: its bytes are checked when it is loaded, and it may be trained further."""
-    stage = Stage(
-        run_id=uuid.uuid4().hex[:12],
-        command="reward-model",
-        step=0,
-        prompt=as_settings(stored.config)["prompt"],
-        max_new_tokens=stored.config.rollout.max_new_tokens,
-        reward=stored.manifest["reward"],
-        sealed=tuple(stored.sealed()),
+    stage = Stage.begin(
+        uuid.uuid4().hex[:12], "reward-model", stored.config, stored.manifest["reward"], stored.sealed()
     )
     problems = [contest.problem.text for contest in trained]
     (ledger := Ledger(history, stage, problems)).add(problems)

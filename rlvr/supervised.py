@@ -2,7 +2,7 @@
 
 import time
 
-from rlvr.learner.optimizer import learning_rate
+from rlvr.learner.schedule import learning_rate
 from rlvr.monitor.metrics import update_metrics
 from rlvr.runs.records import rollout_records
 from rlvr.runtime import Runtime

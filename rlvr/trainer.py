@@ -7,7 +7,7 @@ from itertools import islice
 
 from rlvr.algo.advantages import Returns, group_returns, is_mixed, step_advantages
 from rlvr.learner.learner import Update
-from rlvr.learner.optimizer import learning_rates
+from rlvr.learner.schedule import learning_rates
 from rlvr.monitor.metrics import batch_metrics, policy_metrics, update_metrics
 from rlvr.runs.records import rollout_records
 from rlvr.runtime import Runtime

@@ -13,7 +13,7 @@ from rlvr.config.training import LossConfig
 from rlvr.data.prompts import encode_prompt
 from rlvr.engine.sampling import StopStrings
 from rlvr.errors import excerpt
-from rlvr.learner.optimizer import learning_rate, learning_rates
+from rlvr.learner.schedule import learning_rate, learning_rates
 from rlvr.models.conversations import encode_conversation
 from rlvr.models.folder import ModelFolder
 from rlvr.monitor.metrics import batch_metrics

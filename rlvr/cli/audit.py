@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rlvr.console import say, warn
 from rlvr.errors import UserError, file_errors_explained
-from rlvr.monitor.comparison.finding import find_runs
+from rlvr.runs.finding import find_runs
 from rlvr.runs.naming import NamedRun
 from rlvr.runs.stored import StoredRun
 from rlvr.types import Objects

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rlvr.console import say, warn
 from rlvr.errors import UserError, file_errors_explained
-from rlvr.monitor.comparison.finding import find_runs
 from rlvr.runs.checkpoints import OPTIMIZER, altered_file
 from rlvr.runs.claim import claim
 from rlvr.runs.disk import in_units
+from rlvr.runs.finding import find_runs
 from rlvr.runs.folder import RunFolder
 from rlvr.runs.naming import NamedRun, split_name
 from rlvr.runs.stored import StoredRun

@@ -15,7 +15,8 @@ from rlvr.kernels.random import stream_key
 from rlvr.lab.demonstrations import OPENINGS, Demonstration, demonstrations, script_of
 from rlvr.lab.tiny import random_decoder, tiny_folder
 from rlvr.learner.learner import Learner
-from rlvr.learner.optimizer import Optimizer, learning_rate
+from rlvr.learner.optimizer import Optimizer
+from rlvr.learner.schedule import learning_rate
 from rlvr.models.folder import ModelFolder
 from rlvr.models.policies import NativePolicy
 from rlvr.models.spec import decoder_spec

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, StringConstraints, TypeAdapter, ValidationError
 
 from rlvr.config import Config, nest
 from rlvr.config.inputs import ModelConfig
+from rlvr.config.schema import as_settings
 from rlvr.console import warn
 from rlvr.data.overlap import ProblemSet, Wrapper
 from rlvr.errors import UserError
@@ -39,6 +40,23 @@ class Stage(BaseModel, frozen=True):
     reward: dict[str, Any]
     sealed: tuple[_Mark, ...]
     trained: tuple[_Mark, ...] = ()
+
+    @classmethod
+    def begin(cls, run_id: str, command: str, config: Config, reward: dict[str, Any], sealed: Iterable[str]) -> Self:
+        return cls(
+            run_id=run_id,
+            command=command,
+            step=0,
+            prompt=as_settings(config)["prompt"],
+            max_new_tokens=config.rollout.max_new_tokens,
+            reward=reward,
+            sealed=tuple(sealed),
+        )
+
+    def had_another_prompt(self, config: Config) -> bool:
+        """Keys that are newer than the stage do not count."""
+        prompt: dict[str, Any] = as_settings(config)["prompt"]
+        return prompt | self.prompt != prompt
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from transformers.trainer_callback import CallbackHandler, ExportableState
 from rlvr.console import warn
 from rlvr.errors import ResumableError, UserError
 from rlvr.learner.learner import OptimizerStep, Update
-from rlvr.learner.optimizer import learning_rate
+from rlvr.learner.schedule import learning_rate
 from rlvr.models.loaded import LoadedModel
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runtime import Runtime

@@ -28,7 +28,7 @@ from rlvr.data.prompts import encode_dataset
 from rlvr.distributed import Ranks, join_ranks
 from rlvr.errors import UserError, file_errors_explained, first_line
 from rlvr.hardware import memory_errors_explained
-from rlvr.learner.optimizer import learning_rate
+from rlvr.learner.schedule import learning_rate
 from rlvr.models.folder import open_model
 from rlvr.models.loaded import LoadedModel
 from rlvr.runs.history import loaded_history

@@ -12,7 +12,7 @@ from rlvr.algo.advantages import group_advantages, step_advantages
 from rlvr.cli.compose import compose_jobs
 from rlvr.kernels.reference.logprobs import LogprobKernels
 from rlvr.kernels.reference.nucleus import over_nucleus
-from rlvr.learner.optimizer import learning_rate
+from rlvr.learner.schedule import learning_rate
 from rlvr.models.policies import NativePolicy
 from rlvr.models.weights import unfused
 from rlvr.types import Completion

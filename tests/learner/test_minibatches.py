@@ -6,8 +6,8 @@ from transformers import get_scheduler
 
 from rlvr.algo.losses import kl_estimate, kl_penalty
 from rlvr.config.training import LossConfig, OptimConfig, TrainConfig
-from rlvr.learner.optimizer import learning_rates
 from rlvr.learner.packing import shuffled_minibatches
+from rlvr.learner.schedule import learning_rates
 from rlvr.types import TrainSample
 from tests import tiny
 

@@ -14,12 +14,12 @@ from rich.cells import cell_len
 
 from rlvr.console import printable
 from rlvr.errors import UserError, file_errors_explained
-from rlvr.monitor.comparison.finding import find
 from rlvr.monitor.comparison.groups import Group
 from rlvr.monitor.comparison.ranking import Comparison, Row, Table, rank
 from rlvr.monitor.comparison.reading import read_entries
 from rlvr.monitor.comparison.words import as_text, describe_notes, put_in_words
 from rlvr.monitor.privacy import is_text
+from rlvr.runs.finding import find
 from rlvr.runs.run import Run
 from rlvr.types import Record
 

@@ -18,12 +18,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from rlvr.config import Config, flatten
 from rlvr.config.schema import as_settings, build_config
 from rlvr.errors import UserError, file_errors_explained, first_line
-from rlvr.monitor.comparison.finding import Found
 from rlvr.monitor.comparison.intervals import Floats
 from rlvr.monitor.privacy import own_settings
 from rlvr.monitor.summary import number, shares_right
 from rlvr.rewards.contracts import digest
 from rlvr.runs.evals import best_step, measured_alike
+from rlvr.runs.finding import Found
 from rlvr.runs.folder import EVALS, METRICS, PROBLEMS, SUMMARY, UNSEALINGS, RunFolder
 from rlvr.runs.naming import NamedRun
 from rlvr.runs.settings import MEASURE, only, recorded_settings

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from rlvr.errors import UserError, file_errors_explained
-from rlvr.monitor.comparison.finding import find, short_names
 from rlvr.monitor.comparison.ranking import Table, rank, same_problems
 from rlvr.monitor.comparison.reading import (
     Entry,
@@ -23,6 +22,7 @@ from rlvr.monitor.privacy import without_paths
 from rlvr.monitor.rollouts import Sample, sample
 from rlvr.monitor.summary import number
 from rlvr.runs.evals import best_step, measured_alike
+from rlvr.runs.finding import find, short_names
 from rlvr.runs.folder import METRICS, UNSEALINGS, RunFolder
 from rlvr.runs.shapes import StepLine
 from rlvr.runs.stored import StoredRun

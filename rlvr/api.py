@@ -102,8 +102,8 @@ def prepare(command: Literal["train", "sft", "eval"], arguments: Arguments) -> t
             f"There is no argument called {unknown[0]}. Choose from {', '.join(Arguments.__annotations__)}; "
             'a config key goes in settings, as in settings={"train.steps": 20}.'
         )
-    if not isinstance(own := arguments.get("settings") or {}, Mapping):
-        raise UserError(f'settings is a {type(own).__name__}. Give a dict, such as {{"train.steps": 20}}.')
+    if not isinstance(overrides := arguments.get("settings") or {}, Mapping):
+        raise UserError(f'settings is a {type(overrides).__name__}. Give a dict, such as {{"train.steps": 20}}.')
     given = _Given()
     given.add_model(arguments.get("model"), arguments.get("tokenizer"), trained=command != "eval")
     given.add_data("data.path", "data", arguments.get("data"))
@@ -117,7 +117,7 @@ def prepare(command: Literal["train", "sft", "eval"], arguments: Arguments) -> t
     if isinstance(loss := arguments.get("loss"), str) and loss.isidentifier():  # a preset, as on the command line
         given.settings["loss"] = given.settings.pop("loss.function")
 
-    settings = flatten(own)
+    settings = flatten(overrides)
     check_typed_texts(settings)
     if twice := [key for key, value in given.settings.items() if value and settings.get(key, value) != value]:
         raise UserError(f"{twice[0]} is set by an argument, and again in settings. Leave one of the two out.")
@@ -163,7 +163,9 @@ class _Given:
         if weights is not None and (isinstance(rewards, Mapping) or not isinstance(weights, Iterable)):
             raise UserError("reward_weights is a list with a number for each of a list of rewards. Give both as lists.")
         if isinstance(rewards, Mapping):
-            self.settings["reward.by_source"] = {key: self.name_code("rewards", own) for key, own in rewards.items()}
+            self.settings["reward.by_source"] = {
+                key: self.name_code("rewards", reward) for key, reward in rewards.items()
+            }
             return
         names = [self.name_code("rewards", reward) for reward in _listed(rewards)]
         weights = [1.0] * len(names) if weights is None else list(weights)

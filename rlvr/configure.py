@@ -140,7 +140,9 @@ def _stood_for(name: str, stored: str) -> bool:
     """Whether `name` is the folder `stored`, or picked it from its run and it has since been deleted."""
     checkpoint = Path(stored)
     choices = "", ":best", ":last", ":" + checkpoint.name.removeprefix("step-").lstrip("0")
-    picked = checkpoint.name.startswith("step-") and absolute(name) in [f"{checkpoint.parent}{own}" for own in choices]
+    picked = checkpoint.name.startswith("step-") and absolute(name) in [
+        f"{checkpoint.parent}{choice}" for choice in choices
+    ]
     return absolute(name) == stored or (picked and not checkpoint.exists())
 
 
@@ -158,10 +160,12 @@ def _check_stored_run(command: str, config: Config) -> None:
 def _evaluating(command: _Command, run: NamedRun) -> dict[str, Any]:
     """What an evaluation does not take from the run's settings."""
     model = run.folder.path if run.step is None else run.checkpoint()
-    own = {"run.dir": None, "model.name": str(model), "model.revision": None}
+    overrides = {"run.dir": None, "model.name": str(model), "model.revision": None}
     if {"data.name", "data.path", "data.hub"} & {*command.changed}:  # other problems: the run's say nothing of them
-        return own | {key: value for key, value in command.defaults.items() if key.startswith(("data.", "eval.limit"))}
-    return own
+        return overrides | {
+            key: value for key, value in command.defaults.items() if key.startswith(("data.", "eval.limit"))
+        }
+    return overrides
 
 
 def _records_of(model: ModelConfig, command: _Command) -> str:

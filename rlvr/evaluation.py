@@ -163,13 +163,13 @@ def _with_prompts(
     """A problem that is too long for one model is left out for both, or the comparison would not be paired."""
     cap = config.rollout.max_new_tokens
     encoded = [encode_dataset(data, config.prompt, subject.folder, cap, reward.schemas) for subject in subjects]
-    common = set.intersection(*({_row(prompt) for prompt in own.dev} for own in encoded))
-    dropped = list(dict.fromkeys(row for own in encoded for row in own.dropped))
+    common = set.intersection(*({_row(prompt) for prompt in dataset.dev} for dataset in encoded))
+    dropped = list(dict.fromkeys(row for dataset in encoded for row in dataset.dropped))
     if dropped:
         warn(f"Rows left out: {len(dropped)}, listed in {SUMMARY}. The first is {dropped[0]}.")
     return [
-        replace(subject, prompts=[prompt for prompt in own.dev if _row(prompt) in common])
-        for subject, own in zip(subjects, encoded, strict=True)
+        replace(subject, prompts=[prompt for prompt in dataset.dev if _row(prompt) in common])
+        for subject, dataset in zip(subjects, encoded, strict=True)
     ], dropped
 
 
@@ -218,7 +218,9 @@ def _warn_of_other_settings(config: Config, reward: Composite, subject: _Subject
         if (had := list(stage.reward.get("tools", ()))) and {*had} != {*reward.contract.get("tools", ())}:
             warn(f"{subject.folder.name} was trained with the tools {excerpt(', '.join(had))}. Set env.tools to them.")
         if stage.reward["name"] != reward.contract["name"]:
-            trained, scored = (excerpt(str(own.get("path", own["name"]))) for own in (stage.reward, reward.contract))
+            trained, scored = (
+                excerpt(str(contract.get("path", contract["name"]))) for contract in (stage.reward, reward.contract)
+            )
             warn(f"{subject.folder.name} was trained under the reward {trained}, and is scored under {scored}.")
 
 

@@ -262,19 +262,19 @@ def _algorithm(
     command: Command, config: Config, objects: Objects
 ) -> tuple[AdvantageFunction, LossFunction, dict[str, str]]:
     """The built-in advantages and loss, or the user's own with the hash of each."""
-    own: dict[str, UserFunction] = {
+    functions: dict[str, UserFunction] = {
         key: find_function(f"loss.{key}", name, objects.code)
         for key in ("advantages", "function")
         if (name := getattr(config.loss, key))
     }
-    if own and command == "sft":
-        raise UserError(f"rlvr sft minimises cross-entropy. Leave loss.{next(iter(own))} to rlvr train.")
+    if functions and command == "sft":
+        raise UserError(f"rlvr sft minimises cross-entropy. Leave loss.{next(iter(functions))} to rlvr train.")
     built_in = partial(group_advantages, scale=config.loss.advantage_scale, baseline=config.loss.baseline)
-    advantages, loss = own.get("advantages"), own.get("function")
+    advantages, loss = functions.get("advantages"), functions.get("function")
     return (
         custom_advantages(advantages.name, advantages.function) if advantages else built_in,
         custom_loss(loss.name, loss.function) if loss else policy_loss,
-        {f"{key}_source_hash": function.source_hash for key, function in own.items()},
+        {f"{key}_source_hash": function.source_hash for key, function in functions.items()},
     )
 
 

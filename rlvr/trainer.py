@@ -45,7 +45,8 @@ def take_step(runtime: Runtime, session: Session, step: int) -> tuple[Batch, Upd
     # The second half is always finished and recorded.
     began, rates = time.perf_counter(), learning_rates(step, config.train, config.optim)
     samples = [
-        TrainSample.of_group(batch.groups[index], own, config.loss.mask_truncated) for index, own in advantages.items()
+        TrainSample.of_group(batch.groups[index], by_rollout, config.loss.mask_truncated)
+        for index, by_rollout in advantages.items()
     ]
     runtime.lend_pool()
     update = runtime.learner.step(samples, rates)

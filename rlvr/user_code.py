@@ -66,7 +66,11 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
 def by_keyword(name: str, function: Callable[..., Any], offered: Collection[str] = ()) -> Callable[..., Any]:
     """`function`, given only the keywords that it takes. If they are known, it must need none but those `offered`."""
     parameters = parameters_of(function)
-    named = [key for key, own in parameters.items() if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
+    named = [
+        key
+        for key, parameter in parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
     needed = [key for key in named if parameters[key].default is inspect.Parameter.empty]
     if offered and (odd := [key for key in needed if key not in offered]):
         raise UserError(f"{name} needs an argument called {odd[0]}. It can be given {', '.join(offered)}, by name.")
@@ -163,8 +167,8 @@ def _place(error: BaseException) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("rlvr", "contextlib")
     ]
-    own = [(file, line) for file, line in frames if file == frames[0][0]]
-    return f" at {Path(own[-1][0]).name}:{own[-1][1]}" if own else ""
+    in_file = [(file, line) for file, line in frames if file == frames[0][0]]
+    return f" at {Path(in_file[-1][0]).name}:{in_file[-1][1]}" if in_file else ""
 
 
 def _code_hash(function: object) -> str:
@@ -172,7 +176,7 @@ def _code_hash(function: object) -> str:
     function = _without_partials(function)
     function = inspect.unwrap(getattr(function, "__func__", function))  # type: ignore[arg-type]
     owner = function if isinstance(function, type) else type(function)
-    members = [function] if inspect.isfunction(function) else [own for _, own in sorted(vars(owner).items())]
+    members = [function] if inspect.isfunction(function) else [member for _, member in sorted(vars(owner).items())]
 
     def spelt(value: object) -> object:
         if isinstance(value, CodeType):  # without its name, file and lines

@@ -56,7 +56,7 @@ def group_returns(group: Group, config: ReturnsConfig) -> Returns:
     """A finished episode keeps its last return, so that every turn has the whole group for its baseline."""
     by_rollout = [_returns(rollout, config) for rollout in group.rollouts]
     turns = range(max(map(len, by_rollout)))
-    return [tuple(own[min(turn, len(own) - 1)] for own in by_rollout) for turn in turns]
+    return [tuple(returns[min(turn, len(returns) - 1)] for returns in by_rollout) for turn in turns]
 
 
 def turn_returns(episode: Episode, total: float, config: EnvConfig, weight: float = 1.0) -> list[float]:

@@ -51,13 +51,13 @@ class PromptSampler:
         successes = successes or [sum(reward >= 1 for reward in given) for given in rewards]
         tallies, chances = dict(self.tallies), dict(self.chances)
         for index, given, solved in zip(indices, rewards, successes, strict=True) if self.config.curriculum else ():
-            if not (own := [reward for reward in given if not math.isnan(reward)]):
+            if not (scored := [reward for reward in given if not math.isnan(reward)]):
                 continue
             # The tallies forecast signal, so the best of a mixed group count as right: for 0 and 1, those that pass.
             # A group with no signal is all right or all wrong by its success, whatever it was paid.
-            right = own.count(max(own)) if max(own) > min(own) else len(own) * (solved == len(own))
+            right = scored.count(max(scored)) if max(scored) > min(scored) else len(scored) * (solved == len(scored))
             before = tallies.get(index, (0.0, 0.0))
-            tallies[index] = _MEMORY * before[0] + right, _MEMORY * before[1] + len(own) - right
+            tallies[index] = _MEMORY * before[0] + right, _MEMORY * before[1] + len(scored) - right
             chances[index] = chance_of_signal(*tallies[index], self.group_size)
         return replace(self.past(len(indices)), tallies=tallies, chances=chances)
 

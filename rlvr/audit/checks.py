@@ -140,8 +140,8 @@ class _Audit:
     def advantages(self) -> Iterator[str]:
         if not (path := self.config.loss.advantages):
             return logs.advantages(self.stored)
-        own = find_function("loss.advantages", path, self.objects.code)
-        return logs.advantages(self.stored, custom_advantages(own.name, own.function))
+        custom = find_function("loss.advantages", path, self.objects.code)
+        return logs.advantages(self.stored, custom_advantages(custom.name, custom.function))
 
     def device(self) -> Iterator[str]:
         for record in self.run.stream(METRICS):
@@ -153,8 +153,8 @@ class _Audit:
 
     def sealed(self) -> Iterator[str]:
         """Its ancestors' seals count too."""
-        own = ProblemSet(dict.fromkeys(self.stored.sealed(), "in this run"))
-        seal = own | self._history.sealed if self._checkpoints.steps() else own
+        sealed_here = ProblemSet(dict.fromkeys(self.stored.sealed(), "in this run"))
+        seal = sealed_here | self._history.sealed if self._checkpoints.steps() else sealed_here
         for record in self.run.stream(ROLLOUTS):
             if origin := seal.find(stored_problem(record)):
                 yield f"{place(record)}: the problem is sealed ({origin})"

@@ -196,7 +196,10 @@ def _by_formula(batch: Sequence[Returns], config: LossConfig) -> list[list[Advan
         divisor = {"group": stdev(scored) + 1e-4, "batch": batch_spread + 1e-4, "none": 1}[config.advantage_scale]
         centre, total = mean(scored), math.fsum(scored)
         baselines = [centre if config.baseline == "mean" else (total - value) / (len(scored) - 1) for value in row]
-        return [0.0 if math.isnan(x) else (x - baseline) / divisor for x, baseline in zip(row, baselines, strict=True)]
+        return [
+            0.0 if math.isnan(value) else (value - baseline) / divisor
+            for value, baseline in zip(row, baselines, strict=True)
+        ]
 
     return [list(zip(*map(of_row, rows), strict=True)) for rows in batch]
 
@@ -231,16 +234,16 @@ def _completion_faults(record: Record, stored: StoredRun, folder: ModelFolder) -
             yield f"completion_ids do not spell {excerpt(rollout.response)}"
     stops = [[token in stop_ids for token in ids] for ids in actions]
     if strings := stored.config.rollout.stop:
-        for own, ids in zip(stops, actions, strict=True):
+        for flags, ids in zip(stops, actions, strict=True):
             if end := StopStrings(strings, tokenizer.decode).end(ids, 0):
-                own[end - 1] = True
+                flags[end - 1] = True
     room = folder.spec.context - len(record["prompt_ids"])
     caps = [stored.config.action_cap(start, room) for start, _ in completion.actions]
     ended = all(
-        not any(own[:-1]) and (len(own) <= cap if own[-1] else len(own) == cap)
-        for own, cap in zip(stops, caps, strict=True)
+        not any(flags[:-1]) and (len(flags) <= cap if flags[-1] else len(flags) == cap)
+        for flags, cap in zip(stops, caps, strict=True)
     )
-    cut = not all(own[-1] for own in stops)
+    cut = not all(flags[-1] for flags in stops)
     # An episode is truncated too if it runs out of tokens, and a target may be longer than a rollout.
     if not ((ended or stored.supervised) and (cut == completion.truncated or (episode and not cut))):
         yield "a completion does not end at its first stop token or at the cap"
@@ -255,9 +258,14 @@ def _with_problems(stored: StoredRun, train: Sequence[Prompt] | None) -> Iterato
         by_text = {(prompt.problem.text, prompt.problem.reference): prompt.problem for prompt in train}
     unlike = stored.steps_on_other_rows if train else 0
     for groups in _steps(stored):
-        own = stored.config_at(groups[0][0]["step"])
-        if (own.train, own.rollout.group_size) != (sampler.config, sampler.group_size):  # as the resume did
-            sampler = replace(sampler, config=own.train, group_size=own.rollout.group_size).restored(sampler.state())
+        step_config = stored.config_at(groups[0][0]["step"])
+        if (step_config.train, step_config.rollout.group_size) != (
+            sampler.config,
+            sampler.group_size,
+        ):  # as the resume did
+            sampler = replace(sampler, config=step_config.train, group_size=step_config.rollout.group_size).restored(
+                sampler.state()
+            )
         if groups[0][0]["step"] <= unlike:  # the resume kept its place in the data, and forgot the tallies
             sampler = sampler.past(len(groups))
             continue

@@ -36,11 +36,11 @@ def compose_jobs(
     command: str = "train",
 ) -> list[Config]:
     """Every job's config, so that a mistake in the last is found before the first has run."""
-    own = _own_configs(config_dir, config_name)
+    directory = _own_configs(config_dir, config_name)
     base = ("command=sft",) if command == "sft" else ()
     jobs = []
     for job in expand_jobs(overrides, multirun):
-        settings, own_rate = _compose([*base, *job], own, config_name, multirun)
+        settings, own_rate = _compose([*base, *job], directory, config_name, multirun)
         jobs.append(Job(command, settings, _named(job) | own_rate))
     configs, by_folder = [job.config({}) for job in jobs], defaultdict(list)
     for index, config in enumerate(configs):
@@ -62,12 +62,12 @@ def _named(overrides: Sequence[str]) -> set[str]:
     return {*values, *rate, *named_by(values.get("experiment"))}
 
 
-def _own_rate(overrides: Sequence[str], own: Path, name: str) -> set[str]:
+def _own_rate(overrides: Sequence[str], directory: Path, name: str) -> set[str]:
     """The key of the rate, if the last file that sets it is the user's. It then stands under LoRA too."""
     used = GlobalHydra.instance().config_loader().compute_defaults_list(name, [*overrides], RunMode.RUN).defaults
     for config in reversed(used):
         file = f"{str(config.config_path).removesuffix('.yaml')}.yaml"
-        if (path := (CONFIGS if (CONFIGS / file).is_file() else own) / file).is_file():
+        if (path := (CONFIGS if (CONFIGS / file).is_file() else directory) / file).is_file():
             content: Any = OmegaConf.to_container(OmegaConf.load(path))  # unresolved: it may refer to another's key
             if "optim.lr" in flatten({config.package: content} if config.package else content):
                 return set() if path == CONFIGS / file else {"optim.lr"}
@@ -79,28 +79,28 @@ def _own_configs(config_dir: str | None, config_name: str | None) -> Path | None
         if config_name:
             raise UserError("--config-name needs the folder that holds the config. Add --config-dir DIR.")
         return None
-    own = Path(absolute(config_dir))
-    if not own.is_dir():
+    directory = Path(absolute(config_dir))
+    if not directory.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder. Check the path.")
     for packaged in CONFIGS.rglob("*.yaml"):
-        clash = own / packaged.relative_to(CONFIGS)
+        clash = directory / packaged.relative_to(CONFIGS)
         if clash.exists() and not clash.samefile(packaged):
             raise UserError(f"{clash} is named like one of rlvr's own configs, so one would be ignored. Rename it.")
-    return own
+    return directory
 
 
 def _compose(
-    overrides: Sequence[str], own: Path | None, name: str | None, multirun: bool
+    overrides: Sequence[str], directory: Path | None, name: str | None, multirun: bool
 ) -> tuple[dict[str, Any], set[str]]:
     """The settings, and what `_own_rate` finds."""
     # Hydra looks for the primary config in its first folder only.
-    first, second = (own, CONFIGS) if own and name else (CONFIGS, own)
+    first, second = (directory, CONFIGS) if directory and name else (CONFIGS, directory)
     search = [f"hydra.searchpath=[{quoted(f'file://{second}')}]"] if second else []
     ConfigStore.instance().store("rlvr_defaults", as_settings(Config()))
     try:
         with initialize_config_dir(str(first), version_base="1.3"):
             composed = compose(name or "train", [*overrides, *search], return_hydra_config=True)
-            own_rate = _own_rate([*overrides, *search], own, name or "train") if own else set()
+            own_rate = _own_rate([*overrides, *search], directory, name or "train") if directory else set()
         _take_hydras_folder(composed, "sweep" if multirun else "run")
         settings = flatten(cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)))
     except MissingConfigException as error:

@@ -46,7 +46,7 @@ def place_jobs(home: Path, jobs: Sequence[Job], configs: Sequence[Config]) -> li
     """Each job gets the run in `home` that has its settings, or else the next free number there."""
     stored = _stored_runs(home, jobs[0].command)
     settings = list(map(dotted, configs))
-    swept = {key for own in settings for key, value in own.items() if value != settings[0][key]}
+    swept = {key for job_settings in settings for key, value in job_settings.items() if value != settings[0][key]}
     unclaimed = defaultdict(list)
     for run in stored:
         if not run.changed_midway:  # such a run is no job's, since it has had two rates or batches
@@ -161,7 +161,9 @@ def _former_defaults(job: Job, stored: Sequence[StoredRun]) -> dict[str, Any]:
     first, usual = [dotted(run.config) for run in stored if "reading" not in run.manifest], dotted(Config())
     unset = [key for key in FORMER_DEFAULTS if key not in job.named and job.settings[key] == usual[key]]
     return {
-        key: FORMER_DEFAULTS[key] for key in unset if first and all(own[key] == FORMER_DEFAULTS[key] for own in first)
+        key: FORMER_DEFAULTS[key]
+        for key in unset
+        if first and all(settings[key] == FORMER_DEFAULTS[key] for settings in first)
     }
 
 

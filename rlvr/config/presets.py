@@ -24,14 +24,14 @@ _TASKS = ("boxed", "code", "countdown")  # each is a prompt, and the start of th
 
 def with_presets(command: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key: the presets that `settings` choose, as in `"prompt": "plain"`, under the rest of `settings`."""
-    own = flatten(settings)
-    chosen = {group: name for group in GROUPS if (name := own.pop(group, None)) is not None}
+    flat = flatten(settings)
+    chosen = {group: name for group in GROUPS if (name := flat.pop(group, None)) is not None}
     if "experiment" in chosen:
         chosen = _read("experiment", chosen["experiment"])[1] | chosen
     found = _read("command", command)[0] if command == "sft" else {}
     for group in GROUPS:
         found |= _read(group, chosen[group])[0] if group in chosen else {}
-    return found | own
+    return found | flat
 
 
 def named_by(experiment: object) -> set[str]:
@@ -50,8 +50,10 @@ def with_task_templates(prompt: PromptConfig, routes: Mapping[str, str]) -> Prom
         for source, reward in routes.items()
     }
     rest = wanted.pop("*", prompt.template)
-    own = {source: text for source, text in wanted.items() if text != rest and not for_source(prompt.by_source, source)}
-    return replace(prompt, template=rest, by_source=own | prompt.by_source)
+    added = {
+        source: text for source, text in wanted.items() if text != rest and not for_source(prompt.by_source, source)
+    }
+    return replace(prompt, template=rest, by_source=added | prompt.by_source)
 
 
 def unknown_preset(group: str, name: object, options: list[str]) -> UserError:
@@ -66,10 +68,10 @@ def _read(group: str, name: str) -> tuple[dict[str, Any], dict[str, str]]:
     if not isinstance(name, str) or name not in files:
         raise unknown_preset(group, name, [*files])
     text = files[name].read_text(encoding="utf-8")
-    own, settings, chosen = yaml.safe_load(text) or {}, dict[str, Any](), dict[str, str]()
-    for entry in own.pop("defaults", []):
+    preset, settings, chosen = yaml.safe_load(text) or {}, dict[str, Any](), dict[str, str]()
+    for entry in preset.pop("defaults", []):
         if isinstance(entry, str):  # a sibling that this one builds on
             settings, chosen = _read(group, entry)
         else:
             chosen |= {key.removeprefix("override /"): choice for key, choice in entry.items()}
-    return settings | flatten(own, "" if text.startswith("# @package _global_") else f"{group}."), chosen
+    return settings | flatten(preset, "" if text.startswith("# @package _global_") else f"{group}."), chosen

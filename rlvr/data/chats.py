@@ -100,7 +100,9 @@ def role_and_content(message: Mapping[str, Any]) -> tuple[str, str]:
     role, content = str(message.get("role")).strip().casefold(), message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
         content = "".join(part["text"] for part in content)
     if role == "tool" and isinstance(content, int | float | dict | list):
         content = json.dumps(content, ensure_ascii=False, default=str)

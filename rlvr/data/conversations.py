@@ -52,7 +52,9 @@ def tool_schemas(value: Any) -> tuple[Schema, ...]:
         listed = [structure(schema) if isinstance(schema, str) else unpadded(schema, "default") for schema in listed]
     if not isinstance(listed, list) or not all(map(_function, listed)):
         raise BadCell("its tools are not a list of JSON schemas, each with a name")
-    return tuple(_as_logged([own if "function" in own else {"type": "function", "function": own} for own in listed]))
+    return tuple(
+        _as_logged([tool if "function" in tool else {"type": "function", "function": tool} for tool in listed])
+    )
 
 
 def _is_whole(turns: Sequence[Message], asked: Statement) -> bool:

@@ -213,8 +213,8 @@ def _check_routes(held_out: _Items, training: Callable[[], _Items], reward: Comp
         if unrouted:
             raise refusal(source, "reward", "reward")
         route = for_source(routes, source)
-        alike = (own for own, kind in trained() if kind == is_chat and for_source(routes, own) == route)
-        if any(prompt.of(own).template != prompt.template for own in alike):
+        alike = (source for source, kind in trained() if kind == is_chat and for_source(routes, source) == route)
+        if any(prompt.of(source).template != prompt.template for source in alike):
             raise refusal(source, "prompt", "template")
 
 

@@ -32,7 +32,7 @@ class Wrapper:
         lines = [text.splitlines() for text in set(texts)]
         if len(lines) < 2:
             return cls()
-        return cls(_shared(lines), _shared([own[::-1] for own in lines]))
+        return cls(_shared(lines), _shared([text_lines[::-1] for text_lines in lines]))
 
     def marks(self, text: str) -> set[str]:
         """Of the text, and of what the wrapper holds. A mark is an identity, with a passage's length and opening."""
@@ -59,7 +59,11 @@ class ProblemSet:
     @classmethod
     def of_problems(cls, items: Iterable[object]) -> "ProblemSet":
         problems = [item for item in items if isinstance(item, Problem)]
-        chats = ((user_turns(own.messages), _untaught(own), own.origin) for own in problems if own.conversation)
+        chats = (
+            (user_turns(problem.messages), _untaught(problem), problem.origin)
+            for problem in problems
+            if problem.conversation
+        )
         return cls.of({problem.text: problem.origin for problem in problems}) | cls.of_chats(chats)
 
     @classmethod

@@ -70,7 +70,7 @@ def fit(scorer: Scorer, training: Sequence[Contest], epochs: int, lr: float, see
     for start in starts:
         batch, total = order[start : start + GROUPS_PER_STEP], 0.0
         for contest in batch:
-            passed, failed = (draw.sample(own, min(len(own), MAX_EACH)) for own in (contest.passed, contest.failed))
+            passed, failed = (draw.sample(side, min(len(side), MAX_EACH)) for side in (contest.passed, contest.failed))
             scores = scorer.scores(contest.problem, [*passed, *failed])
             loss = pair_loss(scores[: len(passed)], scores[len(passed) :]) / len(batch)
             loss.backward()

@@ -165,7 +165,7 @@ def sealed_statements(source: str, rows: Sequence[Row], fields: Fields) -> Itera
         stated += map(Statement, filter(None, (_from_columns(_cells(row, found), keys) for keys in stating)))
         if cause and not stated:
             raise UserError(f"{row.origin}: {cause}. A problem that cannot be read cannot be sealed. Correct the row.")
-        yield from ((own, row.origin) for own in stated)
+        yield from ((wording, row.origin) for wording in stated)
 
 
 def _columns(source: str, rows: Sequence[Row], fields: Fields) -> dict[CellPath, str]:
@@ -226,7 +226,7 @@ def _written_column(rows: Sequence[Row], keys: Collection[str], answers: Sequenc
 def stating_keys(prompt: PromptConfig) -> list[str]:
     """The keys of the columns that state a problem under any of its templates."""
     templates = [prompt, *map(prompt.of, prompt.by_source)]
-    return sorted({column_key(name) for own in templates for name in own.stating_columns})
+    return sorted({column_key(name) for template in templates for name in template.stating_columns})
 
 
 def _from_columns(cells: Sequence[_Cell], keys: Sequence[str]) -> str:
@@ -338,8 +338,8 @@ def _copy(first: Entry, row: Row) -> Entry:
     if isinstance(read, BadRow):
         return Entry(first.identity, BadRow(row.origin, read.cause))
     # dataclasses.replace takes three times as long, and there may be millions of copies.
-    own: dict[str, Any] = {**vars(read), "row": row.cells, "origin": row.origin}
-    return Entry(first.identity, Problem(**own))
+    attributes: dict[str, Any] = {**vars(read), "row": row.cells, "origin": row.origin}
+    return Entry(first.identity, Problem(**attributes))
 
 
 def _statement(origin: str, cells: Sequence[_Cell], reading: _Reading) -> Statement:

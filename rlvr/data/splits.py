@@ -71,9 +71,11 @@ def read_splits(
     origins, passages = dict[str, str](), ProblemSet()
     for name, rows in zip(names, sealed, strict=True):
         stated = list(sealed_statements(name, rows, reader.fields_of(rows, optional=True)))
-        texts = {form: origin for own, origin in stated for form in {own.text, with_backslashes(own.text)}}
+        texts = {
+            form: origin for statement, origin in stated for form in {statement.text, with_backslashes(statement.text)}
+        }
         origins |= {identity(text): origin for text, origin in texts.items()}
-        chats = ((user_turns(own.messages), (), origin) for own, origin in stated if own.goes_on)
+        chats = ((user_turns(statement.messages), (), origin) for statement, origin in stated if statement.goes_on)
         passages |= ProblemSet.of(texts) | ProblemSet.of_chats(chats)
     presets = [preset(name.removeprefix(PRESET)) for name in config.sealed if name not in names]
     for named in presets:
@@ -152,7 +154,9 @@ def _labels(names: Sequence[str]) -> list[str]:
     paths = [Path(name).parts for name in names]
 
     def label(parts: tuple[str, ...]) -> str:
-        depths = (depth for depth in range(1, len(parts)) if sum(own[-depth:] == parts[-depth:] for own in paths) == 1)
+        depths = (
+            depth for depth in range(1, len(parts)) if sum(other[-depth:] == parts[-depth:] for other in paths) == 1
+        )
         return "/".join(parts[-next(depths, len(parts)) :])
 
     return list(map(label, paths))
@@ -163,8 +167,8 @@ def _source_names(names: Sequence[str]) -> list[str]:
     labels = _labels(names)
     short = [label.rpartition("/")[0] or without_suffixes(label) for label in labels]
     return [
-        name.removeprefix(OBJECT) if not Path(name).exists() else own if short.count(own) == 1 else label
-        for name, label, own in zip(names, labels, short, strict=True)
+        name.removeprefix(OBJECT) if not Path(name).exists() else stem if short.count(stem) == 1 else label
+        for name, label, stem in zip(names, labels, short, strict=True)
     ]
 
 
@@ -189,7 +193,7 @@ def _held_out(files: _Files, dev_size: int, sealed_size: int) -> Splits:
         sealed.update(ranked[:sealed_size])
         dev.update(ranked[len(ranked) - dev_size :])
     dev -= sealed
-    entries = [entry for own in files.values() for entry in own]
+    entries = [entry for file_entries in files.values() for entry in file_entries]
 
     def part(keys: Collection[str]) -> list[Entry]:
         return sorted((entry for entry in entries if entry.identity in keys), key=lambda entry: entry.identity or "")

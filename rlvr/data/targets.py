@@ -102,7 +102,9 @@ def build_targets(
         dev = [*screened.dev, *(group for group in solved if isinstance(group, Group))]
         return Targets(screened.train, dev, _why_unscored(config, data.dev, folder, reward)), screened.dropped
     # Only this config's training problems are looked up, so the run's rollouts cannot bring in a held-out one.
-    pairs = [(own, *found) for own in data.train for found in sampled.get(identity(own.problem.text), {}).items()]
+    pairs = [
+        (prompt, *found) for prompt in data.train for found in sampled.get(identity(prompt.problem.text), {}).items()
+    ]
     if not (groups := [group for pair in pairs if isinstance(group := target(*pair), Group)]):
         raise UserError(
             f"sft.rollouts={config.sft.rollouts} has no right and finished rollout of these training problems. "

@@ -58,7 +58,9 @@ def _sheet_rows(name: str, sheet: Any, start: int, header: list[str], answers: C
         if is_data(_texts(cells), header)
     }
     commas = {
-        column: decimal_commas({n: text for n, row in body.items() if isinstance(text := row[column][0], str)})
+        column: decimal_commas(
+            {number: text for number, row in body.items() if isinstance(text := row[column][0], str)}
+        )
         for column in header
         if column_key(column) in answers
     }

@@ -181,7 +181,7 @@ def _layer(fast: LayerKernels, spec: DecoderSpec, limit: float, normal: Normal) 
         found, upstream = [], None
         for kernels in (fast, REFERENCE_LAYER):
             with torch.enable_grad():
-                outputs = operation(kernels, *(x.requires_grad_() for x in inputs))
+                outputs = operation(kernels, *(tensor.requires_grad_() for tensor in inputs))
             upstream = upstream or [normal(*output.shape) for output in outputs]
             found.append([*outputs, *torch.autograd.grad(outputs, inputs, upstream)])
         worst = torch.tensor([relative_error(*pair) for pair in zip(*found, strict=True)]).max()  # NaN, if any is

@@ -76,11 +76,11 @@ class Requests(ABC):
 
     def extend(self, request: int, ids: Sequence[int], key: int, cap: int | None = None) -> None:
         """Let a paused request read `ids`, and begin another action with a new random stream, and perhaps less room."""
-        own = self._paused.pop(request)
-        own.ids += ids
-        own.key, own.draws, own.logprobs, own.entropies = key, 0, [], []
-        own.cap = cap or self._sampling.max_new_tokens
-        self._waiting.append(own)
+        paused = self._paused.pop(request)
+        paused.ids += ids
+        paused.key, paused.draws, paused.logprobs, paused.entropies = key, 0, [], []
+        paused.cap = cap or self._sampling.max_new_tokens
+        self._waiting.append(paused)
 
     def release(self, request: int) -> None:
         del self._paused[request]

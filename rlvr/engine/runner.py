@@ -33,11 +33,11 @@ class ModelRunner:
         every = [(slot, at, min(width, end - at)) for slot, start, end in stretches for at in range(start, end, width)]
         at_once = max(1, PREFILL_TOKENS // width)
         for first in range(0, len(every), at_once):
-            own = every[first : first + at_once]
+            chunk = every[first : first + at_once]
             slots, starts, counts = (
-                torch.tensor(column, device=state.text.device) for column in zip(*own, strict=True)
+                torch.tensor(column, device=state.text.device) for column in zip(*chunk, strict=True)
             )
-            span = max(start + count for _, start, count in own)
+            span = max(start + count for _, start, count in chunk)
             tiles = Tiles(state.table, state.block_size, slots, starts, counts, width, span)
             self.read(state.text[slots[:, None], tiles.positions], tiles)
 

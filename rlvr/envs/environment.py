@@ -85,7 +85,9 @@ class Environments:
 
         pairs = list(zip(problems, seeds, strict=True))
         made = self.dispatcher.run([job(*pair) for pair in pairs])
-        return [Play(own, problem.origin, seed) for own, (problem, seed) in zip(made, pairs, strict=True)]
+        return [
+            Play(environment, problem.origin, seed) for environment, (problem, seed) in zip(made, pairs, strict=True)
+        ]
 
     def step(self, plays: Sequence[Play], actions: Sequence[Action], last: bool = False) -> None:
         """Adds a turn to each episode. In the `last` turn no tool is run, since the model could not read its result."""

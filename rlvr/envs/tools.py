@@ -96,12 +96,16 @@ class Toolbox:
         """Warns once if nearly every call fails, of all tools or of one: a broken tool looks like a clumsy model."""
         self._latest += calls
         for name in ("", *self._tools):
-            own = [call for call in self._latest if name in ("", call.name)]
-            failed = [call for call in own if call.error is not None]
-            if len(own) >= _FEWEST and len(failed) >= _NEARLY_ALL * len(own) and not self._warned & {"", name}:
+            matching = [call for call in self._latest if name in ("", call.name)]
+            failed = [call for call in matching if call.error is not None]
+            if (
+                len(matching) >= _FEWEST
+                and len(failed) >= _NEARLY_ALL * len(matching)
+                and not self._warned & {"", name}
+            ):
                 self._warned.add(name)
                 warn(
-                    f"Nearly every tool call fails: {len(failed)} of the last {len(own)}{name and f' to {name}'}, "
+                    f"Nearly every tool call fails: {len(failed)} of the last {len(matching)}{name and f' to {name}'}, "
                     f"such as with {excerpt(failed[-1].error or '', 200)}. If the tool is at fault, fix it. "
                     "If the model is, teach it the calls with rlvr sft."
                 )

@@ -132,7 +132,7 @@ class Learner:
         # Counted before anything is dropped, so that dropping saves work and changes no gradient.
         lengths = [sample.length for group in groups for sample in group]
         totals = Totals(len(lengths), sum(lengths), mean_tokens, self.rollout.max_new_tokens)
-        kept = [own for group in groups if (own := [sample for sample in group if self._has_gradient(sample)])]
+        kept = [samples for group in groups if (samples := [sample for sample in group if self._has_gradient(sample)])]
         share = rank_shares(kept, self.ranks.size, self.policy.costs)[self.ranks.rank]
         micros = [_MicroBatch(part) for part in micro_batches(share, self.micro_batch_tokens, self.policy.costs)]
         return _Minibatch(totals, micros, sum(sample.length for group in kept for sample in group))

@@ -25,7 +25,7 @@ def shuffled_minibatches(groups: Sequence[Siblings], count: int) -> list[Sequenc
     draw = random.Random(repr([(sample.prompt_ids, sample.ids) for siblings in groups for sample in siblings]))
     places.sort(key=lambda _: draw.random())
     return [
-        [[groups[group][member] for _, member in own] for group, own in groupby(sorted(share), itemgetter(0))]
+        [[groups[group][member] for _, member in members] for group, members in groupby(sorted(share), itemgetter(0))]
         for share in minibatches(places, count)
     ]
 
@@ -37,9 +37,9 @@ def rank_shares(groups: Sequence[Siblings], ranks: int, costs: Callable[[Sibling
     def filled(most: int) -> list[list[Siblings]]:
         shares: list[list[Siblings]] = [[]]
         used = 0
-        for group, prompt, own in priced:
+        for group, prompt, costs in priced:
             start, used = 0, used + prompt
-            for index, cost in enumerate(own):
+            for index, cost in enumerate(costs):
                 if used + cost > most:
                     shares[-1] += [group[start:index]] if index else []
                     shares.append([])
@@ -48,8 +48,8 @@ def rank_shares(groups: Sequence[Siblings], ranks: int, costs: Callable[[Sibling
             shares[-1].append(group[start:])
         return shares
 
-    least = max((prompt + max(own) for _, prompt, own in priced), default=0)
-    limits = range(least, sum(prompt + sum(own) for _, prompt, own in priced) + 1)
+    least = max((prompt + max(costs) for _, prompt, costs in priced), default=0)
+    limits = range(least, sum(prompt + sum(costs) for _, prompt, costs in priced) + 1)
     shares = filled(limits[bisect_left(limits, True, key=lambda most: len(filled(most)) <= ranks)])
     return shares + [[] for _ in range(ranks - len(shares))]
 

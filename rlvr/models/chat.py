@@ -104,12 +104,14 @@ class ChatTemplate:
         stand_ins = [calling(results), calling(results[:1])] if results else []
         blanks = [{**reply, "content": _OBSERVATION} for reply in replies]
         for action in (*stand_ins, _message("assistant", _REPLY)):
-            own = {"tools": [_schema(_TOOL)], **options} if "tool_calls" in action else options
+            variables = {"tools": [_schema(_TOOL)], **options} if "tool_calls" in action else options
             with suppress(UserError):
                 asked = [_message("user", "?"), action]
-                following = self.render([*asked, *blanks], thinking, own).partition(_REPLY)[2]
+                following = self.render([*asked, *blanks], thinking, variables).partition(_REPLY)[2]
                 if following.count(_OBSERVATION) >= len(blanks):
-                    return self.render([*asked, *replies], thinking, own).partition(_REPLY)[2], "tool_calls" in action
+                    return self.render([*asked, *replies], thinking, variables).partition(_REPLY)[
+                        2
+                    ], "tool_calls" in action
         roles = excerpt(", ".join(reply["role"] for reply in replies), 200)
         raise RewardError(
             f"The model's chat template refuses or leaves out the turns {roles} after the assistant's. "

@@ -145,15 +145,15 @@ def open_model(name: str, revision: str | None = None, options: ModelConfig | No
 def with_lora(folder: ModelFolder, config: LoraConfig, seed: int) -> ModelFolder:
     """A folder that holds an adapter goes on with that one."""
     wanted = new_lora(config, folder.general.skeleton, seed) if config.rank else None
-    own = folder.lora
-    if wanted and own and (wanted.rank != own.rank or (config.targets and wanted.modules != own.modules)):
+    stored = folder.lora
+    if wanted and stored and (wanted.rank != stored.rank or (config.targets and wanted.modules != stored.modules)):
         raise UserError(
-            f"{folder.name} is an adapter of rank {own.rank}, and training goes on with it as it is. "
+            f"{folder.name} is an adapter of rank {stored.rank}, and training goes on with it as it is. "
             "Leave lora.rank and lora.targets out, or merge it first with rlvr export."
         )
-    if folder.general.quantize and not (wanted or own):
+    if folder.general.quantize and not (wanted or stored):
         raise UserError("model.quantize=nf4 freezes the weights, so only an adapter can be trained. Add lora.rank=16.")
-    return replace(folder, lora=own or wanted)
+    return replace(folder, lora=stored or wanted)
 
 
 def name_base(adapter: Path, base: Path) -> None:
@@ -179,33 +179,37 @@ def _open_full(base: Base, options: ModelConfig) -> ModelFolder:
     return ModelFolder(base.name, base.path, base.commit, base, files, general, objection, tokenizer)
 
 
-def _open_adapter(own: Base, options: ModelConfig) -> ModelFolder:
-    if own.commit:
-        _download(own.name, own.commit, [ADAPTER_WEIGHTS])
-    config = json.loads((own.path / ADAPTER_CONFIG).read_bytes())
-    record = json.loads((own.path / _BASE).read_bytes()) if (own.path / _BASE).is_file() else {}
+def _open_adapter(adapter: Base, options: ModelConfig) -> ModelFolder:
+    if adapter.commit:
+        _download(adapter.name, adapter.commit, [ADAPTER_WEIGHTS])
+    config = json.loads((adapter.path / ADAPTER_CONFIG).read_bytes())
+    record = json.loads((adapter.path / _BASE).read_bytes()) if (adapter.path / _BASE).is_file() else {}
     named = config["base_model_name_or_path"]
     if expected := record.get("sha256"):  # it may have moved, with the run or by itself
-        start = own.path.parent / "start"
-        places = [Path(named), start, start / BASE_FOLDER, own.path / BASE_FOLDER, Path(options.name)]
+        start = adapter.path.parent / "start"
+        places = [Path(named), start, start / BASE_FOLDER, adapter.path / BASE_FOLDER, Path(options.name)]
         found = next((place for place in places if has_weights(place) and content_sha256(place) == expected), None)
         if not found:
             fate = "has changed since" if has_weights(Path(named)) else "is missing"
-            raise UserError(f"The adapter {own.name} was trained on the model in {named}, which {fate}. Restore it.")
+            raise UserError(
+                f"The adapter {adapter.name} was trained on the model in {named}, which {fate}. Restore it."
+            )
         named = str(found)
     quantize = options.quantize or record.get("quantize")  # it has learned to make up for the rounding of its base
     base = open_model(named, config.get("revision"), replace(options, quantize=quantize))
     if base.lora:
         raise UserError(
-            f"The adapter {own.name} was trained on {named}, which is an adapter too. "
+            f"The adapter {adapter.name} was trained on {named}, which is an adapter too. "
             "Merge both into their base with PEFT's merge_and_unload, and give that folder."
         )
-    files = _with_template({**base.files, **read_small_files(own.path), CONFIG: base.files[CONFIG]}, options)
+    files = _with_template({**base.files, **read_small_files(adapter.path), CONFIG: base.files[CONFIG]}, options)
     tokenizer = base.tokenizer
-    if (own.path / TOKENIZER_CONFIG).is_file():
-        tokenizer = _tokenizer(own.path, files, base.general.config, options)
-    lora = stored_lora(own.path, config, base.general.skeleton, base_checked=bool(record))
-    return replace(base, name=own.name, path=own.path, commit=own.commit, files=files, tokenizer=tokenizer, lora=lora)
+    if (adapter.path / TOKENIZER_CONFIG).is_file():
+        tokenizer = _tokenizer(adapter.path, files, base.general.config, options)
+    lora = stored_lora(adapter.path, config, base.general.skeleton, base_checked=bool(record))
+    return replace(
+        base, name=adapter.name, path=adapter.path, commit=adapter.commit, files=files, tokenizer=tokenizer, lora=lora
+    )
 
 
 def _with_template(files: dict[str, bytes], options: ModelConfig) -> dict[str, bytes]:

@@ -114,7 +114,9 @@ class TransformersPolicy:
     def save(self, path: Path, weights: Weights) -> None:
         model = self.decoder.model
         trained = {id(parameter): weights[name] for name, parameter in model.named_parameters()}
-        state = {name: trained.get(id(own), own).detach() for name, own in model.state_dict(keep_vars=True).items()}
+        state = {
+            name: trained.get(id(tensor), tensor).detach() for name, tensor in model.state_dict(keep_vars=True).items()
+        }
         save_weights(model, path, state)
         self.folder.write_small_files(path, next(iter(weights.values())).dtype)
 
@@ -167,7 +169,7 @@ class LoraPolicy:
 
     def as_reference(self, start: Lora | None) -> "LoraPolicy":
         """The starting model, at no cost of a second one: the adapter is off, or is the one that the run began with."""
-        weights = {name: torch.empty_like(own) for name, own in self.parameters().items()} if start else {}
+        weights = {name: torch.empty_like(parameter) for name, parameter in self.parameters().items()} if start else {}
         if start:
             self.adapter.read(weights, start)
         return replace(self, instead=weights)

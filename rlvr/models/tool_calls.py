@@ -123,7 +123,7 @@ def _readers(text: str) -> Iterator[tuple[int, _Reader]]:
     last = "".join(_PIECE.findall(to_key.rpartition("{")[0])[-1:])
     yield len(before), partial(_named_json, re.compile(rf"[^{{]{{0,80}}?{re.escape(last)}\s*" if last else r"\s*"))
     # add(a=1), or add{a:1} with quotes of the template's own
-    quote = re.escape(own) if len(own := to_text.lstrip(":= ")) > 1 else "(?!)"
+    quote = re.escape(mark) if len(mark := to_text.lstrip(":= ")) > 1 else "(?!)"
     token = rf"(?s)\s*(?:{quote}(?P<raw>.*?){quote}|(?P<string>{_STRING})|(?P<word>[\w.+-]+)|(?P<sign>[][(){{}},:=]))"
     yield len(before), partial(_named_literal, re.compile(token))
     # add<key>a</key><value>1</value>. A value is taken as it is, but for the line breaks that the template adds.

@@ -24,12 +24,12 @@ def forecast(groups: Sequence[Group], config: Config) -> dict[str, Any]:
     chances = {other: [_chances(group, other, config) for group in groups] for other in sizes}
     steps = min(math.ceil(FIRST_GROUPS / config.train.prompts_per_step), config.train.steps)
     count = steps * config.train.prompts_per_step
-    low, high = count_interval([own["mixed"] for own in chances[size]], samples // size, count)
+    low, high = count_interval([problem["mixed"] for problem in chances[size]], samples // size, count)
     return {
         **eval_metrics(groups),
         "problems_by_right": dict(sorted(Counter(group.right for group in groups if group.rewards).items())),
         "always_solved": sum(share_right(group) == 1 for group in groups),
-        "rewarded_wrong": fmean(own["rewarded_wrong"] for own in chances[size]),
+        "rewarded_wrong": fmean(problem["rewarded_wrong"] for problem in chances[size]),
         "group_size": size,
         "group_sizes": {str(other): _shares(chances[other], samples // other) for other in sizes},
         "first_steps": {"steps": steps, "groups": count, "mixed_low": low / count, "mixed_high": high / count},
@@ -48,8 +48,8 @@ def describe_forecast(found: Record) -> Iterator[str]:
         yield f"  tool calls  {found['tool_calls_mean']:.1f} each, {found['tool_error_share']:.1%} failed"
     yield "Expected share of groups (95% interval)"
     yield f"  {'size':>6}   " + "".join(f"{kind.replace('_', ' '):22}" for kind in _KINDS).rstrip()
-    for size, own in found["group_sizes"].items():
-        cells = (f"{own[kind]:.0%} ({own[f'{kind}_low']:.0%} to {own[f'{kind}_high']:.0%})" for kind in _KINDS)
+    for size, shares in found["group_sizes"].items():
+        cells = (f"{shares[kind]:.0%} ({shares[f'{kind}_low']:.0%} to {shares[f'{kind}_high']:.0%})" for kind in _KINDS)
         mark = "<- this run" if int(size) == found["group_size"] else ""
         yield f"  {size:>6}   {''.join(f'{cell:22}' for cell in cells)}{mark}".rstrip()
     yield (
@@ -64,17 +64,17 @@ def describe_forecast(found: Record) -> Iterator[str]:
 
 
 def remedy(found: Record) -> str:
-    own = found["group_sizes"][str(found["group_size"])]
-    if own["mixed"] >= LOW_SIGNAL_SHARE:
+    shares = found["group_sizes"][str(found["group_size"])]
+    if shares["mixed"] >= LOW_SIGNAL_SHARE:
         return "That is enough signal to train on."
-    counts = {f"{kind}_groups": own[kind] for kind in _KINDS} | {"rewarded_wrong_groups": found["rewarded_wrong"]}
+    counts = {f"{kind}_groups": shares[kind] for kind in _KINDS} | {"rewarded_wrong_groups": found["rewarded_wrong"]}
     return f"That is little signal. {advice([{**found, **counts}])}"
 
 
 def _chances(group: Group, size: int, config: Config) -> dict[str, float]:
     """Of each kind of group, for `size` of the rollouts. Under 0 and 1, they estimate (1 - p)^size and p^size."""
     returns = zip(group.rollouts, zip(*group_returns(group, config.returns), strict=True), strict=True)
-    scored = [(rollout.verdict, own) for rollout, own in returns if rollout.verdict.applies]
+    scored = [(rollout.verdict, earned) for rollout, earned in returns if rollout.verdict.applies]
     samples = len(group.rollouts)
     unscored = samples - len(scored)
     none_scored = all_from(unscored, samples, size)
@@ -84,17 +84,17 @@ def _chances(group: Group, size: int, config: Config) -> dict[str, float]:
         return sum(all_from(count + unscored, samples, size) - none_scored for count in Counter(among).values())
 
     return {
-        "all_wrong": tie(own for verdict, own in scored if not verdict.right),
-        "mixed": max(0.0, 1 - none_scored - tie(own for _, own in scored)),
-        "all_right": tie(own for verdict, own in scored if verdict.right),
-        "rewarded_wrong": tie(own for verdict, own in scored if not verdict.right and verdict.reward > 0),
+        "all_wrong": tie(earned for verdict, earned in scored if not verdict.right),
+        "mixed": max(0.0, 1 - none_scored - tie(earned for _, earned in scored)),
+        "all_right": tie(earned for verdict, earned in scored if verdict.right),
+        "rewarded_wrong": tie(earned for verdict, earned in scored if not verdict.right and verdict.reward > 0),
     }
 
 
 def _shares(chances: Sequence[dict[str, float]], trials: int) -> dict[str, float]:
     shares: dict[str, float] = {}
     for kind in _KINDS:
-        own = [problem[kind] for problem in chances]
-        low, high = accuracy_interval(own, trials)
-        shares |= {kind: fmean(own), f"{kind}_low": low, f"{kind}_high": high}
+        by_problem = [problem[kind] for problem in chances]
+        low, high = accuracy_interval(by_problem, trials)
+        shares |= {kind: fmean(by_problem), f"{kind}_low": low, f"{kind}_high": high}
     return shares

@@ -75,7 +75,9 @@ def update_metrics(
 
 
 def eval_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    by_source = _by_source(groups, lambda own: {**accuracy_metrics(own), **_source_metrics(own)})
+    by_source = _by_source(
+        groups, lambda source_groups: {**accuracy_metrics(source_groups), **_source_metrics(source_groups)}
+    )
     return {**accuracy_metrics(groups), "samples": len(groups[0].rollouts), **_response_metrics(groups), **by_source}
 
 
@@ -169,8 +171,8 @@ def _named_metrics(kind: str, parts: Iterable[Mapping[str, Verdict]]) -> dict[st
         for name, verdict in named.items():
             if verdict.applies:
                 by_name[name].append(verdict)
-    means = {name: fmean(verdict.reward for verdict in own) for name, own in by_name.items()}
-    reasons = {name: _reasons(own) for name, own in by_name.items()}
+    means = {name: fmean(verdict.reward for verdict in part_verdicts) for name, part_verdicts in by_name.items()}
+    reasons = {name: _reasons(part_verdicts) for name, part_verdicts in by_name.items()}
     return {f"{kind}s": means, f"{kind}_reasons": reasons} if by_name else {}
 
 

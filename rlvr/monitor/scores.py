@@ -25,7 +25,7 @@ def pass_rates(groups: Sequence[Group], ks: Sequence[int]) -> dict[str, float]:
         str(k): [pass_at(k, right, scored) for right, scored in counts if scored >= k]
         for k in sorted({*ks} or {samples, *(2**power for power in range(samples.bit_length()))})
     }
-    return {k: fmean(own) for k, own in chances.items() if own}
+    return {k: fmean(by_problem) for k, by_problem in chances.items() if by_problem}
 
 
 def majority_vote(group: Group, same: Callable[[str, str], bool]) -> float:
@@ -119,7 +119,7 @@ def _describe_model(scores: Record, column: str | None) -> Iterator[str]:
 
 def _describe_parts(column: str | None, parts: Record) -> Iterator[str]:
     values = list(parts.items())
-    for value, own in values[:_VALUES_LISTED]:
-        yield f"  {column} {excerpt(value, 40)}: {describe_accuracy(own)} on {scored_problems(own)}"
+    for value, scores in values[:_VALUES_LISTED]:
+        yield f"  {column} {excerpt(value, 40)}: {describe_accuracy(scores)} on {scored_problems(scores)}"
     if len(values) > _VALUES_LISTED:
         yield f"  ... and {len(values) - _VALUES_LISTED} more values of {column}"

@@ -202,7 +202,7 @@ def _parts(metrics: Record) -> str:
 
 def _sources(record: Record, key: str, spec: str) -> str:
     sources = record.get("sources", {})
-    shown = ", ".join(f"{excerpt(name, 30)} {own[key]:{spec}}" for name, own in sources.items())
+    shown = ", ".join(f"{excerpt(name, 30)} {figures[key]:{spec}}" for name, figures in sources.items())
     return f" ({shown})" if 1 < len(sources) <= _SOURCES_LISTED else ""
 
 

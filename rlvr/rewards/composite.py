@@ -134,11 +134,11 @@ class Composite:
         monitors = dict(zip(self.monitors, scored[len(components) :], strict=True))
         verdicts = []
         for index, case in enumerate(cases):
-            parts = {name: own[index] for name, own in components.items() if own[index].applies}
+            parts = {name: verdicts[index] for name, verdicts in components.items() if verdicts[index].applies}
             # An environment's monitors are logged even if its reward is not used.
             sources = [*parts.values(), *filter(None, [case.outcome])]
             watched = {name: value for source in sources for name, value in source.monitors.items()}
-            watched |= {name: own[index] for name, own in monitors.items() if own[index].applies}
+            watched |= {name: verdicts[index] for name, verdicts in monitors.items() if verdicts[index].applies}
             verdicts.append(replace(self._combined(parts, case), monitors=watched))
         return verdicts
 
@@ -151,7 +151,9 @@ class Composite:
         weights = {name: weight for name, (weight, _) in self.components.items()}
         failed = [name for name, part in parts.items() if (not part.right if weights[name] > 0 else part.reward > 0)]
         failed = [name for name in failed if name not in self.optional]
-        inner = {f"{name}_{item}": own for name, part in parts.items() for item, own in part.components.items()}
+        inner = {
+            f"{name}_{item}": component for name, part in parts.items() for item, component in part.components.items()
+        }
         terms = [weights[name] * part.reward for name, part in parts.items()]
         if not math.isfinite(sum(terms)):
             raise RewardError(f"The weighted reward on {case.problem.origin} is not finite. Lower the weights.")
@@ -221,7 +223,9 @@ class Scoring:
             return found.result() if isinstance(found, Future) else found
 
         scorers = enumerate(self._reward.scorers)
-        return self._reward.joined(cases, [[verdict(*own, index) for index in range(count)] for own in scorers])
+        return self._reward.joined(
+            cases, [[verdict(*numbered, index) for index in range(count)] for numbered in scorers]
+        )
 
     def _submit(self, at: int, scorer: FunctionReward, indices: Sequence[int]) -> None:
         indices = [index for index in indices if self._reward.takes(at, self.cases[index].problem.source)]

@@ -102,8 +102,8 @@ class Ledger:
         self._trained.update(*map(self._wrapper.marks, set(problems)))
 
     def history(self, step: int) -> History:
-        own = self._stage.model_copy(update={"step": step, "trained": tuple(sorted(self._trained))})
-        return History((*self._inherited.stages, own))
+        stage = self._stage.model_copy(update={"step": step, "trained": tuple(sorted(self._trained))})
+        return History((*self._inherited.stages, stage))
 
 
 def open_checked(

@@ -50,13 +50,13 @@ def resumed_manifest(
     manifest = resume.stored.manifest
     before = recorded_settings(manifest)
     changed = {key: value for key, value in dotted(config).items() if before.get(key, ...) != value}
-    own = {"step": resume.step, **entry, "changed": changed}
+    resumed = {"step": resume.step, **entry, "changed": changed}
     if allow_change and has_user_code(entry):
-        own["allow_change"] = True
+        resumed["allow_change"] = True
     if resume.reread:
-        own |= {"reread": list(resume.reread), "dropped_rows": list(map(asdict, dropped))}
+        resumed |= {"reread": list(resume.reread), "dropped_rows": list(map(asdict, dropped))}
     going_on = {key: value for key, value in manifest.items() if key != "ended_by"}
-    return {**going_on, "resumes": [*manifest["resumes"], own]}
+    return {**going_on, "resumes": [*manifest["resumes"], resumed]}
 
 
 def warn_of_new_setup(resume: Resume, setup: Mapping[str, Any]) -> None:

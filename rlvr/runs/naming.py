@@ -87,9 +87,9 @@ def model_path(name: str) -> str:
 def split_name(name: str) -> tuple[Path, str | None]:
     """The run's folder, and what picks a checkpoint in it. A folder whose own name has a colon is just that."""
     path = Path(absolute(name))
-    for own in (path, Path(os.path.realpath(path))):
-        if (match := re.fullmatch("step-([0-9]+)", own.name)) and RunFolder(own.parent).started:
-            return own.parent, match[1]
+    for spelling in (path, Path(os.path.realpath(path))):
+        if (match := re.fullmatch("step-([0-9]+)", spelling.name)) and RunFolder(spelling.parent).started:
+            return spelling.parent, match[1]
     before, colon, choice = name.rpartition(":")
     if colon and before and not os.path.lexists(path) and (folder := Path(absolute(before))).is_dir():
         return (folder, choice) if RunFolder(folder).started or choice in ("best", "last") else (path, None)
@@ -98,7 +98,9 @@ def split_name(name: str) -> tuple[Path, str | None]:
 
 def sweep_folders(path: Path) -> list[RunFolder]:
     """The runs in a folder's numbered subfolders, which is where a sweep puts its jobs."""
-    numbered = sorted((entry for entry in path.glob("[0-9]*") if entry.name.isdecimal()), key=lambda own: int(own.name))
+    numbered = sorted(
+        (entry for entry in path.glob("[0-9]*") if entry.name.isdecimal()), key=lambda entry: int(entry.name)
+    )
     return [folder for folder in map(RunFolder, numbered) if folder.started]
 
 
@@ -109,7 +111,9 @@ def _explain(path: Path) -> None:
             f"{path} is a sweep, and one run is needed here. Name one of its runs, such as {jobs[0].path}; "
             "rlvr compare says which did best."
         )
-    if inside := [own.parent for own in sorted(path.glob(f"rlvr-[0-9]*/{MANIFEST}"))]:  # as in rlvr.trl's output_dir
+    if inside := [
+        manifest.parent for manifest in sorted(path.glob(f"rlvr-[0-9]*/{MANIFEST}"))
+    ]:  # as in rlvr.trl's output_dir
         raise UserError(f"{path} is not a run folder, but holds {len(inside)}. Name one, such as {inside[-1]}.")
     if (path / RECORD).is_file():
         raise UserError(

@@ -19,8 +19,8 @@ def rollout_records(
 ) -> Iterator[dict[str, Any]]:
     """`advantages` go by a group's index. One that was left out of the batch has none."""
     for index, group in enumerate(groups):
-        problem, own = group.prompt.problem, advantages.get(index, [(0.0,)] * len(group.rollouts))
-        for rollout, advantage in zip(group.rollouts, own, strict=True):
+        problem, by_rollout = group.prompt.problem, advantages.get(index, [(0.0,)] * len(group.rollouts))
+        for rollout, advantage in zip(group.rollouts, by_rollout, strict=True):
             yield {
                 "step": step,
                 "group": index,
@@ -53,8 +53,8 @@ def verdict_record(verdict: Verdict) -> dict[str, Any]:
         for kind, named in (("components", verdict.components), ("monitors", verdict.monitors))
         if named
     }
-    own = {key: getattr(verdict, key) for key in ("extracted", "reward", "reason", "unevaluated")}
-    return {**own, "success": verdict.right, **parts}
+    outcome = {key: getattr(verdict, key) for key in ("extracted", "reward", "reason", "unevaluated")}
+    return {**outcome, "success": verdict.right, **parts}
 
 
 def stored_problem(record: Record) -> Problem:
@@ -83,8 +83,8 @@ def stored_rollout(record: Record) -> Rollout:
         {name: Verdict(part["reward"], part["reason"]) for name, part in record.get(kind, {}).items()}
         for kind in ("components", "monitors")
     )
-    own = (record[key] for key in ("reward", "reason", "extracted", "unevaluated", "success"))
-    verdict = Verdict(*own, components=components, monitors=monitors)  # type: ignore[misc]
+    outcome = (record[key] for key in ("reward", "reason", "extracted", "unevaluated", "success"))
+    verdict = Verdict(*outcome, components=components, monitors=monitors)  # type: ignore[misc]
     turns = record.get("turns", ())
     spans = tuple((turn["start"], turn["end"]) for turn in turns) or tuple(map(tuple, record.get("spans", ())))
     played = tuple(map(_stored_turn, turns))

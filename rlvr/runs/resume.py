@@ -40,7 +40,9 @@ class Resume:
 
     def sizes(self, config: Config) -> dict[str, Any] | None:
         """Of cache and micro-batch, as the run had them. Another batch gets its own."""
-        batches = {(own.train.prompts_per_step, own.rollout.group_size) for own in (self.stored.config, config)}
+        batches = {
+            (settings.train.prompts_per_step, settings.rollout.group_size) for settings in (self.stored.config, config)
+        }
         return self.stored.latest("sizes") if len(batches) == 1 else None
 
     def check_start(self, source: Path) -> None:

@@ -112,7 +112,9 @@ class Flow:
         stops = self.runtime.plan.folder.tokenizer.stop_ids
         scored = trainer.rewards.take(self._ranks)
         self._figures += batch_figures(scored, trainer.rewards, args.num_generations, stops, args)
-        trained = [own for _, own in rollouts if not (own.truncated and args.mask_truncated_completions)]
+        trained = [
+            completion for _, completion in rollouts if not (completion.truncated and args.mask_truncated_completions)
+        ]
         entropy = fmean([value for completion in trained for value in completion.entropies] or [0.0])
         seconds = sum(batch.seconds.values()) / len(update.steps)
 

@@ -25,7 +25,7 @@ def batch_figures(scored: Scored, rewards: Rewards, size: int, stop_ids: Collect
         summary = {"mean": fmean(values), "min": float(min(values)), "max": float(max(values))}
         figures += [(f"completions/{name}_{kind}", value) for name, value in summary.items()]
     if scored.failures:
-        failures = [failed for own in scored.failures for failed in own]
+        failures = [failed for by_function in scored.failures for failed in by_function]
         figures += [("tools/call_frequency", len(failures) / len(lengths))]
         figures += [("tools/failure_frequency", fmean(failures or [0]))]
     for name, scores in zip(rewards.names, scored.table().T, strict=True):

@@ -89,9 +89,9 @@ class Output:
         """Delete the oldest of this run's checkpoints, down to `limit`. Files that others have put there stay."""
         if not (limit and limit > 0 and (last := Checkpoint.at(newest))):
             return
-        own = [saved for saved in self._found() if saved.run_id == last.run_id and saved.step < last.step]
-        spare = sorted((saved for saved in own if str(saved.path) != best), key=lambda saved: saved.step)
-        for checkpoint in spare[: max(len(own) + 1 - limit, 0)]:
+        older = [saved for saved in self._found() if saved.run_id == last.run_id and saved.step < last.step]
+        spare = sorted((saved for saved in older if str(saved.path) != best), key=lambda saved: saved.step)
+        for checkpoint in spare[: max(len(older) + 1 - limit, 0)]:
             for file in checkpoint.path.iterdir():
                 if file.name in (*checkpoint.files, _ORIGIN) and file.is_file():
                     file.unlink()

@@ -31,7 +31,7 @@ class Scored:
 
     def table(self) -> torch.Tensor:
         """[completions, functions], with NaN where a function does not apply."""
-        columns = [[math.nan if score is None else float(score) for score in own] for own in self.scores.values()]
+        columns = [[math.nan if score is None else float(score) for score in scores] for scores in self.scores.values()]
         return torch.tensor(columns, dtype=torch.float64).T
 
 

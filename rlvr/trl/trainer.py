@@ -342,8 +342,8 @@ class GRPOTrainer:
         saved: Any = state.stateful_callbacks if self.args.restore_callback_states_from_checkpoint else {}
         for name, states in saved.items():
             callbacks = [callback for callback in self.callback_handler.callbacks if type(callback).__name__ == name]
-            for callback, own in zip(callbacks, states if isinstance(states, list) else [states], strict=False):
-                vars(callback).update(vars(callback.from_state(own)))
+            for callback, saved_state in zip(callbacks, states if isinstance(states, list) else [states], strict=False):
+                vars(callback).update(vars(callback.from_state(saved_state)))
 
     def _begin(self) -> None:
         args = self.args

@@ -56,7 +56,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile]) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.tiles = tiles
-        queries, keys, values = (_by_key_head(x, key.shape[1]) for x in (query, key, value))
+        queries, keys, values = (_by_key_head(tensor, key.shape[1]) for tensor in (query, key, value))
         mixed = torch.empty_like(queries)
         for tile in tiles:
             _of(mixed, tile.queries).copy_(_mix(_weights(queries, keys, tile), values, tile))
@@ -65,7 +65,9 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
-        queries, keys, values, upstreams = (_by_key_head(x, key.shape[1]) for x in (query, key, value, upstream))
+        queries, keys, values, upstreams = (
+            _by_key_head(tensor, key.shape[1]) for tensor in (query, key, value, upstream)
+        )
         query_grad, key_grad, value_grad = map(torch.zeros_like, (queries, keys, values))
         for tile in ctx.tiles:
             weights = _weights(queries, keys, tile)

@@ -16,7 +16,7 @@ def verify(source: str, ticket: Ticket, config: GymConfig, random: Random) -> fl
     passed = run_tests(source, suite)
     if _is_flaky(task, config):
         runs = [_misreported(passed, config, random) for _ in range(config.reruns)]
-        passed = [2 * sum(own) > len(own) for own in zip(*runs, strict=True)]
+        passed = [2 * sum(outcomes) > len(outcomes) for outcomes in zip(*runs, strict=True)]
     return sum(passed) / len(passed) if config.verifier.endswith("share") else float(all(passed))
 
 

@@ -43,7 +43,9 @@ class Group:
         """Those that all of its entries share, then the hashes."""
         first, *rest = self.entries
         shared = {key: value for key, value in first.settings.items() if key != "seed"}
-        shared = {key: value for key, value in shared.items() if all(own.settings.get(key) == value for own in rest)}
+        shared = {
+            key: value for key, value in shared.items() if all(entry.settings.get(key) == value for entry in rest)
+        }
         return shared | first.content
 
     @property
@@ -64,7 +66,9 @@ class Group:
     @cached_property
     def shares(self) -> Floats:
         """[seeds, problems]"""
-        return np.array([np.mean([own.score.shares for own in repeat if own.score], 0) for repeat in self.repeats])
+        return np.array(
+            [np.mean([entry.score.shares for entry in repeat if entry.score], 0) for repeat in self.repeats]
+        )
 
     @property
     def accuracy(self) -> float | None:
@@ -134,8 +138,8 @@ def telling_keys(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
 def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys that have several values among those that have them: a model that was not trained has no rate."""
     values = defaultdict(list)
-    for own in settings:
-        for key, value in own.items():
+    for run_settings in settings:
+        for key, value in run_settings.items():
             values[key].append(value)
     return [key for key, (first, *rest) in values.items() if any(value != first for value in rest)]
 

@@ -59,7 +59,8 @@ def rank(entries: Sequence[Entry], notes: Sequence[Note] = ()) -> Comparison:
     whole = {identity(entry) for entry in entries if not (entry.unfinished or entry.cut_short)}
     # A run that was cut short is no repeat of one that was not. Runs that all had the same time are a fair study.
     entries = [
-        replace(own, unfinished=own.cut_short) if own.cut_short and identity(own) in whole else own for own in entries
+        replace(entry, unfinished=entry.cut_short) if entry.cut_short and identity(entry) in whole else entry
+        for entry in entries
     ]
     parts = sorted(_by_problems([entry for entry in entries if not entry.unfinished]), key=_precedence)
     grouped = [
@@ -143,7 +144,9 @@ def _outcome(problems: Problems | None, leader: Group, rows: Sequence[Row]) -> t
         return "other rewards", judged_otherwise
     if sampled_otherwise := [group for group in groups if group.scores[0].sampling != leader.scores[0].sampling]:
         return "other sampling", sampled_otherwise
-    ends = np.array([(own.mean, own.high) if (own := row.difference) else (0, 0) for row in rows], float)
+    ends = np.array(
+        [(difference.mean, difference.high) if (difference := row.difference) else (0, 0) for row in rows], float
+    )
     if close := [group for group, lost in zip(groups, beaten(*ends.T), strict=True) if not lost]:
         return "close", close
     if any(score.chosen for score in leader.scores):

@@ -209,13 +209,13 @@ def _at_step(run: Entry, choice: str) -> Entry:
     step = NamedRun(RunFolder(run.folder)).pick(choice).step or 0
     if step == run.step and (choice == "last" or (choice != "best" and step == run.settings["train.steps"])):
         return run
-    own = read_run(run.folder, until=step)
-    if own.step != step or (own.score is None and own.loss is None):
+    at_step = read_run(run.folder, until=step)
+    if at_step.step != step or (at_step.score is None and at_step.loss is None):
         raise UserError(f"step {step:,} was not evaluated. If it has a checkpoint, score that with rlvr eval.")
     return replace(
-        own,
-        settings={**own.settings, "checkpoint": choice if choice == "best" else step},
-        score=own.score and replace(own.score, chosen=choice == "best" or step == run.best_step != run.step),
+        at_step,
+        settings={**at_step.settings, "checkpoint": choice if choice == "best" else step},
+        score=at_step.score and replace(at_step.score, chosen=choice == "best" or step == run.best_step != run.step),
         best_step=None,
         unfinished="",
         cut_short="",
@@ -322,10 +322,10 @@ def _read_evaluation(path: Path, runs: Sequence[Entry]) -> list[Entry]:
     judge, cap = _judge(summary["reward"]), settings["rollout.max_new_tokens"]
     trained_on = split == "train" and bool(summary.get("trained_on"))
     entries = []
-    for subject, own in zip(subjects, np.array(shares).T, strict=True):
-        if fault := _discord(subject["accuracy"], own):
+    for subject, subject_shares in zip(subjects, np.array(shares).T, strict=True):
+        if fault := _discord(subject["accuracy"], subject_shares):
             raise UserError(f"{path / SUMMARY} or {path / PROBLEMS} is damaged: {fault}. Evaluate again.")
-        score = Score(problems, judge, subject["accuracy"], own, trained_on, _sampling(config), cap)
+        score = Score(problems, judge, subject["accuracy"], subject_shares, trained_on, _sampling(config), cap)
         run, step = _run_of(subject, runs, path, summary.get("folder"))
         entries.append(_checkpoint(path, run, step, score, scoring) if run else _model(path, subject, score, scoring))
     return entries

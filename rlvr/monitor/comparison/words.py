@@ -48,7 +48,7 @@ def describe_notes(notes: Sequence[Note], name: Callable[[Path], str]) -> list[s
     names = defaultdict(list)
     for note in notes:
         names[note.text].append(name(note.folder))
-    return [f"{'Each of ' * (len(own) > 1)}{', '.join(own)} {text}" for text, own in names.items()]
+    return [f"{'Each of ' * (len(named) > 1)}{', '.join(named)} {text}" for text, named in names.items()]
 
 
 def put_in_words(tables: Sequence[Table], show: Show) -> list[Worded]:
@@ -56,7 +56,7 @@ def put_in_words(tables: Sequence[Table], show: Show) -> list[Worded]:
     for table in tables:
         title = "With no held-out accuracy"
         if problems := table.problems:
-            other = any(own.split == problems.split and not own.same_as(problems) for own in seen)
+            other = any(earlier.split == problems.split and not earlier.same_as(problems) for earlier in seen)
             title = f"On {'another ' * other}{describe_problems(problems)}"
             seen.append(problems)
         keys = table.keys if len(table.keys) <= _KEYS_SHOWN else telling_keys(table.among, table.keys)
@@ -115,9 +115,9 @@ def _steps(group: Group) -> str:
 
 
 def _difference(row: Row) -> str:
-    if not (own := row.difference):
+    if not (gap := row.difference):
         return ""
-    return f"{100 * own.mean:+.1f} ({100 * own.low:+.1f} to {100 * own.high:+.1f}){'' if own.covers_seeds else '*'}"
+    return f"{100 * gap.mean:+.1f} ({100 * gap.low:+.1f} to {100 * gap.high:+.1f}){'' if gap.covers_seeds else '*'}"
 
 
 def _footnotes(table: Table, keys: Sequence[str]) -> list[str]:

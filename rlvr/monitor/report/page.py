@@ -115,7 +115,7 @@ def strip(run: Run) -> list[Column]:
         counts = dict(zip(_KINDS, (right, mixed, groups - right - mixed - wrong, wrong), strict=True))
         first, last = chunk[0]["step"], chunk[-1]["step"]
         steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
-        columns.append(Column(steps, {kind: n for kind, n in counts.items() if n}))
+        columns.append(Column(steps, {kind: count for kind, count in counts.items() if count}))
     return columns if any(column.counts for column in columns) else []
 
 
@@ -140,7 +140,7 @@ def _rankings(study: Study, drawn: Sequence[Group]) -> list[Ranking]:
     for index, (table, worded) in enumerate(zip(study.tables, put_in_words(study.tables, shown), strict=True)):
         pens = [drawn.index(group) if group in drawn else None for group in table.groups]
         curves = {pen: _runs_of(drawn[pen], study) for pen in pens if pen is not None}
-        runs = [run for own in curves.values() for run in own]
+        runs = [run for group_runs in curves.values() for run in group_runs]
         charts = [
             Chart(
                 title,
@@ -161,10 +161,12 @@ def _rankings(study: Study, drawn: Sequence[Group]) -> list[Ranking]:
 def _main_charts(runs: Sequence[Run]) -> list[Chart]:
     found = []
     for problem_set, title in words.problem_sets(runs).items():
-        own = [run for run in runs if run.evals and run.problem_set == problem_set]
-        bars = any(words.interval(record) for run in own for record in run.evals)
+        evaluated = [run for run in runs if run.evals and run.problem_set == problem_set]
+        bars = any(words.interval(record) for run in evaluated for record in run.evals)
         note = f"{'With 95% intervals. ' * bars}A ring marks the best step."
-        found.append(Chart(title, note, Markup(plots.svg(title, partial(plots.draw_accuracy, runs=own), large=True))))
+        found.append(
+            Chart(title, note, Markup(plots.svg(title, partial(plots.draw_accuracy, runs=evaluated), large=True)))
+        )
     for run in (run for run in runs if run.losses):  # each has targets of its own
         svg = plots.svg(f"loss {run.pen}", partial(plots.draw_loss, run=run), large=True)
         found.append(Chart("Held-out loss", f"Of {run.name}, in nats a token of its development targets", Markup(svg)))

@@ -69,13 +69,13 @@ def _points(steps: Sequence[Record], key: str, size: int) -> list[Point]:
 def draw_curve(axes: Axes, runs: Sequence[Run], key: str, share: bool = False) -> None:
     size = window(runs)
     for run in runs:
-        own, (colour, dash) = _points(run.steps, key, size), pen(run.pen)
-        x, y = [point.step for point in own], [point.mean for point in own]
+        points, (colour, dash) = _points(run.steps, key, size), pen(run.pen)
+        x, y = [point.step for point in points], [point.mean for point in points]
         known = [False, *(not isnan(value) for value in y), False]
         alone = [at for at in range(len(y)) if not known[at] and not known[at + 2]]  # no line shows these
         axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.7, marker="o", markersize=3, markevery=alone)
         if size > 1 and len(runs) == 1:
-            low, high = [point.low for point in own], [point.high for point in own]
+            low, high = [point.low for point in points], [point.high for point in points]
             axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     _scale(axes, runs, share)
 
@@ -106,10 +106,12 @@ def draw_loss(axes: Axes, run: Run) -> None:
 
 def draw_groups(axes: Axes, groups: Mapping[int, Sequence[Run]], key: str) -> None:
     """By its pen, each group's mean over its runs, in a band from the lowest to the highest."""
-    runs = [run for own in groups.values() for run in own]
+    runs = [run for group_runs in groups.values() for run in group_runs]
     size = window(runs)
-    for index, own in groups.items():
-        curves = [_points(run.evals, key, 1) if key == "accuracy" else _points(run.steps, key, size) for run in own]
+    for index, group_runs in groups.items():
+        curves = [
+            _points(run.evals, key, 1) if key == "accuracy" else _points(run.steps, key, size) for run in group_runs
+        ]
         by_step = [{point.step: point.mean for point in curve if not isnan(point.mean)} for curve in curves]
         x = [step for step in by_step[0] if all(step in curve for curve in by_step)]
         values, colour = [[curve[step] for curve in by_step] for step in x], pen(index)[0]
@@ -126,8 +128,8 @@ def draw_together(axes: Axes, run: Run, keys: Sequence[str]) -> None:
     """Several metrics of one run, each with the pen of its place in `keys`."""
     steps = [flatten(metrics) for metrics in run.steps]
     for index, key in enumerate(keys):
-        own = _points(run.evals, key, 1) if key == "accuracy" else _points(steps, key, window([run]))
-        _line(axes, [point.step for point in own], [point.mean for point in own], index, marked=key == "accuracy")
+        points = _points(run.evals, key, 1) if key == "accuracy" else _points(steps, key, window([run]))
+        _line(axes, [point.step for point in points], [point.mean for point in points], index, marked=key == "accuracy")
     _scale(axes, [run], share=False)
 
 

@@ -100,7 +100,7 @@ def read_study(paths: Sequence[str]) -> Study:
 def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
     """Each setting in which the runs differ, with every run's value. Models, data and code are compared by content."""
     facts = [{"command": run.manifest["command"], **run.settings, **run.content} for run in runs]
-    values = {key: [own.get(key, "not set") for own in facts] for keys in facts for key in keys}
+    values = {key: [run_facts.get(key, "not set") for run_facts in facts] for keys in facts for key in keys}
     return {
         key: distinct_texts(row, partial(shown, key=key))
         for key, row in values.items()
@@ -138,6 +138,8 @@ def _read(folder: RunFolder, name: str, entries: Sequence[Entry]) -> Run:
         losses=[record for record in evals if number(record, "loss") is not None],
         content={_CONTENT[key]: value for key, value in content_of(StoredRun(folder, manifest)).items()},
         sealed=[
-            own for own in entries if own.run == folder.path and own.score and own.score.problems.split == "sealed"
+            entry
+            for entry in entries
+            if entry.run == folder.path and entry.score and entry.score.problems.split == "sealed"
         ],
     )

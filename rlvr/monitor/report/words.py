@@ -32,8 +32,8 @@ def interval(record: Record) -> str:
 def headlines(run: Run, problem_sets: Mapping[int, str]) -> list[Headline]:
     """The same for every run, so that several make a table. Each set of problems has a column, under its title."""
     accuracies = [
-        _accuracy(run, title) if own == run.problem_set or not run.evals else Headline(title, "")
-        for own, title in problem_sets.items()
+        _accuracy(run, title) if problem_set == run.problem_set or not run.evals else Headline(title, "")
+        for problem_set, title in problem_sets.items()
     ]
     return [*(accuracies or [_accuracy(run, "Held-out accuracy")]), _reward(run), _signal(run), _steps(run)]
 
@@ -41,7 +41,10 @@ def headlines(run: Run, problem_sets: Mapping[int, str]) -> list[Headline]:
 def problem_sets(runs: Sequence[Run]) -> dict[int, str]:
     """The title of the accuracy on each, the commonest first."""
     numbers = dict(Counter(run.problem_set for run in runs if run.evals).most_common())
-    return {own: "Held-out accuracy" + f", set {place}" * (len(numbers) > 1) for place, own in enumerate(numbers, 1)}
+    return {
+        problem_set: "Held-out accuracy" + f", set {place}" * (len(numbers) > 1)
+        for place, problem_set in enumerate(numbers, 1)
+    }
 
 
 def sentences(run: Run) -> list[str]:

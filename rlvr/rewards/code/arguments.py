@@ -163,7 +163,7 @@ def _columns(nodes: Sequence[ast.AST]) -> _Links:
             table = tables.get(getattr(value, "id", ""), value)
             items = table.args if isinstance(table, ast.Call) else getattr(table, "elts", [])  # the first as in zip
             rows = [getattr(item, "elts", []) for item in items]
-            fitting = (own for own in (rows, [items]) if {*map(len, own)} == {len(target.elts)})
+            fitting = (candidate for candidate in (rows, [items]) if {*map(len, candidate)} == {len(target.elts)})
             for row in next(fitting, [[value] * len(target.elts)]):
                 pairs += zip(row, target.elts, strict=True)
     return [(_names(value), _names(target)) for value, target in pairs]

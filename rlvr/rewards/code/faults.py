@@ -18,7 +18,9 @@ class BadTests(Exception):
 
 def check_form(tree: ast.Module) -> None:
     mocks = "mock" in ast.unparse(tree)
-    expecting = {own for node in ast.walk(tree) if isinstance(node, ast.With | ast.Try) for own in node.body}
+    expecting = {
+        statement for node in ast.walk(tree) if isinstance(node, ast.With | ast.Try) for statement in node.body
+    }
     for node in ast.walk(tree):
         if cause := _fault(node, mocks, node in expecting):
             raise BadTests(cause.replace("{}", excerpt(ast.unparse(node).partition("\n")[0])))
@@ -37,7 +39,7 @@ def _fault(node: ast.AST, mocks: bool, may_raise: bool) -> str | None:
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if re.fullmatch(r"setup_(function|module)", name):
             return f"nothing calls {name}; call it in each test"
         case ast.FunctionDef(name, _, body) | ast.AsyncFunctionDef(name, _, body) if name.startswith("test"):
-            if isinstance(node, ast.AsyncFunctionDef) or any(isinstance(own, ast.Yield) for own in ast.walk(node)):
+            if isinstance(node, ast.AsyncFunctionDef) or any(isinstance(inner, ast.Yield) for inner in ast.walk(node)):
                 return f"{name} is async or yields, and no test can"
             if (
                 not node.args.args[1:]
@@ -46,7 +48,11 @@ def _fault(node: ast.AST, mocks: bool, may_raise: bool) -> str | None:
             ):
                 return f"{name} returns its comparison; assert it"
         case ast.ClassDef(name, body=body):
-            tests = [own.name for own in body if isinstance(own, FUNCTIONS) and own.name.startswith("test")]
+            tests = [
+                statement.name
+                for statement in body
+                if isinstance(statement, FUNCTIONS) and statement.name.startswith("test")
+            ]
             if len(tests) > len({*tests}):
                 return f"{name} has two tests of one name, and only the last would run; rename one"
         case ast.Try(body, handlers) if any(_swallows(handler, body) for handler in handlers):
@@ -65,9 +71,11 @@ def _fault(node: ast.AST, mocks: bool, may_raise: bool) -> str | None:
 
 def _swallows(handler: ast.ExceptHandler, body: Sequence[ast.stmt]) -> bool:
     """`f(0)` and then `assert False` expects an exception, and is sound unless the handler catches that failure too."""
-    if not all(re.match(r"(pass|continue|break|return|\.\.\.)$|print\(", ast.unparse(own)) for own in handler.body):
+    if not all(
+        re.match(r"(pass|continue|break|return|\.\.\.)$|print\(", ast.unparse(statement)) for statement in handler.body
+    ):
         return False
-    checks = [ast.unparse(node) for own in body for node in ast.walk(own) if judges(node)]
+    checks = [ast.unparse(node) for statement in body for node in ast.walk(statement) if judges(node)]
     if not handler.type or read(handler.type) & {"AssertionError", "Exception", "BaseException"}:
         return bool(checks) or isinstance(handler.body[-1], ast.Continue)
     skips = isinstance(handler.body[-1], ast.Continue | ast.Break) and isinstance(body[-1], ast.Assign)
@@ -78,11 +86,11 @@ def check_use(tree: ast.Module, names: Sequence[str], wanted: Sequence[str]) -> 
     """Every check of the program must run, and no value that the tests leave undefined may come from the program."""
     nodes = list(ast.walk(tree))
     used = read(tree) | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    methods = {own for node in nodes if isinstance(node, ast.ClassDef) for own in node.body}
+    methods = {member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body}
     for node in nodes:
         if isinstance(node, FUNCTIONS) and node.name not in used and not (node in methods and _HOOKS.match(node.name)):
-            reaches = {*names} & read(node) or {own.arg for own in node.args.args} & {*called(node)}
-            if reaches and any(judges(own) and not isinstance(own, ast.Raise) for own in ast.walk(node)):
+            reaches = {*names} & read(node) or {parameter.arg for parameter in node.args.args} & {*called(node)}
+            if reaches and any(judges(inner) and not isinstance(inner, ast.Raise) for inner in ast.walk(node)):
                 raise BadTests(f"nothing calls {node.name}, so its checks never run; call it")
     code = {*wanted, *called(tree)}
     for node in nodes:
@@ -90,13 +98,19 @@ def check_use(tree: ast.Module, names: Sequence[str], wanted: Sequence[str]) -> 
             case ast.Call(function, arguments):
                 code |= {name for name in read(function) if name[0].isupper()}
                 if _TAKES_CODE.search(ast.unparse(function)):
-                    code |= {name for own in arguments if not isinstance(own, ast.Call) for name in read(own)}
+                    code |= {
+                        name for argument in arguments if not isinstance(argument, ast.Call) for name in read(argument)
+                    }
             case ast.ExceptHandler(ast.expr() as kind) | ast.Compare(ast.Call(ast.Name("type")), _, [kind]):
                 code |= read(kind)
             case ast.Compare(ast.Name(name), _, [value]) if not read(value):
                 code.add(name)
             case ast.FunctionDef() | ast.ClassDef():
-                code |= {name for own in (*node.decorator_list, *getattr(node, "bases", ())) for name in read(own)}
+                code |= {
+                    name
+                    for expression in (*node.decorator_list, *getattr(node, "bases", ()))
+                    for name in read(expression)
+                }
     if len(names) > 1 and (values := [name for name in names if name not in code]):
         raise BadTests(f"they never define {values[-1]}, so the program would choose its value; define it")
 

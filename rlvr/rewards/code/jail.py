@@ -37,7 +37,7 @@ def bubblewrap() -> list[str]:
     for path in map(str, (*libraries, interpreter(), "/etc/ld.so.cache")):
         command += ["--ro-bind-try", path, path]
     standard = Path(os.__file__).parent.name
-    for packages in (each / standard / "site-packages" for each in libraries):
+    for packages in (library / standard / "site-packages" for library in libraries):
         if packages.is_dir() and not packages.is_symlink():  # they may be the user's own
             command += ["--tmpfs", str(packages), "--remount-ro", str(packages)]
     return [*command, "--remount-ro", "/"]

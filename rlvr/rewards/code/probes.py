@@ -17,8 +17,8 @@ _EXPECTING = ("assertRaises", "suppress")
 
 
 def solutions(row: Mapping[str, Any], column: str) -> list[str]:
-    if own := text_of(row, "canonical_solution", *["code"] * (column == "test_list")):
-        return [own]
+    if solution := text_of(row, "canonical_solution", *["code"] * (column == "test_list")):
+        return [solution]
     listed = structured(found[1]) if (found := find_cell(row, ["solutions"])) else None
     return [text for text in listed[:MAX_SOLUTIONS] if isinstance(text, str)] if isinstance(listed, list) else []
 
@@ -69,7 +69,11 @@ def blame(script: Script, step: int, used: bool, failure: str, raised: Sequence[
         kind, message, place = raised
         if not used or kind.endswith(("ImportError", "NotFoundError")) or _is_constant(script, place):
             return f"they raise {kind} {excerpt(message)}"
-    if failure == "wrong" and step and not (used and any(getattr(own, "id", "") in script.variables for own in nodes)):
+    if (
+        failure == "wrong"
+        and step
+        and not (used and any(getattr(node, "id", "") in script.variables for node in nodes))
+    ):
         return "an assertion fails whatever the program does"
     return None
 

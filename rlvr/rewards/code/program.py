@@ -129,9 +129,11 @@ def _without_usage(source: str, names: Sequence[str]) -> str:
     trying, kept = {*names, "Solution", "input", "unittest", "doctest", "pytest"}, []
     for node, text in statements:
         tries = bool(names and trying & free_names(text))
-        stored = (own for own in ast.walk(node) if isinstance(getattr(own, "ctx", None), ast.Store))
+        stored = (inner for inner in ast.walk(node) if isinstance(getattr(inner, "ctx", None), ast.Store))
         bound = (
-            {node.name} if isinstance(node, DEFINITIONS) else {re.split(r"\W", ast.unparse(own))[0] for own in stored}
+            {node.name}
+            if isinstance(node, DEFINITIONS)
+            else {re.split(r"\W", ast.unparse(target))[0] for target in stored}
         )
         is_helper = isinstance(node, DEFINITIONS) and not node.name.lower().startswith("test")
         is_usage = tries and not is_helper and not bound & needed
@@ -147,7 +149,7 @@ def _without_usage(source: str, names: Sequence[str]) -> str:
 
 def other_libraries(node: ast.Import | ast.ImportFrom) -> list[str]:
     """The modules that it imports and the sandbox lacks."""
-    modules = [node.module or "."] if isinstance(node, ast.ImportFrom) else [own.name for own in node.names]
+    modules = [node.module or "."] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
     return [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]
 
 
@@ -158,8 +160,13 @@ def _completed(source: str, earlier: Sequence[str], later: Sequence[str], names:
         return source
     # What stands after the program fills only the gaps that are left, so it comes first and can be overridden.
     statements = [
-        *(each for block in later for each in _statements(block) if isinstance(each[0], DEFINITIONS + IMPORTS)),
-        *(each for block in earlier for each in _statements(block)),
+        *(
+            statement
+            for block in later
+            for statement in _statements(block)
+            if isinstance(statement[0], DEFINITIONS + IMPORTS)
+        ),
+        *(statement for block in earlier for statement in _statements(block)),
     ]
     sets = [_names_set(node, function) for node, _ in statements]
     setters: dict[str, list[int]] = {}

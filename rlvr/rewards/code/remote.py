@@ -171,7 +171,9 @@ class Remote:
         return self._wire.ask("hash", self)
 
     def __contains__(self, item: object) -> bool:
-        return self._wire.ask("contains", self, item) if self._tested else any(item == own for own in iter(self))
+        return (
+            self._wire.ask("contains", self, item) if self._tested else any(item == element for element in iter(self))
+        )
 
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, Remote | tuple) and self._wire.ask("isinstance", value, self)

@@ -74,7 +74,7 @@ class Sandbox:
         lines = _checked(report, log, limit, [process], last)
         if limit or process.returncode:
             # The program may have written the line itself.
-            return limit or next((own for own in FAILURES if own.encode() in lines), "exited"), ""
+            return limit or next((failure for failure in FAILURES if failure.encode() in lines), "exited"), ""
         return None, output.decode(errors="replace")
 
     def _test(self, source: str, script: Script, classes: Sequence[str], last: bool) -> tuple[list[list[Any]], str]:

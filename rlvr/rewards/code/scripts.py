@@ -131,7 +131,9 @@ def _is_boilerplate(statement: ast.stmt) -> bool:
 def _unskipped(body: list[ast.stmt]) -> list[ast.stmt]:
     marks = re.compile(r"(unittest\.)?(skip|expectedFailure)\b")
     kept = [
-        node for node in body if not any(marks.match(ast.unparse(own)) for own in getattr(node, "decorator_list", ()))
+        node
+        for node in body
+        if not any(marks.match(ast.unparse(decorator)) for decorator in getattr(node, "decorator_list", ()))
     ]
     for node in kept:
         if isinstance(node, ast.ClassDef):
@@ -160,14 +162,14 @@ def _harnessed(body: list[ast.stmt], function: str, classes: dict[str, list[ast.
         if isinstance(node, ast.ClassDef):
             family = classes[node.name] = [
                 node,
-                *(own for base in node.bases for own in classes.get(ast.unparse(base), ())),
+                *(ancestor for base in node.bases for ancestor in classes.get(ast.unparse(base), ())),
             ]
-            if any("TestCase" in ast.unparse(base) for own in family for base in own.bases):
+            if any("TestCase" in ast.unparse(base) for kind in family for base in kind.bases):
                 calls += parse(
                     f"import unittest\nunittest.defaultTestLoader.loadTestsFromTestCase({node.name}).debug()"
                 )
             elif node.name.startswith("Test") or node.name not in used:
-                methods = {own.name for kind in family for own in kind.body if isinstance(own, FUNCTIONS)}
+                methods = {member.name for kind in family for member in kind.body if isinstance(member, FUNCTIONS)}
                 tests = sorted(name for name in methods if name.startswith("test"))
                 calls += parse("\n".join(f"_test_method({node.name}, {name!r})" for name in tests))
         elif not isinstance(node, ast.FunctionDef) or node.name in used:
@@ -179,7 +181,7 @@ def _harnessed(body: list[ast.stmt], function: str, classes: dict[str, list[ast.
                 raise BadTests("check(candidate) needs the function's name; put it in the column entry_point")
             if all(isinstance(line, ast.Assert) for line in node.body):  # then each is a test of its own
                 calls += [*parse(f"{node.args.args[0].arg} = {function}"), *node.body]
-                body = [own for own in body if own is not node]
+                body = [statement for statement in body if statement is not node]
             else:
                 calls += parse(f"check({function})")
         elif node.name.startswith("test"):

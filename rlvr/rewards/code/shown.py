@@ -47,7 +47,9 @@ def check_hidden(suite: Suite, problem: Problem, shown: str, columns: Sequence[s
 def _only_examples(suite: Suite, shown: str) -> bool:
     if suite.exchanges:
         text = _on_lines(re.sub(r"(?i)(?<=input:)|(?<=output:)", "\n", shown))
-        return all(_on_lines(own.given) in text and _on_lines(own.expected) in text for own in suite.exchanges)
+        return all(
+            _on_lines(exchange.given) in text and _on_lines(exchange.expected) in text for exchange in suite.exchanges
+        )
     if not suite.script or len(suite.examples) < sum(suite.script.counted):
         return False
 

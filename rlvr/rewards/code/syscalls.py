@@ -71,7 +71,7 @@ _ALLOW, _NO_SUCH_CALL = 0x7FFF0000, 0x00050000 | errno.ENOSYS
 def seccomp_filter(machine: str) -> bytes:
     """In classic BPF. An instruction is its code, how far to jump if true and if false, and an operand."""
     column = list(ARCHITECTURES).index(machine)
-    numbers = [number for each in ALLOWED.values() if (number := each[column]) is not None]
+    numbers = [number for by_machine in ALLOWED.values() if (number := by_machine[column]) is not None]
     program = [
         (_LOAD, 0, 0, _ARCHITECTURE),
         (_JUMP_IF_EQUAL, 0, len(numbers) + 1, ARCHITECTURES[machine]),
@@ -80,4 +80,4 @@ def seccomp_filter(machine: str) -> bytes:
         (_RETURN, 0, 0, _NO_SUCH_CALL),
         (_RETURN, 0, 0, _ALLOW),
     ]
-    return b"".join(struct.pack("=HBBI", *each) for each in program)
+    return b"".join(struct.pack("=HBBI", *instruction) for instruction in program)

@@ -98,9 +98,9 @@ def _outcome(wire: _Counting, work: Callable[[], object]) -> tuple[Any, ...]:
     except Lost:
         pass
     except AssertionError as error:
-        outcome = ("error" if any(error is own for own in wire.raised) else "wrong",)
+        outcome = ("error" if any(error is raised for raised in wire.raised) else "wrong",)
     except BaseException as error:
-        if any(own is error or own is next(iter(error.args), None) for own in wire.raised):
+        if any(raised is error or raised is next(iter(error.args), None) for raised in wire.raised):
             outcome = ("error",)
         elif isinstance(error, SystemExit):
             outcome = ("wrong" if error.code else None,)

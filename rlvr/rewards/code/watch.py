@@ -45,7 +45,7 @@ def watch(
                     limit = "timeout"
                 elif now > began + 120 + 100 * seconds:
                     limit = "stalled"
-    return limit, [bytes(each) for each in received.values()]
+    return limit, [bytes(output) for output in received.values()]
 
 
 def end(process: Popen[bytes]) -> None:
@@ -82,7 +82,9 @@ def _usage(process: Popen[bytes]) -> tuple[float, bool]:
     """CPU seconds so far, and whether it wants the CPU now."""
     with suppress(psutil.NoSuchProcess):
         family = _family(process)
-        return sum(sum(each.cpu_times()[:2]) for each in family), any(each.status() in _BUSY for each in family)
+        return sum(sum(process.cpu_times()[:2]) for process in family), any(
+            process.status() in _BUSY for process in family
+        )
     return 0.0, True
 
 

@@ -80,7 +80,7 @@ class CornerFinder:
             total = top, self._times(b, d)
             if max(map(len, total)) > _MAX_DEGREE + 1:
                 return None
-        return ([-each for each in total[0]], total[1]) if total and op == "negative" else total
+        return ([-coefficient for coefficient in total[0]], total[1]) if total and op == "negative" else total
 
     def _times(self, a: _Polynomial, b: _Polynomial) -> _Polynomial:
         self._spend(len(a) * len(b), a + b)
@@ -91,24 +91,24 @@ class CornerFinder:
         return product
 
     def _spend(self, steps: int, numbers: _Polynomial) -> None:
-        bits = max(each.numerator.bit_length() + each.denominator.bit_length() for each in numbers)
+        bits = max(number.numerator.bit_length() + number.denominator.bit_length() for number in numbers)
         self._budget.spend(steps * (5 + bits * bits // 50_000))
 
     def _zeros(self, polynomial: _Polynomial) -> set[Fraction]:
-        used = [power for power, each in enumerate(polynomial) if each]
+        used = [power for power, coefficient in enumerate(polynomial) if coefficient]
         if not used:
             return set()
         self._spend(len(polynomial), polynomial)
-        monic = [each / polynomial[used[-1]] for each in polynomial[used[0] : used[-1] + 1]]
+        monic = [coefficient / polynomial[used[-1]] for coefficient in polynomial[used[0] : used[-1] + 1]]
         zeros = {Fraction(0)} if used[0] else set()
         if len(monic) <= 2:
-            return zeros | {-each for each in monic[:-1]}
+            return zeros | {-coefficient for coefficient in monic[:-1]}
         bound = 1 + max(map(abs, monic))
         if bound > _MAX_ROOT:
             raise Unsupported("a number in it is too large")
         self._budget.spend(10 * len(monic) ** 3)
-        crossings, turns = _crossings([float(each) for each in monic], float(bound))
-        return zeros | {Fraction(f"{each:.9g}") for each in crossings + turns}  # a double zero is a turn
+        crossings, turns = _crossings([float(coefficient) for coefficient in monic], float(bound))
+        return zeros | {Fraction(f"{zero:.9g}") for zero in crossings + turns}  # a double zero is a turn
 
 
 def _crossings(polynomial: list[float], bound: float) -> tuple[list[float], list[float]]:
@@ -117,9 +117,9 @@ def _crossings(polynomial: list[float], bound: float) -> tuple[list[float], list
         return [], []
 
     def positive(x: float) -> bool:
-        return reduce(lambda total, each: total * x + each, reversed(polynomial)) > 0
+        return reduce(lambda total, coefficient: total * x + coefficient, reversed(polynomial)) > 0
 
-    turns, _ = _crossings([power * each for power, each in enumerate(polynomial)][1:], bound)
+    turns, _ = _crossings([power * coefficient for power, coefficient in enumerate(polynomial)][1:], bound)
     crossings = []
     for low, high in pairwise([-bound, *turns, bound]):
         if (rising := positive(high)) != positive(low):

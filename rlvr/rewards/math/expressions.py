@@ -211,7 +211,7 @@ class ExpressionParser:
     def _number(self) -> Expr:
         cursor = self._cursor
         text = cursor.advance().text
-        ahead = [cursor.peek(each) for each in range(7)]
+        ahead = [cursor.peek(offset) for offset in range(7)]
         shape = "".join("0" if token.text.isdigit() and token.kind == "number" else token.text + " " for token in ahead)
         if "e" in text.lower() and cursor.peek().text in ("^", "!"):
             raise Unsupported("it is unclear where the exponent ends")

@@ -56,7 +56,7 @@ class Comparer:
         self.budget.spend(3)
         if a.op == b.op == "number":
             return (a.value > b.value) - (a.value < b.value)
-        signs = [self._settle(partial(_sign, each, {})) for each in (a, difference(a, b))]
+        signs = [self._settle(partial(_sign, formula, {})) for formula in (a, difference(a, b))]
         if signs[0] is None or signs[1] is None:
             raise Unsupported("the end of an interval is not a real number")
         return signs[1]
@@ -122,7 +122,7 @@ class Comparer:
 
     def _same_steps(self, a: Expr, b: Expr) -> bool:
         r"""Points would miss the gap between \lfloor x \rfloor and \lfloor x + 0.001 \rfloor, so steps must pair."""
-        ours, theirs = ([node for node in each.walk() if node.op in STEPS and node.variables] for each in (a, b))
+        ours, theirs = ([node for node in side.walk() if node.op in STEPS and node.variables] for side in (a, b))
         return all(
             any(node.op == other.op and self.same(*node.args, *other.args) for other in others)
             for nodes, others in ((ours, theirs), (theirs, ours))
@@ -150,7 +150,7 @@ class Comparer:
 
         half = Fraction(1, 2)
         yield from (point(0, [half]), point(-1, [1]), point(0, [2, half, 1]))
-        nodes = [node for each in (a, b) for node in each.walk() if node.variables]
+        nodes = [node for side in (a, b) for node in side.walk() if node.variables]
         self.budget.spend(len(nodes))
         if any(node.op in STEPS for node in nodes):  # a floor meets its ceiling only at integers
             yield from ({name: Fraction(60 * at + off) for at, name in enumerate(names, 1)} for off in (-1, 0, 1))

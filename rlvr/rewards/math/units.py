@@ -70,4 +70,4 @@ def _factor(cursor: Cursor) -> dict[str, int]:
         power *= (-1 if cursor.take("-") else 1) * int(cursor.expect("1", "2", "3", "4"))
         if braced:
             cursor.expect("}")
-    return {part: each * power for part, each in _COMPOUNDS.get(name, {name: 1}).items()}
+    return {part: exponent * power for part, exponent in _COMPOUNDS.get(name, {name: 1}).items()}

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import venv
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -63,7 +64,8 @@ def train(folder: Path, family: str) -> Path:
         "wandb.mode": "disabled",
         "run.dir": folder / "run",
     }
-    return rlvr.sft(model=folder / "source", data=rows, settings=settings).last
+    with redirect_stdout(sys.stderr):
+        return rlvr.sft(model=folder / "source", data=rows, settings=settings).last
 
 
 def read(checkpoint: str) -> dict[str, list]:

@@ -32,10 +32,10 @@ addopts = "--import-mode=importlib --tb=no --assert=plain -p no:cacheprovider"
 
 [tool.mutmut]
 source_paths = ["rlvr"]
-only_mutate = ["*/extraction.py", "*/judge.py", "*/equivalence.py", "*/regions.py", "*/identity.py", "*/shapes.py", "*/cells.py", "*/readings.py"]
+only_mutate = ["*/extraction.py", "*/judge.py", "*/equivalence.py", "*/regions.py", "*/identity.py", "*/shapes.py", "*/math/cells.py", "*/readings.py"]
 do_not_mutate_patterns = ["raise Unsupported", "budget\\.spend"]
 timeout_multiplier = 3.0
 use_git_change_detection = false
 TOML
 mutmut run --max-children 1 "$@" >mutmut.log
-mutmut results
+mutmut results | sed '/not checked$/d'

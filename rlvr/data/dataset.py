@@ -269,7 +269,9 @@ def _scorable(
             return item
         if not boxed or item.reference not in faults:  # that reward reads nothing else of a row
             faults[item.reference] = reward.fault(item)
-        return BadRow(item.origin, cause) if (cause := faults[item.reference]) else reward.with_note(item)
+        if cause := faults[item.reference]:
+            return BadRow(item.origin, cause)
+        return item if boxed else reward.with_note(item)
 
     train, dev = list(map(scorable, train)), list(map(scorable, dev))
     if reward.needs_reference and not reward.environments:  # a game's prompt need not fix its answer

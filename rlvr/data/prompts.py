@@ -56,8 +56,9 @@ def encode_dataset(
             if empty := [name for name in columns if is_blank(cells.get(column_key(name)))]:
                 return BadRow(problem.origin, f"its {empty[0]} is empty, and prompt.template needs it")
             problem = replace(problem, fields=tuple((name, _as_text(cells[column_key(name)])) for name in columns))
-        extras = str((problem.note, problem.message_extras, problem.conversation and problem.tools))
-        if (key := (problem.text, problem.source, problem.messages, problem.fields, extras)) not in known:
+        extras = map(str, (*problem.message_extras, *(problem.conversation and problem.tools)))
+        key = problem.text, problem.source, problem.messages, problem.fields, problem.note, *extras
+        if key not in known:
             known[key] = _encoded(problem, prompt, folder, 0 if problem.conversation else max_new_tokens)
         return BadRow(problem.origin, encoded) if isinstance(encoded := known[key], str) else _prompt(problem, encoded)
 

@@ -88,7 +88,7 @@ def test_two_processes_stop_together_and_resume_exactly(train, overrides, change
     broken, unbroken = ([*overrides, *changes, *remedies, f"run.dir={name}", "resume=auto"] for name in ("a", "b"))
     assert two_ranks(unbroken) == [0, 0]
     assert_same_to_rounding(tmp_path / "b", train(*changes, *remedies))
-    assert two_ranks(broken, ({}, {("Learner._step", 1): signal.SIGTERM})) == [143, 143]
+    assert two_ranks(broken, ({}, {("Learner._optimizer_step", 1): signal.SIGTERM})) == [143, 143]
     assert tiny.saved_steps(tmp_path / "a") == [1]
     for dead in (0, 1):  # the other ends with an error, not a hang
         signals = [{("Optimizer.step", 60): signal.SIGKILL} if rank == dead else {} for rank in (0, 1)]

@@ -29,7 +29,7 @@ from benchmarks.skill.runs import LIBRARIES, OURS, RECIPE, TRL, Entry, Result, l
 from rlvr.monitor.report.plots import STYLE
 
 ACCURACY, SOONER = 0.75, 4
-RATE, PROMPTS, MICRO_BATCH = 2e-5, 4, 8  # the script's, from the search
+RATE, PROMPTS, MICRO_BATCH = 1e-4, 4, 8  # the script's: those that were best for TRL in the search
 SEARCH_SEED = 100
 LABELS = {TRL: "The script under TRL", OURS: "The script under rlvr.trl", RECIPE: RECIPE}
 
@@ -45,7 +45,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
 
     race = commands.add_parser("race", parents=[shared], help="the script under each library, and then the recipe")
-    race.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="the recipe's; the script has the first")
+    race.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5], help="the recipe's; the script has the first")
     race.add_argument("--rate", type=float, default=RATE, help="the script's learning rate")
     race.add_argument("--prompts", type=int, default=PROMPTS, help="in each of its steps")
     race.add_argument("--micro-batch", type=int, default=MICRO_BATCH, help="its per_device_train_batch_size")

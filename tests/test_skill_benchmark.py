@@ -54,13 +54,18 @@ def test_the_evaluator_gets_the_responses_that_rlvr_eval_gets_for_the_experiment
     assert greedy_responses(model, tokenizer, [longer, *task.held_out[:6]], task.new_tokens)[1:] == expected
 
 
+def test_a_search_is_scored_on_problems_that_neither_it_trains_on_nor_the_race_holds_out(stand_in):
+    task = skill_task(stand_in)
+    tuning = task.for_tuning()
+    assert len(tuning.held_out) == len(task.held_out)
+    assert not [row for row in tuning.held_out if row in task.held_out or row in tuning.train]
+
+
 @pytest.mark.slow
 def test_the_race_runs_all_three_and_fails_if_the_accuracy_is_not_reached(stand_in, tmp_path):
     output = tmp_path / "race"
-    assert (
-        main(["race", str(output), "--model", stand_in, "--seeds", "3", "--every", "32", "--max-rollouts", "64"]) == 1
-    )
+    assert main(["race", str(output), "--model", stand_in, "--seeds", "3", "--max-rollouts", "128"]) == 1
     runs = json.loads((output / "results.json").read_text(encoding="utf-8"))["runs"]
     assert [run["entry"]["contender"] for run in runs] == ["trl", "rlvr.trl", "experiment=skill"]
-    assert all([point["rollouts"] for point in run["points"]] == [32, 64] and not run["reached"] for run in runs)
+    assert all([point["rollouts"] for point in run["points"]] == [64, 128] and not run["reached"] for run in runs)
     assert (output / "time_to_accuracy.png").stat().st_size

@@ -29,7 +29,13 @@ KILLED_IN = [
     *["Checkpoints.save"] * 5,
     *["write_weights", "ModelFolder.export", "Checkpoints.prune", "_delete_within", "_delete_within"],
     *["RunFolder.write", "RunFolder.replace", "RunFolder.append", "Logger.step", "Session._close_step"],
-    *["Optimizer.step", "Learner._optimizer_step", "RolloutWorker._generate", "Runtime.evaluate", "Session.remaining_steps"],
+    *[
+        "Optimizer.step",
+        "Learner._optimizer_step",
+        "RolloutWorker._generate",
+        "Runtime.evaluate",
+        "Session.remaining_steps",
+    ],
 ]
 
 

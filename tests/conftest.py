@@ -26,7 +26,11 @@ from rlvr.cli.main import main
 from tests import tiny
 
 torch.set_num_threads(1)  # tiny matmuls only lose time to a thread pool
-gc.freeze()  # a sweep collects before each job, and need not walk through all of torch each time
+gc.set_threshold(50_000)  # Hydra makes thousands of nodes for each command
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a sweep collects before each job, and need not walk through all the libraries each time
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,8 @@ from rlvr.runs.naming import absolute
 _DEFAULTS_LIST = "`defaults: [train, _self_]`"
 _HYDRAS_FOLDERS = [f"{home}/${{now:%Y-%m-%d}}/${{now:%H-%M-%S}}" for home in ("outputs", "multirun")]
 
+ConfigStore.instance().store("rlvr_defaults", as_settings(Config()))
+
 
 def compose_jobs(
     overrides: Sequence[str],
@@ -96,7 +98,6 @@ def _compose(
     # Hydra looks for the primary config in its first folder only.
     first, second = (directory, CONFIGS) if directory and name else (CONFIGS, directory)
     search = [f"hydra.searchpath=[{quoted(f'file://{second}')}]"] if second else []
-    ConfigStore.instance().store("rlvr_defaults", as_settings(Config()))
     try:
         with initialize_config_dir(str(first), version_base="1.3"):
             composed = compose(name or "train", [*overrides, *search], return_hydra_config=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from functools import cached_property
+from functools import cache
 
 from rlvr.errors import RewardError, UserError, excerpt
 from rlvr.rewards.extraction import MAX_ENCLOSING_GROUPS, after_reasoning, last_box
@@ -30,24 +30,7 @@ class BoxedReward:
     @property
     def contract(self) -> dict[str, str]:
         name = "boxed_ordered" if self._rules.ordered else "boxed"
-        return {"name": name, "version": str(self._rules.version), "fingerprint": self._fingerprint}
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        """A hash of the limits, the lists of words and the verdicts on the rulings. The code's form plays no part."""
-        later = self._rules.version > 1
-        cases = (*RULINGS, *VERSION_2_RULINGS * later, *ORDER_RULINGS * self._rules.ordered)
-        rules = [
-            self._rules.version,
-            [MAX_ENCLOSING_GROUPS, limits.MAX_CHARACTERS, limits.MAX_DEPTH, limits.MAX_WORDS],
-            [limits.MAX_EXACT_BITS, limits.MAX_PRECISION_BITS, limits.MAX_WORK],
-            sorted(vocabulary.UNITS),
-            sorted(
-                (answer, wanted, self.verdict(rf"\boxed{{{answer}}}", wanted).reason) for answer, wanted, _ in cases
-            ),
-            *(limits.MAX_WORK_ON_CELLS, *REASONING_MARKS, sorted(vocabulary.QUANTITIES)) * later,
-        ]
-        return hashlib.sha256(json.dumps(rules).encode()).hexdigest()[:16]
+        return {"name": name, "version": str(self._rules.version), "fingerprint": fingerprint(self._rules)}
 
     def fault(self, problem: Problem) -> str | None:
         return self.objection(problem.reference)
@@ -86,3 +69,19 @@ class BoxedReward:
             return Verdict(0.0, "no_answer", None)
         reason, unevaluated = judge(extracted, reference, self._rules)
         return Verdict(float(reason == "correct"), reason, extracted, unevaluated)
+
+
+@cache
+def fingerprint(rules: Rules) -> str:
+    """A hash of the limits, the lists of words and the verdicts on the rulings. The code's form plays no part."""
+    reward, later = BoxedReward(rules.version, rules.ordered), rules.version > 1
+    cases = (*RULINGS, *VERSION_2_RULINGS * later, *ORDER_RULINGS * rules.ordered)
+    parts = [
+        rules.version,
+        [MAX_ENCLOSING_GROUPS, limits.MAX_CHARACTERS, limits.MAX_DEPTH, limits.MAX_WORDS],
+        [limits.MAX_EXACT_BITS, limits.MAX_PRECISION_BITS, limits.MAX_WORK],
+        sorted(vocabulary.UNITS),
+        sorted((answer, wanted, reward.verdict(rf"\boxed{{{answer}}}", wanted).reason) for answer, wanted, _ in cases),
+        *(limits.MAX_WORK_ON_CELLS, *REASONING_MARKS, sorted(vocabulary.QUANTITIES)) * later,
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

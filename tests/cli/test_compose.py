@@ -112,7 +112,7 @@ def test_a_folder_called_tiny_does_not_shadow_the_tiny_policy(tmp_path):
     assert [config(f"model.name={name}").model.name for name in ("tiny", "./tiny")] == ["tiny", str(tmp_path / "tiny")]
 
 
-@pytest.mark.parametrize("command", ["train", "sft"])
+@pytest.mark.parametrize("command", ["train", pytest.param("sft", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("file", sorted(CONFIGS.glob("[!c]*/*.yaml")), ids=lambda file: file.stem)
 def test_python_reads_each_preset_as_hydra_does(file, command):
     settings = {"loss": "gspo", "train.steps": 7, file.parent.name: file.stem}

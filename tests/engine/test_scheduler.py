@@ -107,7 +107,7 @@ def test_greedy_sampling_matches_generate(model_folder, model):
         assert list(completion.ids) == whole[0, len(prompt) :].tolist()
 
 
-@pytest.mark.parametrize(("top_p", "rounds"), [(0.9, 2), (0.6, 1)])
+@pytest.mark.parametrize(("top_p", "rounds"), [pytest.param(0.9, 2, marks=pytest.mark.slow), (0.6, 1)])
 def test_pairs_of_tokens_follow_the_exact_top_p_distribution(model_folder, model, monkeypatch, top_p, rounds):
     """With one round, four draws in ten are rejected and repeated: the slow path must be exact too."""
     monkeypatch.setattr("rlvr.kernels.reference.draw.rounds_for", lambda _: rounds)

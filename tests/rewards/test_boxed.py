@@ -12,7 +12,7 @@ import pytest
 from rlvr.config.presets import with_presets
 from rlvr.configure import configure
 from rlvr.errors import RewardError, UserError
-from rlvr.rewards.boxed import BoxedReward
+from rlvr.rewards.boxed import BoxedReward, fingerprint
 from rlvr.rewards.loading import open_reward
 from rlvr.rewards.rulings import ORDER_RULINGS, RULINGS, VERSION_2_RULINGS
 from rlvr.types import Problem, Verdict
@@ -135,6 +135,7 @@ def test_version_1_keeps_its_fingerprint():
 def test_a_changed_rule_changes_the_fingerprint(rule, value, monkeypatch):
     before = BoxedReward().contract
     monkeypatch.setattr(rule, value)
+    monkeypatch.setattr("rlvr.rewards.boxed.fingerprint", fingerprint.__wrapped__)  # a process works it out once
     assert BoxedReward().contract != before
 
 

@@ -93,7 +93,8 @@ def _without_stop_tokens(name: str, target: Path) -> Path:
     folder.write_small_files(target, folder.general.config.dtype or torch.float32)
     for weights in folder.base.fetch().glob("model*.safetensors*"):
         (target / weights.name).symlink_to(weights.resolve())
-    (target / "special_tokens_map.json").unlink(missing_ok=True)
+    for file in ("special_tokens_map.json", "chat_template.jinja"):  # the end of a turn is a stop token too
+        (target / file).unlink(missing_ok=True)
     for path in target.glob("*config.json"):
         unset = {"eos_token": None, "chat_template": None} if "tokenizer" in path.name else {"eos_token_id": None}
         path.write_text(json.dumps(json.loads(path.read_bytes()) | unset), encoding="utf-8")

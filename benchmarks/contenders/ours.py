@@ -15,7 +15,6 @@ from benchmarks.workload import LEARNING_RATE, TEMPERATURE, TOP_P, Batch, Report
 from rlvr.api import prepare
 from rlvr.engine.memory import training_needs
 from rlvr.models.folder import open_model
-from rlvr.rollout import cache_shape
 from rlvr.session import open_session
 from rlvr.trainer import train as take_steps
 
@@ -82,8 +81,7 @@ def _run(work: Work, batches: Sequence[Batch], report: Report, clock: str) -> No
     given = {"model": model, "data": rows, **task, "callbacks": [end_turn], "settings": settings | dict(work.settings)}
     with open_session("train", *prepare("train", given)) as (runtime, session):
         plan = runtime.plan
-        shape = cache_shape(plan.config, plan.data.train, len(batches[0]), work.group_size)
-        budget = resident + sum(training_needs(plan.footprint, shape, None, plan.sizes).values())
+        budget = resident + sum(training_needs(plan.footprint, plan.step_shape, None, plan.sizes).values())
         take_steps(runtime, session)
 
 
